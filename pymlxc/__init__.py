@@ -1,0 +1,1 @@
+"""cffi bindings to mlx-c, and LoRA training on them."""
