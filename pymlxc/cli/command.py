@@ -1,0 +1,116 @@
+"""What every command has in common: its parser, its help page and its report."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command's result: ``values`` for ``--json``, and ``text`` for people.
+
+    Without ``text``, people get one aligned line for each value.
+    """
+
+    values: Mapping[str, Any]
+    text: str | None = None
+    exit_code: int = 0
+
+    def render(self, as_json: bool) -> str:
+        if as_json:
+            return json.dumps(_without_non_finite(self.values), default=str)
+        if self.text is not None:
+            return self.text
+        shown = {key: value for key, value in self.values.items() if value is not None}
+        width = max(map(len, shown), default=0)
+        return "\n".join(
+            f"{key.replace('_', ' '):<{width}}  {_readable(value)}" for key, value in shown.items()
+        )
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a usage error in one line, where argparse would print the whole usage first."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(EXIT_BAD_INPUT, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+if TYPE_CHECKING:
+    Subparsers: TypeAlias = argparse._SubParsersAction[Parser]
+else:
+    Subparsers = argparse._SubParsersAction
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    """Shows each default that says something, and keeps the example's line breaks."""
+
+    def _get_help_string(self, action: argparse.Action) -> str:
+        text = action.help or ""
+        default = action.default
+        if action.nargs == 0 or default in (None, "", [], argparse.SUPPRESS):
+            return text
+        return f"{text} (default: {_readable(default).replace('%', '%%')})"
+
+
+def add_command(
+    subparsers: Subparsers,
+    name: str,
+    run: Callable[[argparse.Namespace], Report],
+    *,
+    summary: str,
+    example: str,
+) -> Parser:
+    """Add a command, with ``--json`` and ``--quiet``; ``args.progress`` is false under the latter."""
+    parser = subparsers.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog=f"example:\n  {example}",
+        formatter_class=_Help,
+        allow_abbrev=False,
+    )
+    output = parser.add_argument_group("output")
+    output.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+    output.add_argument(
+        "--quiet", dest="progress", action="store_false", help="show no progress on stderr"
+    )
+    parser.set_defaults(run=run)
+    return parser
+
+
+def note(message: str) -> None:
+    """Tell the user something on stderr, so that stdout holds only the result."""
+    print(message, file=sys.stderr)
+
+
+def _readable(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_readable(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return ",".join(map(_readable, value))
+    return str(value)
+
+
+def _without_non_finite(value: object) -> object:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, Mapping):
+        return {key: _without_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_non_finite(item) for item in value]
+    return value
