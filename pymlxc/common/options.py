@@ -1,0 +1,51 @@
+"""Go's functional options (`with_adapter_path(p)`) and their keyword forms (`adapter_path=p`)."""
+
+import copy
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Config = TypeVar("Config", bound="DataclassInstance")
+
+
+def apply_options(
+    config: Config,
+    options: Iterable[Callable[[Config], None] | None] = (),
+    keywords: Mapping[str, Any] | None = None,
+) -> Config:
+    """Return a copy of the dataclass `config` changed by `options` in order, then by `keywords`.
+
+    An option is a function that sets fields of the config it is given. The result passes through
+    the dataclass's constructor, so its `__post_init__` checks see the final values.
+    """
+    changed = copy.copy(config)
+    for option in options:
+        if option is None:
+            continue
+        if not callable(option):
+            raise TypeError(f"expected an option made by a with_... function, got {option!r}")
+        option(changed)
+
+    names = [field.name for field in fields(config) if field.init]
+    for name in keywords or ():
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
+            raise TypeError(f"unknown option {name!r}; {hint}")
+    return replace(changed, **(keywords or {}))
+
+
+def setting(**values: Any) -> Callable[[Any], None]:
+    """Make the option that sets the given fields: the body of every `with_...` function."""
+
+    def option(config: Any) -> None:
+        for name, value in values.items():
+            if not hasattr(config, name):
+                raise TypeError(f"the option {name!r} does not apply to {type(config).__name__}")
+            setattr(config, name, value)
+
+    return option
