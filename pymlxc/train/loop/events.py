@@ -1,0 +1,79 @@
+"""The events of a training process and the handlers that receive them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+PROCESS_EVENTS = (
+    "start",
+    "epochStart",
+    "batchStart",
+    "batchEnd",
+    "epochEnd",
+    "end",
+    "stop",
+    "error",
+)
+
+Handler = Callable[..., object]
+Handlers = Mapping[str, Handler | Iterable[Handler]]
+
+
+@dataclass(frozen=True)
+class TrainingEvent:
+    """What a handler receives. Fields that do not apply to the event are None.
+
+    `epoch` and `batch` count from 0, and `step` counts batches from 0 across epochs.
+    """
+
+    name: str
+    process: Any
+    epoch: int | None = None
+    batch: int | None = None
+    step: int | None = None
+    loss: float | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    error: BaseException | None = None
+
+
+def match_name(name: object, choices: Iterable[str], what: str) -> str:
+    """The one of `choices` that `name` spells in camelCase or snake_case."""
+    choices = list(choices)
+    for choice in choices:
+        if isinstance(name, str) and _fold(name) == _fold(choice):
+            return choice
+    raise ValueError(f"unknown {what} {name!r}; choose from {', '.join(choices)}")
+
+
+def _fold(name: str) -> str:
+    return name.replace("_", "").lower()
+
+
+class Emitter:
+    """Handlers for a fixed set of event names, called in the order they were added."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._handlers: dict[str, list[Handler]] = {name: [] for name in names}
+
+    def add(self, name: str, handler: Handler) -> None:
+        """Call `handler` at each event called `name`."""
+        name = match_name(name, self._handlers, "event")
+        if not callable(handler):
+            raise TypeError(f"the handler for {name} must be callable, got {handler!r}")
+        self._handlers[name].append(handler)
+
+    def add_all(self, handlers: Handlers | None) -> None:
+        """Add a handler, or a list of them, for each name in `handlers`."""
+        if handlers is None:
+            return
+        if not isinstance(handlers, Mapping):
+            raise TypeError(f"events must map event names to handlers, got {handlers!r}")
+        for name, given in handlers.items():
+            several = isinstance(given, Iterable) and not callable(given)
+            for handler in given if several else [given]:  # type: ignore[union-attr]
+                self.add(name, handler)  # type: ignore[arg-type]
+
+    def emit(self, name: str, *arguments: object) -> None:
+        """Call the handlers of `name`. An exception from one skips the rest."""
+        for handler in list(self._handlers[name]):
+            handler(*arguments)

@@ -1,0 +1,61 @@
+"""The layout of a run's output folder."""
+
+import re
+import shutil
+from pathlib import Path
+
+from pymlxc.common.records import StrPath
+
+STATE_FILE = "resume.state"
+METRICS_FILE = "metrics.jsonl"
+CURVE_FILE = "loss.svg"
+
+_CHECKPOINT_NAME = re.compile(r"step-(\d{6,})")
+
+
+def checkpoint_path(folder: StrPath, step: int) -> Path:
+    """Where the checkpoint taken after `step` steps goes."""
+    return Path(folder) / f"step-{step:06d}"
+
+
+def list_checkpoints(folder: StrPath) -> list[Path]:
+    """The checkpoints in `folder`, oldest first. Each is whole, as it appears by a rename."""
+    found = {}
+    for path in Path(folder).glob("step-*"):
+        match = _CHECKPOINT_NAME.fullmatch(path.name)
+        if match and path.is_dir():
+            found[int(match[1])] = path
+    return [found[step] for step in sorted(found)]
+
+
+def newest_checkpoint(path: StrPath) -> Path:
+    """The last checkpoint of a run's folder. Any other folder stands for itself."""
+    folder = Path(path)
+    if not folder.exists():
+        raise FileNotFoundError(f"cannot resume from {folder}: it does not exist")
+    return [folder, *list_checkpoints(folder)][-1]
+
+
+def refuse_used_folder(folder: StrPath) -> None:
+    """Raise if a new run in `folder` would overwrite, or mix with, an earlier one's results."""
+    if Path(folder).is_file():
+        raise NotADirectoryError(f"the output folder {folder} is a file")
+    checkpoints = list_checkpoints(folder)
+    if checkpoints:
+        raise FileExistsError(
+            f"{folder} already holds a run (up to {checkpoints[-1].name}); "
+            "resume it, or choose another folder"
+        )
+    weights = sorted(Path(folder).glob("*.safetensors"))
+    if weights:
+        raise FileExistsError(f"{folder} already holds {weights[0].name}; choose another folder")
+
+
+def prune_checkpoints(folder: StrPath, keep: int, current: Path) -> None:
+    """Delete those before `current` but for the last `keep`, counting it. 0 keeps them all."""
+    checkpoints = list_checkpoints(folder)
+    for path in checkpoints[: checkpoints.index(current) + 1][:-keep]:
+        # Out of sight first, so that a kill cannot leave half a checkpoint under its name.
+        hidden = path.with_name(f".{path.name}.deleted")
+        shutil.rmtree(hidden, ignore_errors=True)
+        shutil.rmtree(path.rename(hidden))

@@ -1,0 +1,117 @@
+"""From micro-batches to the summed loss and gradient of one step."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from pymlxc import core as mx
+from pymlxc.core import Array
+from pymlxc.models.adapter import LoRAAdapter
+from pymlxc.models.batch import TokenBatch
+from pymlxc.train.loop.objective import MicroBatch, Objective
+from pymlxc.train.loop.report import Totals
+
+ArrayFunction = Callable[[list[Array]], list[Array]]
+Layout = tuple[bool, ...]
+
+
+class Gradients:
+    """Takes an objective's loss, with or without its gradient for an adapter's weights."""
+
+    def __init__(self, adapter: LoRAAdapter, objective: Objective[Any], compiled: bool) -> None:
+        self._adapter = adapter
+        self._objective = objective
+        self._compiled = compiled
+        self._count = len(adapter.all_trainable_params())
+        self._calls: dict[Layout, ArrayFunction] = {}
+
+    def accumulate(
+        self, micro_batches: Iterable[MicroBatch], next_key: Callable[[], Array]
+    ) -> tuple[Totals, list[Array]]:
+        """Sum the losses and their float32 gradients. Nothing is divided by the weight yet."""
+        params = self._adapter.all_trainable_params()
+        totals = self._no_totals()
+        summed: list[Array] = []
+        for micro in micro_batches:
+            values: list[Array] = []
+            if micro.batch is not None:
+                outputs = self._call(micro.batch, [*params, next_key()], micro.extras)
+                values, grads = outputs[: -self._count], outputs[-self._count :]
+                summed = [a + b for a, b in zip(summed, grads, strict=True)] if summed else grads
+                # One micro-batch at a time, or their activations would all be alive at once.
+                mx.eval(*values, *summed)
+            self._count_in(totals, micro, values)
+        return totals, summed or [mx.zeros_like(p).astype(mx.DTYPE_FLOAT32) for p in params]
+
+    def measure(self, micro_batches: Iterable[MicroBatch]) -> Totals:
+        """Sum the losses alone, without dropout."""
+        totals = self._no_totals()
+        for micro in micro_batches:
+            values = [] if micro.batch is None else self._objective.loss(micro.batch, micro.extras)
+            mx.eval(*values)
+            self._count_in(totals, micro, values)
+        return totals
+
+    def _call(self, batch: TokenBatch, leading: list[Array], extras: list[Array]) -> list[Array]:
+        layout = tuple(array is not None for array in batch)
+        if layout not in self._calls:
+            call = _gradient_call(self._adapter, self._objective, layout)
+            self._calls[layout] = _compile(call) if self._compiled else call
+        return self._calls[layout]([*leading, *(a for a in batch if a is not None), *extras])
+
+    def _no_totals(self) -> Totals:
+        names = ("loss", *self._objective.metrics, *self._objective.tallies)
+        return Totals(dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0))
+
+    def _count_in(self, totals: Totals, micro: MicroBatch, values: list[Array]) -> None:
+        names = ("loss", *self._objective.metrics)
+        sums = [float(value.item()) for value in values] or [0.0] * len(names)
+        for name, total in zip(names, sums, strict=True):
+            totals.add(name, total, micro.weight)
+        for name, (total, count) in micro.tallies.items():
+            totals.add(name, total, count)
+        totals.tokens += micro.tokens
+        totals.samples += micro.samples
+
+
+def _gradient_call(
+    adapter: LoRAAdapter, objective: Objective[Any], layout: Layout
+) -> ArrayFunction:
+    """`[*params, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
+
+    `layout` says which of the batch's optional arrays are present.
+    """
+    count = len(adapter.all_trainable_params())
+    grad = mx.value_and_grad(partial(_loss, adapter, objective, layout, count), *range(count))
+
+    def call(arrays: list[Array]) -> list[Array]:
+        values, grads = grad.apply(*arrays)
+        return [*values, *(gradient.astype(mx.DTYPE_FLOAT32) for gradient in grads)]
+
+    return call
+
+
+def _loss(
+    adapter: LoRAAdapter, objective: Objective[Any], layout: Layout, count: int, arrays: list[Array]
+) -> list[Array]:
+    key, *others = arrays[count:]
+    remaining = iter(others)
+    parts: list[Any] = [next(remaining) if present else None for present in layout]
+    with adapter.using(arrays[:count]), mx.random_stream(key):
+        return objective.loss(TokenBatch(*parts), list(remaining))
+
+
+def _compile(function: ArrayFunction) -> ArrayFunction:
+    compiled = mx.compile_shapeless(function, False)
+    return lambda arrays: compiled.call(*arrays)
+
+
+def add_penalty(
+    params: list[Array], grads: list[Array], totals: Totals, strength: float
+) -> list[Array]:
+    """Add go-mlx's `lambda * sum of mean(p^2)` to a step's summed loss and gradients."""
+    scale = strength * totals.weight
+    wide = [param.astype(mx.DTYPE_FLOAT32) for param in params]
+    penalty = mx.stack([(param * param).sum() / param.size for param in wide]).sum()
+    totals.add("loss", scale * float(penalty.item()), 0.0)
+    return [g + p * (2 * scale / p.size) for g, p in zip(grads, wide, strict=True)]

@@ -1,0 +1,71 @@
+"""What a kind of LoRA training supplies to the trainer: a loss, and the data to take it over."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from pymlxc.core import Array
+from pymlxc.models.batch import TokenBatch
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class MicroBatch:
+    """The input of one gradient call, and its counts.
+
+    `weight` is what the loss sum is divided by, usually the number of tokens in the loss.
+    `tokens` counts every real token, for the speed figure. `tallies` holds a (sum, count) pair
+    for each of the objective's `tallies`. With `batch=None` only the counts are taken.
+    """
+
+    batch: TokenBatch | None
+    weight: float
+    tokens: int
+    samples: int
+    extras: list[Array] = field(default_factory=list)
+    tallies: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+class Objective(ABC, Generic[Item]):
+    """A loss over items, such as token rows or prompts."""
+
+    #: Names of the sums that `loss` returns after the loss. Each is reported over the weight.
+    metrics: tuple[str, ...] = ()
+    #: Names of the means that `prepare` counts on the host.
+    tallies: tuple[str, ...] = ()
+    #: Optimiser updates made from each prepared step.
+    passes: int = 1
+    #: The validation figure that keep-best and early stopping follow, and its direction.
+    monitor: str = "loss"
+    maximise: bool = False
+
+    @abstractmethod
+    def prepare(self, items: Sequence[Item], training: bool) -> MicroBatch:
+        """Make the arrays for some items. No gradient is taken, and dropout is off.
+
+        Keyless random draws come from a stream that depends on the seed and the step alone.
+        """
+
+    @abstractmethod
+    def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
+        """The scalar loss sum, then one scalar sum for each of `metrics`.
+
+        The adapter's weights are already in the model. This is compiled on a GPU, so anything
+        that changes between calls has to arrive in `batch` or `extras`.
+        """
+
+
+@dataclass
+class TrainingData(Generic[Item]):
+    """The items of a run, grouped into micro-batches.
+
+    `epoch(i)` must give the same micro-batches whenever it is asked for epoch `i` (from 0).
+    `identity` holds JSON values for all else that shapes the run, such as a hash of the rows and
+    the objective's settings. A resume is refused, naming the key, if one of them has changed.
+    """
+
+    epoch: Callable[[int], Sequence[Sequence[Item]]]
+    identity: Mapping[str, object]
+    validation: Sequence[Sequence[Item]] = ()

@@ -1,0 +1,87 @@
+"""Everything that a LoRA run shows or writes: the bar, the log, checkpoints and the curve."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pymlxc.common.atomic import atomic_file, atomic_folder
+from pymlxc.common.progress import ProgressBar, progress_bar
+from pymlxc.core import Array
+from pymlxc.models.adapter import LoRAAdapter
+from pymlxc.train.loop.curve import draw_curves
+from pymlxc.train.loop.folder import CURVE_FILE, STATE_FILE, checkpoint_path, prune_checkpoints
+from pymlxc.train.loop.journal import Journal, open_journal
+from pymlxc.train.loop.memory import memory_figures
+from pymlxc.train.loop.report import RunReport, StepRecord, Validation
+from pymlxc.train.loop.resume import STATE_KIND
+from pymlxc.train.loop.statefile import SavedState, write_state
+
+CheckpointHook = Callable[[Path, Path], object]
+
+
+class RunOutputs:
+    """The outputs of one rank. With `folder=None` nothing is written."""
+
+    def __init__(self, folder: Path | None, progress: bool, curves: Sequence[str]) -> None:
+        self.folder = folder
+        self._progress = progress
+        self._curves = curves
+        self._journal: Journal | None = None
+        self._bar = ProgressBar()
+
+    @contextmanager
+    def opened(self, step: int, total_steps: int) -> Iterator[None]:
+        """Hold the log and the bar open for a run that goes on after `step`."""
+        with ExitStack() as stack:
+            if self.folder is not None:
+                self._journal = stack.enter_context(open_journal(self.folder, step))
+            bar = progress_bar(total_steps, "train", "step", self._progress, initial=step)
+            self._bar = stack.enter_context(bar)
+            yield
+
+    def log_step(self, record: StepRecord, report: RunReport) -> None:
+        """Log one step and advance the bar."""
+        memory = memory_figures()
+        report.peak_memory = memory["peak_memory"]
+        values: dict[str, Any] = {**vars(record), **record.metrics, **memory}
+        del values["metrics"]
+        if self._journal is not None:
+            self._journal.write("train", values)
+        shown = {name: f"{values[name]:.4g}" for name in self._curves}
+        shown["tok/s"] = f"{report.tokens_per_second:.0f}"
+        shown["mem"] = f"{report.peak_memory / 1e9:.2f}GB"
+        self._bar.update(1, **shown)
+
+    def log_validation(self, validation: Validation) -> None:
+        """Log one validation."""
+        if self._journal is not None:
+            place = {"step": validation.step, "epoch": validation.epoch}
+            self._journal.write("validation", place | validation.metrics)
+
+    def write_checkpoint(
+        self,
+        step: int,
+        adapter: LoRAAdapter,
+        state: SavedState,
+        hook: CheckpointHook | None,
+        keep: int,
+    ) -> Path:
+        """Publish a whole checkpoint, and only then delete those beyond the last `keep`."""
+        assert self.folder is not None
+        path = checkpoint_path(self.folder, step)
+        with atomic_folder(path) as staging:
+            adapter.save(staging)
+            write_state(staging / STATE_FILE, STATE_KIND, state)
+            if hook is not None:
+                hook(staging, path)
+        prune_checkpoints(self.folder, keep, path)
+        return path
+
+    def write_results(self, adapter: LoRAAdapter, params: list[Array]) -> None:
+        """Put the adapter with `params`, and the curves so far, at the top of the folder."""
+        assert self.folder is not None and self._journal is not None
+        with adapter.using(params):
+            adapter.save(self.folder)
+        with atomic_file(self.folder / CURVE_FILE) as stream:
+            stream.write(draw_curves(self._journal.entries(), self._curves).encode())

@@ -1,0 +1,217 @@
+"""The training loop. Every kind of training is a `Process` that supplies batches and a step."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+from pymlxc.common.cancel import check_cancel
+from pymlxc.train.loop.events import PROCESS_EVENTS, Emitter, Handler, Handlers, TrainingEvent
+from pymlxc.train.loop.signals import deferred_signals
+
+Batch = TypeVar("Batch")
+Self = TypeVar("Self", bound="Process[Any]")
+
+
+@dataclass(frozen=True)
+class Position:
+    """The next batch to train: its epoch, its index there and its index in the run, all from 0."""
+
+    epoch: int = 0
+    batch: int = 0
+    step: int = 0
+
+
+@dataclass
+class StepResult:
+    """What one step reports to the `batchEnd` handlers."""
+
+    loss: float | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
+class Process(ABC, Generic[Batch]):
+    """Epochs of steps, with events, that can stop after any batch and go on from there.
+
+    `epoch` and `batch` (from 0) name the batch being trained, or the last one that was.
+    `position` names the next. `epochs=None` leaves the end to `max_steps`.
+    """
+
+    def __init__(
+        self,
+        *,
+        epochs: int | None,
+        max_steps: int | None = None,
+        events: Handlers | None = None,
+        cancel: threading.Event | None = None,
+    ) -> None:
+        self.epochs = epochs
+        self.max_steps = max_steps
+        self.position = Position()
+        self.epoch = 0
+        self.batch = 0
+        self.stopped = False
+        self.finished = False
+        self._cancel = cancel
+        self._emitter = Emitter(PROCESS_EVENTS)
+        self._emitter.add_all(events)
+        self._stop_wanted = False
+        self._running = threading.Lock()
+        self._epoch_open = False
+        self._remaining: Iterator[Batch] | None = None
+        # A batch stays here until it is trained, so that a resume after an error retries it.
+        self._drawn: list[Batch] = []
+
+    @abstractmethod
+    def _batches(self, epoch: int, start: int) -> Iterable[Batch]:
+        """The batches of `epoch` from index `start` on."""
+
+    @abstractmethod
+    def _train(self, batch: Batch) -> StepResult:
+        """Train the batch at `position`. If this raises it must have changed nothing."""
+
+    def _session(self) -> AbstractContextManager[object]:
+        """What to hold open while the loop runs."""
+        return nullcontext()
+
+    def _after_step(self, result: StepResult) -> None:
+        """Record a step, once `position` has moved past it and before the handlers run."""
+
+    def _on_pause(self) -> None:
+        """Save what a stop must not lose, before the `stop` handlers run."""
+
+    def _on_finish(self) -> None:
+        """Write the results, before the `end` handlers run."""
+
+    def _is_complete(self) -> bool:
+        """Whether to end although epochs remain."""
+        return self.max_steps is not None and self.step >= self.max_steps
+
+    def _should_stop(self) -> bool:
+        return self._stop_wanted or (self._cancel is not None and self._cancel.is_set())
+
+    @property
+    def step(self) -> int:
+        """How many batches have been trained, which is the index of the next."""
+        return self.position.step
+
+    def on(self: Self, event: str, handler: Handler) -> Self:
+        """Call `handler(TrainingEvent)` at each `event`, in either spelling of its name."""
+        self._emitter.add(event, handler)
+        return self
+
+    def stop(self) -> None:
+        """End after the current batch. Handlers and other threads may call this."""
+        self._stop_wanted = True
+
+    def resume(self: Self) -> Self:
+        """Go on from the next batch, until the end or the next stop."""
+        if not self._running.locked():
+            self._stop_wanted = False
+        return self.run()
+
+    def run(self: Self) -> Self:
+        """Train until the end or a stop. Ctrl-C, SIGTERM and `cancel` stop first, then act."""
+        if not self._running.acquire(blocking=False):
+            raise RuntimeError("this training process is already running")
+        try:
+            if not self.finished:
+                with deferred_signals(self.stop):
+                    self._run_with_events()
+        finally:
+            self._running.release()
+        if self.stopped:
+            check_cancel(self._cancel)
+        return self
+
+    def _seek(self, position: Position) -> None:
+        """Start from a saved position."""
+        self.position = position
+        self.epoch = position.epoch
+        self.batch = max(position.batch - 1, 0)
+        self._epoch_open = position.batch > 0
+
+    def _run_with_events(self) -> None:
+        self.stopped = False
+        try:
+            with self._session():
+                self._emit("start")
+                if self._run_epochs():
+                    self._on_finish()
+                    self.finished = True
+                    self._emit("end")
+                else:
+                    self._on_pause()
+                    self.stopped = True
+                    self._emit("stop", epoch=self.epoch, batch=self.batch, step=self.step)
+        except Exception as error:
+            try:
+                self._emit("error", epoch=self.epoch, batch=self.batch, step=self.step, error=error)
+            except Exception as handler_error:
+                # The first failure is the one that the caller has to see.
+                if handler_error is not error:
+                    raise error from handler_error
+            raise
+
+    def _run_epochs(self) -> bool:
+        """Return True at the end of the run and False at a stop."""
+        while self.epochs is None or self.position.epoch < self.epochs:
+            if not self._epoch_open:
+                if self._is_complete():
+                    break
+                if self._should_stop():
+                    return False
+                self.epoch, self.batch = self.position.epoch, 0
+                self._epoch_open = True
+                self._emit("epochStart", epoch=self.epoch)
+            if not self._run_batches():
+                return False
+            self._epoch_open = False
+            # A run cut short keeps its place, so that a longer one can continue from it.
+            if not self._is_complete():
+                if self.position.batch == 0:
+                    raise ValueError(f"the data gave no batches in epoch {self.epoch + 1}")
+                self.position = Position(self.epoch + 1, 0, self.step)
+                self._remaining = None
+            self._emit("epochEnd", epoch=self.epoch)
+        return True
+
+    def _run_batches(self) -> bool:
+        """Return True at the end of the epoch and False at a stop."""
+        while not self._should_stop():
+            if self._is_complete() or not self._draw():
+                return True
+            at = self.position
+            self.batch = at.batch
+            self._emit("batchStart", epoch=at.epoch, batch=at.batch, step=at.step)
+            result = self._train(self._drawn[0])
+            self.position = replace(at, batch=at.batch + 1, step=at.step + 1)
+            self._drawn.clear()
+            self._after_step(result)
+            self._emit(
+                "batchEnd",
+                epoch=at.epoch,
+                batch=at.batch,
+                step=at.step,
+                loss=result.loss,
+                metrics=result.metrics,
+            )
+        return False
+
+    def _draw(self) -> bool:
+        """Have the next batch ready in `_drawn`, or return False if the epoch has no more."""
+        if self._drawn:
+            return True
+        remaining = self._remaining or iter(self._batches(self.position.epoch, self.position.batch))
+        # An iterator that raised is spent, so the next try has to open a new one.
+        self._remaining = None
+        for batch in remaining:
+            self._drawn.append(batch)
+            break
+        self._remaining = remaining
+        return bool(self._drawn)
+
+    def _emit(self, name: str, **details: Any) -> None:
+        self._emitter.emit(name, TrainingEvent(name, self, **details))

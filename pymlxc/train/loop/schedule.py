@@ -1,0 +1,21 @@
+"""Learning-rate schedules: a linear warm-up, then a constant, linear or cosine course."""
+
+import math
+
+from pymlxc.train.loop.settings import RunSettings
+
+
+def learning_rate_at(settings: RunSettings, step: int, total_steps: int) -> float:
+    """The rate of `step` (from 0) in a run of `total_steps`.
+
+    Warm-up reaches the peak on its last step, so no step is wasted on a rate of 0. Decay starts
+    from the peak and would reach `final_lr_ratio` of it one step after the end.
+    """
+    peak = settings.peak_learning_rate()
+    if step < settings.warmup_steps:
+        return peak * (step + 1) / settings.warmup_steps
+    if settings.schedule == "constant":
+        return peak
+    done = (step - settings.warmup_steps) / max(total_steps - settings.warmup_steps, 1)
+    left = 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return peak * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * left)

@@ -1,0 +1,323 @@
+"""The LoRA trainer that supervised fine-tuning, distillation and GRPO give an objective."""
+
+import itertools
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic
+
+import numpy as np
+
+from pymlxc import core as mx
+from pymlxc.common.probe import ProbeTraining, emit_training
+from pymlxc.common.records import from_json
+from pymlxc.core import Array
+from pymlxc.models.adapter import LoRAAdapter, LoRAConfig
+from pymlxc.models.decoder import Decoder
+from pymlxc.nn.optim import AdamWState, global_norm, new_adamw
+from pymlxc.train.loop.events import Handlers
+from pymlxc.train.loop.gradients import Gradients, add_penalty
+from pymlxc.train.loop.memory import bounded_cache
+from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
+from pymlxc.train.loop.outputs import CheckpointHook, RunOutputs
+from pymlxc.train.loop.process import Position, Process, StepResult
+from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
+from pymlxc.train.loop.resume import find_start, run_identity
+from pymlxc.train.loop.schedule import learning_rate_at
+from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.statefile import SavedState
+
+# Each use of randomness has a stream of its own, made from the seed and the step, so a
+# checkpoint has no random state to hold.
+_INIT, _PREPARE, _DROPOUT, _VALIDATE = range(4)
+
+
+class NonFiniteError(RuntimeError):
+    """Training cannot go on, because its loss, gradient or weights are NaN or infinite."""
+
+
+class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
+    """Trains a decoder's adapter, attaching a new one if it has none. Call `run()`.
+
+    A step is one window of `gradient_accumulation_steps` micro-batches. `on_checkpoint(staging,
+    final)` may add files to a checkpoint before it appears at `final`.
+    """
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        objective: Objective[Item],
+        data: TrainingData[Item],
+        settings: RunSettings,
+        *,
+        events: Handlers | None = None,
+        cancel: threading.Event | None = None,
+        progress: bool = False,
+        on_checkpoint: CheckpointHook | None = None,
+    ) -> None:
+        settings.check()
+        if (settings.keep_best or settings.patience) and not data.validation:
+            raise ValueError("keep_best and patience need validation data")
+        epochs = None if settings.max_steps else settings.epochs or 1
+        super().__init__(
+            epochs=epochs, max_steps=settings.max_steps or None, events=events, cancel=cancel
+        )
+        self.settings = settings
+        self.report = RunReport()
+        self.resumed_from: Path | None = None
+        self._decoder = decoder
+        self._objective = objective
+        self._data = data
+        self._on_checkpoint = on_checkpoint
+        self._on_gpu = decoder.device == mx.DEVICE_GPU
+        self._optimizer = new_adamw(
+            replace(settings.adamw, learning_rate=settings.peak_learning_rate())
+        )
+        self._best_params: list[Array] = []
+        self._steps_in_epoch = 0
+        self._saved_step: int | None = None
+        self.total_steps = settings.max_steps or sum(
+            len(self._windows(epoch)) for epoch in range(epochs or 0)
+        )
+        self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
+        self.is_leader = self._ranks.rank == 0
+        folder = settings.checkpoint_dir if self.is_leader else ""
+        curves = list(dict.fromkeys([objective.monitor, "loss"]))
+        self._outputs = RunOutputs(
+            Path(folder) if folder else None, progress and self.is_leader, curves
+        )
+        with mx.using_device(decoder.device), self._attached() as self.adapter:
+            self._start()
+        self._gradients = Gradients(self.adapter, objective, compiled=self._on_gpu)
+
+    def validate(self) -> dict[str, float]:
+        """The objective's means over the validation data, with the adapter as it is now."""
+        with mx.using_device(self._decoder.device):
+            prepared = self._prepare(self._data.validation, self._keys(_VALIDATE), training=False)
+            return self._ranks.sum_totals(self._gradients.measure(prepared)).means()
+
+    # Starting
+
+    @contextmanager
+    def _attached(self) -> Iterator[LoRAAdapter]:
+        """Yield the adapter to train. A new one is taken off again if the start is refused."""
+        wanted, existing = self.settings.lora, self._decoder.adapter
+        if existing is not None:
+            if wanted.rank not in (LoRAConfig().rank, existing.config.rank):
+                raise ValueError(
+                    f"the model already has an adapter of rank {existing.config.rank}, not "
+                    f"{wanted.rank}; train it as it is, or unload or merge it first"
+                )
+            yield existing
+            return
+        with mx.random_stream(self._key(_INIT)):
+            adapter = self._decoder.apply_lora(wanted)
+        try:
+            yield adapter
+        except BaseException:
+            adapter.unload()
+            raise
+
+    def _start(self) -> None:
+        self._identity = {
+            **run_identity(self._decoder, self.adapter, self.settings, self.total_steps),
+            **self._data.identity,
+        }
+        start = find_start(self.settings, self._identity, self.adapter, self._ranks)
+        self.resumed_from = start.source
+        values, arrays = start.state.values, start.state.arrays
+        if values:
+            self.report = from_json(RunReport, values["report"])
+            if self.report.steps > self.total_steps:
+                raise ValueError(
+                    f"cannot resume from {start.source}: it is at step {self.report.steps}, "
+                    f"past this run's last step, {self.total_steps}"
+                )
+            self._seek(from_json(Position, values["position"]))
+            self._optimizer.load_state(AdamWState(self.report.updates, arrays["m"], arrays["v"]))
+            self._best_params = arrays["best"]
+        self.adapter.set_all_params(arrays["params"])
+        mx.eval(*arrays["params"])
+
+    # The loop's parts
+
+    @contextmanager
+    def _session(self) -> Iterator[None]:
+        with (
+            mx.using_device(self._decoder.device),
+            bounded_cache(self.settings.cache_limit, self._on_gpu),
+            self._outputs.opened(self.step, self.total_steps),
+        ):
+            yield
+
+    def _windows(self, epoch: int) -> list[Sequence[Sequence[Item]]]:
+        micro_batches = self._data.epoch(epoch)
+        size = self.settings.gradient_accumulation_steps or 1
+        return [micro_batches[at : at + size] for at in range(0, len(micro_batches), size)]
+
+    def _batches(self, epoch: int, start: int) -> Iterable[Sequence[Sequence[Item]]]:
+        windows = self._windows(epoch)
+        self._steps_in_epoch = len(windows)
+        return windows[start:]
+
+    def _should_stop(self) -> bool:
+        return self._ranks.any(super()._should_stop())
+
+    def _is_complete(self) -> bool:
+        patience = self.settings.patience
+        return super()._is_complete() or 0 < patience <= self.report.validations_since_best()
+
+    def _train(self, batch: Sequence[Sequence[Item]]) -> StepResult:
+        began = time.perf_counter()
+        rate = learning_rate_at(self.settings, self.step - self.report.skipped, self.total_steps)
+        prepared: Iterable[MicroBatch] = self._prepare(
+            batch, self._keys(_PREPARE, self.step), training=True
+        )
+        if self._objective.passes > 1:
+            prepared = list(prepared)
+        next_key = self._keys(_DROPOUT, self.step)
+        totals, norm, skipped = self._update(prepared, next_key, rate)
+        if skipped:
+            self._tolerate_skip(totals, norm)
+        else:
+            for _ in range(self._objective.passes - 1):
+                self._update(prepared, next_key, rate)
+        metrics = totals.means()
+        record = StepRecord(
+            step=self.step + 1,
+            epoch=self.epoch + 1,
+            loss=metrics.pop("loss"),
+            learning_rate=rate,
+            grad_norm=norm,
+            skipped=skipped,
+            weight=totals.weight,
+            tokens=totals.tokens,
+            seconds=time.perf_counter() - began,
+            metrics=metrics,
+        )
+        self.report.add_step(record, totals)
+        extra = {"learning_rate": rate, "grad_norm": norm, "skipped": skipped}
+        return StepResult(record.loss, metrics | extra)
+
+    def _after_step(self, result: StepResult) -> None:
+        settings, record = self.settings, self.report.history[-1]
+        self._outputs.log_step(record, self.report)
+        if self._validation_is_due():
+            self._record_validation()
+        if settings.checkpoint_every and self.step % settings.checkpoint_every == 0:
+            self._save()
+            if self.report.last_checkpoint is not None:
+                self.report.checkpoints.append(self.report.last_checkpoint)
+        emit_training(
+            settings.probe_sink or settings.lora.probe_sink,
+            ProbeTraining(
+                record.step, record.epoch, record.loss, record.learning_rate, record.grad_norm
+            ),
+            {name: str(value) for name, value in record.metrics.items()},
+        )
+
+    def _on_pause(self) -> None:
+        if self.step:
+            self._save()
+
+    def _on_finish(self) -> None:
+        report = self.report
+        if report.updates == 0:
+            raise NonFiniteError("every step had a non-finite loss or gradient")
+        report.stopped_early = self.step < self.total_steps
+        if self._data.validation and self.step not in (v.step for v in report.validations):
+            self._record_validation()
+        self._save()
+        if self._best_params:
+            self.adapter.set_all_params(self._best_params)
+
+    # One update
+
+    def _key(self, *path: int) -> Array:
+        entropy = np.random.SeedSequence(self.settings.seed, spawn_key=path)
+        return mx.random_key(int(entropy.generate_state(1, np.uint64)[0]) >> 1)
+
+    def _keys(self, *path: int) -> Callable[[], Array]:
+        counter = itertools.count()
+        return lambda: self._key(*path, self._ranks.rank, next(counter))
+
+    def _prepare(
+        self, micro_batches: Iterable[Sequence[Item]], next_key: Callable[[], Array], training: bool
+    ) -> Iterator[MicroBatch]:
+        for items in micro_batches:
+            share = self._ranks.share_of(items)
+            if len(share):
+                with mx.random_stream(next_key()):
+                    micro = self._objective.prepare(share, training)
+                yield micro
+
+    def _update(
+        self, prepared: Iterable[MicroBatch], next_key: Callable[[], Array], rate: float
+    ) -> tuple[Totals, float, bool]:
+        """Make one optimiser step. Return its totals, its gradient norm and whether it skipped."""
+        params = self.adapter.all_trainable_params()
+        totals, grads = self._gradients.accumulate(prepared, next_key)
+        totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
+        if self.adapter.config.lambda_:
+            grads = add_penalty(params, grads, totals, self.adapter.config.lambda_)
+        scale = 1 / totals.weight if totals.weight else math.nan
+        norm = float(global_norm(grads).item()) * scale
+        if not (math.isfinite(norm) and math.isfinite(totals.sums["loss"])):
+            return totals, norm, True
+        if 0 < self.settings.max_grad_norm < norm:
+            scale *= self.settings.max_grad_norm / norm
+        self._optimizer.lr = rate
+        self.adapter.set_all_params(self._optimizer.step(params, grads, grad_scale=scale))
+        self.report.updates += 1
+        return totals, norm, False
+
+    def _tolerate_skip(self, totals: Totals, norm: float) -> None:
+        what = f"step {self.step + 1} has loss {totals.means()['loss']} and gradient norm {norm}"
+        in_a_row = self.report.skipped_in_a_row + 1
+        if in_a_row > self.settings.max_skipped_steps:
+            raise NonFiniteError(
+                f"{what}, and {in_a_row} steps in a row were not finite; lower the learning "
+                "rate, or use bfloat16 or float32 weights in place of float16"
+            )
+        warnings.warn(f"{what}, so it was skipped", RuntimeWarning, stacklevel=2)
+
+    # Validation and saving
+
+    def _validation_is_due(self) -> bool:
+        settings = self.settings
+        if not self._data.validation:
+            return False
+        if settings.eval_every:
+            return self.step % settings.eval_every == 0
+        watched = settings.keep_best or settings.patience > 0
+        return watched and self.position.batch == self._steps_in_epoch
+
+    def _record_validation(self) -> None:
+        validation = Validation(self.step, self.report.epochs, self.validate())
+        self.report.add_validation(validation, self._objective.monitor, self._objective.maximise)
+        if self.settings.keep_best and self.report.best is validation:
+            self._best_params = self.adapter.all_trainable_params()
+        self._outputs.log_validation(validation)
+        self._saved_step = None
+
+    def _save(self) -> None:
+        if self._outputs.folder is None or self._saved_step == self.step:
+            return
+        params, moments = self.adapter.all_trainable_params(), self._optimizer.state()
+        if not math.isfinite(float(global_norm(params).item())):
+            raise NonFiniteError(f"the weights are not finite after step {self.step}; not saved")
+        state = SavedState(
+            {"identity": self._identity, "position": self.position, "report": self.report},
+            {"params": params, "m": moments.m, "v": moments.v, "best": self._best_params},
+        )
+        self.report.last_checkpoint = self._outputs.write_checkpoint(
+            self.step, self.adapter, state, self._on_checkpoint, self.settings.keep_checkpoints
+        )
+        self._outputs.write_results(self.adapter, self._best_params or params)
+        self._saved_step = self.step
