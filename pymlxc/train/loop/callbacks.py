@@ -2,12 +2,10 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pymlxc.common.probe import ProbeTraining, emit_training
-from pymlxc.common.progress import ProgressBar, progress_bar
 from pymlxc.train.loop.events import Handlers
 from pymlxc.train.loop.folder import checkpoint_path, list_checkpoints, refuse_used_folder
 from pymlxc.train.loop.process import Batch, Position, Process, StepResult
@@ -38,7 +36,11 @@ class CallbackProcess(Process[Batch]):
         settings.check()
         epochs = None if settings.max_steps else settings.epochs or 1
         super().__init__(
-            epochs=epochs, max_steps=settings.max_steps or None, events=events, cancel=cancel
+            epochs=epochs,
+            max_steps=settings.max_steps or None,
+            events=events,
+            cancel=cancel,
+            progress=progress,
         )
         folder = settings.checkpoint_dir
         if folder and list_checkpoints(folder) and not resumed_step:
@@ -49,8 +51,6 @@ class CallbackProcess(Process[Batch]):
         self._checkpoint = checkpoint
         self._evaluate = evaluate
         self._meta = meta or {}
-        self._progress = progress
-        self._bar = ProgressBar()
         self._saved_step = resumed_step
         self._last_epoch = 0
         if resumed_step:
@@ -70,11 +70,6 @@ class CallbackProcess(Process[Batch]):
                 break
         raise ValueError(f"cannot resume after step {steps}: this run has only {passed} steps")
 
-    @contextmanager
-    def _session(self) -> Iterator[None]:
-        with progress_bar(self.max_steps, "train", "step", self._progress, self.step) as self._bar:
-            yield
-
     def _batches(self, epoch: int, start: int) -> Iterable[Batch]:
         return itertools.islice(self._epoch_batches(epoch), start, None)
 
@@ -84,7 +79,6 @@ class CallbackProcess(Process[Batch]):
     def _after_step(self, result: StepResult) -> None:
         settings, loss = self._settings, result.loss or 0.0
         self._last_epoch = self.epoch + 1
-        self._bar.update(1, loss=f"{loss:.4g}")
         if settings.checkpoint_every and self.step % settings.checkpoint_every == 0:
             self._save()
         if settings.eval_every and self.step % settings.eval_every == 0:

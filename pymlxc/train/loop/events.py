@@ -77,3 +77,11 @@ class Emitter:
         """Call the handlers of `name`. An exception from one skips the rest."""
         for handler in list(self._handlers[name]):
             handler(*arguments)
+
+    def emit_error(self, error: Exception, event: object) -> None:
+        """Call the `error` handlers. If one fails too, `error` is still the one raised."""
+        try:
+            self.emit("error", event)
+        except Exception as handler_error:
+            if handler_error is not error:
+                raise error from handler_error

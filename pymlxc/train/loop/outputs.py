@@ -1,4 +1,4 @@
-"""Everything that a LoRA run shows or writes: the bar, the log, checkpoints and the curve."""
+"""Everything that a LoRA run writes: the log, checkpoints and the curve."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc.common.atomic import atomic_file, atomic_folder
-from pymlxc.common.progress import ProgressBar, progress_bar
 from pymlxc.core import Array
 from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.train.loop.curve import draw_curves
@@ -23,35 +22,27 @@ CheckpointHook = Callable[[Path, Path], object]
 class RunOutputs:
     """The outputs of one rank. With `folder=None` nothing is written."""
 
-    def __init__(self, folder: Path | None, progress: bool, curves: Sequence[str]) -> None:
+    def __init__(self, folder: Path | None, curves: Sequence[str]) -> None:
         self.folder = folder
-        self._progress = progress
         self._curves = curves
         self._journal: Journal | None = None
-        self._bar = ProgressBar()
 
     @contextmanager
-    def opened(self, step: int, total_steps: int) -> Iterator[None]:
-        """Hold the log and the bar open for a run that goes on after `step`."""
+    def opened(self, step: int) -> Iterator[None]:
+        """Hold the log open for a run that goes on after `step`."""
         with ExitStack() as stack:
             if self.folder is not None:
                 self._journal = stack.enter_context(open_journal(self.folder, step))
-            bar = progress_bar(total_steps, "train", "step", self._progress, initial=step)
-            self._bar = stack.enter_context(bar)
             yield
 
     def log_step(self, record: StepRecord, report: RunReport) -> None:
-        """Log one step and advance the bar."""
+        """Log one step, with the memory in use."""
         memory = memory_figures()
         report.peak_memory = memory["peak_memory"]
         values: dict[str, Any] = {**vars(record), **record.metrics, **memory}
         del values["metrics"]
         if self._journal is not None:
             self._journal.write("train", values)
-        shown = {name: f"{values[name]:.4g}" for name in self._curves}
-        shown["tok/s"] = f"{report.tokens_per_second:.0f}"
-        shown["mem"] = f"{report.peak_memory / 1e9:.2f}GB"
-        self._bar.update(1, **shown)
 
     def log_validation(self, validation: Validation) -> None:
         """Log one validation."""

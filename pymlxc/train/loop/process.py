@@ -4,10 +4,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from pymlxc.common.cancel import check_cancel
+from pymlxc.common.progress import ProgressBar, progress_bar
 from pymlxc.train.loop.events import PROCESS_EVENTS, Emitter, Handler, Handlers, TrainingEvent
 from pymlxc.train.loop.signals import deferred_signals
 
@@ -22,6 +23,10 @@ class Position:
     epoch: int = 0
     batch: int = 0
     step: int = 0
+
+    def advanced(self) -> "Position":
+        """The position one batch later."""
+        return Position(self.epoch, self.batch + 1, self.step + 1)
 
 
 @dataclass
@@ -46,15 +51,19 @@ class Process(ABC, Generic[Batch]):
         max_steps: int | None = None,
         events: Handlers | None = None,
         cancel: threading.Event | None = None,
+        progress: bool = False,
     ) -> None:
         self.epochs = epochs
         self.max_steps = max_steps
+        self.total_steps = max_steps or 0  # 0 when it is not known
         self.position = Position()
         self.epoch = 0
         self.batch = 0
         self.stopped = False
         self.finished = False
         self._cancel = cancel
+        self._progress = progress
+        self._bar = ProgressBar()
         self._emitter = Emitter(PROCESS_EVENTS)
         self._emitter.add_all(events)
         self._stop_wanted = False
@@ -78,6 +87,10 @@ class Process(ABC, Generic[Batch]):
 
     def _after_step(self, result: StepResult) -> None:
         """Record a step, once `position` has moved past it and before the handlers run."""
+
+    def _bar_figures(self, result: StepResult) -> dict[str, str]:
+        """What to show beside the progress bar."""
+        return {} if result.loss is None else {"loss": f"{result.loss:.4g}"}
 
     def _on_pause(self) -> None:
         """Save what a stop must not lose, before the `stop` handlers run."""
@@ -135,8 +148,9 @@ class Process(ABC, Generic[Batch]):
 
     def _run_with_events(self) -> None:
         self.stopped = False
+        bar = progress_bar(self.total_steps or None, "train", "step", self._progress, self.step)
         try:
-            with self._session():
+            with self._session(), bar as self._bar:
                 self._emit("start")
                 if self._run_epochs():
                     self._on_finish()
@@ -147,12 +161,8 @@ class Process(ABC, Generic[Batch]):
                     self.stopped = True
                     self._emit("stop", epoch=self.epoch, batch=self.batch, step=self.step)
         except Exception as error:
-            try:
-                self._emit("error", epoch=self.epoch, batch=self.batch, step=self.step, error=error)
-            except Exception as handler_error:
-                # The first failure is the one that the caller has to see.
-                if handler_error is not error:
-                    raise error from handler_error
+            event = TrainingEvent("error", self, self.epoch, self.batch, self.step, error=error)
+            self._emitter.emit_error(error, event)
             raise
 
     def _run_epochs(self) -> bool:
@@ -187,9 +197,10 @@ class Process(ABC, Generic[Batch]):
             self.batch = at.batch
             self._emit("batchStart", epoch=at.epoch, batch=at.batch, step=at.step)
             result = self._train(self._drawn[0])
-            self.position = replace(at, batch=at.batch + 1, step=at.step + 1)
+            self.position = at.advanced()
             self._drawn.clear()
             self._after_step(result)
+            self._bar.update(1, **self._bar_figures(result))
             self._emit(
                 "batchEnd",
                 epoch=at.epoch,

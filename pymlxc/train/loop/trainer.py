@@ -11,8 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Generic
 
-import numpy as np
-
 from pymlxc import core as mx
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.records import from_json
@@ -26,6 +24,7 @@ from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
 from pymlxc.train.loop.outputs import CheckpointHook, RunOutputs
 from pymlxc.train.loop.process import Position, Process, StepResult
+from pymlxc.train.loop.randomness import derive_key
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
 from pymlxc.train.loop.resume import find_start, run_identity
@@ -33,8 +32,7 @@ from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.statefile import SavedState
 
-# Each use of randomness has a stream of its own, made from the seed and the step, so a
-# checkpoint has no random state to hold.
+# Each use of randomness has a stream of its own.
 _INIT, _PREPARE, _DROPOUT, _VALIDATE = range(4)
 
 
@@ -65,8 +63,14 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if (settings.keep_best or settings.patience) and not data.validation:
             raise ValueError("keep_best and patience need validation data")
         epochs = None if settings.max_steps else settings.epochs or 1
+        self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
+        self.is_leader = self._ranks.rank == 0
         super().__init__(
-            epochs=epochs, max_steps=settings.max_steps or None, events=events, cancel=cancel
+            epochs=epochs,
+            max_steps=settings.max_steps or None,
+            events=events,
+            cancel=cancel,
+            progress=progress and self.is_leader,
         )
         self.settings = settings
         self.report = RunReport()
@@ -85,13 +89,9 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self.total_steps = settings.max_steps or sum(
             len(self._windows(epoch)) for epoch in range(epochs or 0)
         )
-        self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
-        self.is_leader = self._ranks.rank == 0
         folder = settings.checkpoint_dir if self.is_leader else ""
-        curves = list(dict.fromkeys([objective.monitor, "loss"]))
-        self._outputs = RunOutputs(
-            Path(folder) if folder else None, progress and self.is_leader, curves
-        )
+        self._curves = list(dict.fromkeys([objective.monitor, "loss"]))
+        self._outputs = RunOutputs(Path(folder) if folder else None, self._curves)
         with mx.using_device(decoder.device), self._attached() as self.adapter:
             self._start()
         self._gradients = Gradients(self.adapter, objective, compiled=self._on_gpu)
@@ -116,7 +116,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                 )
             yield existing
             return
-        with mx.random_stream(self._key(_INIT)):
+        with mx.random_stream(derive_key(self.settings.seed, _INIT)):
             adapter = self._decoder.apply_lora(wanted)
         try:
             yield adapter
@@ -152,7 +152,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         with (
             mx.using_device(self._decoder.device),
             bounded_cache(self.settings.cache_limit, self._on_gpu),
-            self._outputs.opened(self.step, self.total_steps),
+            self._outputs.opened(self.step),
         ):
             yield
 
@@ -222,6 +222,13 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             {name: str(value) for name, value in record.metrics.items()},
         )
 
+    def _bar_figures(self, result: StepResult) -> dict[str, str]:
+        values = result.metrics | {"loss": result.loss}
+        return {name: f"{values[name]:.4g}" for name in self._curves} | {
+            "tok/s": f"{self.report.tokens_per_second:.0f}",
+            "mem": f"{self.report.peak_memory / 1e9:.2f}GB",
+        }
+
     def _on_pause(self) -> None:
         if self.step:
             self._save()
@@ -239,13 +246,9 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     # One update
 
-    def _key(self, *path: int) -> Array:
-        entropy = np.random.SeedSequence(self.settings.seed, spawn_key=path)
-        return mx.random_key(int(entropy.generate_state(1, np.uint64)[0]) >> 1)
-
     def _keys(self, *path: int) -> Callable[[], Array]:
         counter = itertools.count()
-        return lambda: self._key(*path, self._ranks.rank, next(counter))
+        return lambda: derive_key(self.settings.seed, *path, self._ranks.rank, next(counter))
 
     def _prepare(
         self, micro_batches: Iterable[Sequence[Item]], next_key: Callable[[], Array], training: bool
