@@ -15,6 +15,7 @@ from pymlxc.common.cancel import Cancelled
 
 # Each names a module of this package that has ``register(subparsers)``.
 COMMANDS = (
+    "generate",
     "info",
 )  # fmt: skip
 
