@@ -10,9 +10,9 @@ from typing import Any
 
 from pymlxc.common.records import read_json
 from pymlxc.packs.architectures import FAMILIES, SUPPORTED_ARCHITECTURES, Family, architecture_of
+from pymlxc.packs.layout import canonical_name
 from pymlxc.packs.rope import RopeConfig, parse_rope
 from pymlxc.packs.settings import Settings
-from pymlxc.packs.weights import canonical_name
 
 __all__ = [
     "SUPPORTED_ARCHITECTURES",

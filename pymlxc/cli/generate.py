@@ -1,0 +1,88 @@
+"""``pymlxc generate``: answer one prompt."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from pymlxc.cli import flags
+from pymlxc.cli.command import Report, Subparsers, add_command, note
+
+_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "generate",
+        run,
+        summary="Answer a prompt with a model, and its adapter if one is given",
+        example='pymlxc generate --model M --adapter adapter --prompt "Who are you?"',
+    )
+    flags.add_model_flags(parser)
+    prompt = parser.add_argument_group("prompt")
+    prompt.add_argument(
+        "--prompt", required=True, metavar="TEXT", help="the user's message; - reads it from stdin"
+    )
+    form = prompt.add_mutually_exclusive_group()
+    form.add_argument("--system", metavar="TEXT", help="a system message to put before it")
+    form.add_argument(
+        "--raw", action="store_true", help="continue the text itself, without the chat template"
+    )
+    sampling = parser.add_argument_group("sampling")
+    for flag, kind, default, text in (
+        ("--max-tokens", flags.positive_int, 256, "the most tokens to generate"),
+        ("--temperature", flags.non_negative_float, 0.0, "0 always takes the likeliest token"),
+        ("--top-k", flags.non_negative_int, 0, "sample from this many tokens; 0 for all"),
+        ("--top-p", flags.fraction, 0.0, "sample from this much probability; 0 for all"),
+        ("--min-p", flags.fraction, 0.0, "leave out tokens this much less likely than the best"),
+        ("--repeat-penalty", flags.positive_float, 1.0, "above 1, discourages repeated tokens"),
+        ("--seed", flags.non_negative_int, None, "makes sampling repeatable"),
+    ):
+        sampling.add_argument(flag, type=kind, default=default, metavar="N", help=text)
+
+
+def run(args: argparse.Namespace) -> Report:
+    prompt = _read_stdin() if args.prompt == "-" else args.prompt
+    if not prompt.strip():
+        raise ValueError("the prompt is empty")
+    settings = {name: getattr(args, name) for name in _SETTINGS}
+    with flags.load_model_from(args) as model:
+        tokenizer = model.tokenizer()
+        is_chat_model = tokenizer.has_chat_template or tokenizer.end_of_turn_id is not None
+        if args.raw or not (args.system or is_chat_model):
+            stream = model.generate_stream(prompt, **settings)
+        else:
+            turns = (("system", args.system), ("user", prompt))
+            messages = [{"role": role, "content": text} for role, text in turns if text]
+            stream = model.chat_stream(messages, **settings)
+        tokens = []
+        for token in stream:
+            tokens.append(token)
+            if not args.json:
+                print(token.text, end="", flush=True)
+        metrics = model.metrics()
+
+    cut_short = len(tokens) == args.max_tokens
+    if not args.json:
+        print(flush=True)
+        if args.progress:
+            ending = "; stopped at --max-tokens" if cut_short else ""
+            note(f"{len(tokens)} tokens, {metrics.decode_tokens_per_sec:.1f} a second{ending}")
+    values = {
+        "text": "".join(token.text for token in tokens),
+        "token_ids": [token.id for token in tokens],
+        "finish_reason": "length" if cut_short else "stop",
+        "prompt_tokens": metrics.prompt_tokens,
+        "generated_tokens": metrics.generated_tokens,
+        "prompt_tokens_per_second": metrics.prefill_tokens_per_sec,
+        "tokens_per_second": metrics.decode_tokens_per_sec,
+        "peak_memory_bytes": metrics.peak_memory_bytes,
+    }
+    return Report(values, text="")
+
+
+def _read_stdin() -> str:
+    """The text without the byte order mark and line ends that editors and `echo` add."""
+    text = sys.stdin.read().removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").removesuffix("\n")

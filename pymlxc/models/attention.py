@@ -1,0 +1,119 @@
+"""Self-attention, and the positions that one forward pass gives all its layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from pymlxc import core as mx
+from pymlxc.core import Array
+from pymlxc.models.weights import WeightReader
+from pymlxc.nn import Cache
+from pymlxc.nn.attention import attention
+from pymlxc.packs.config import DecoderConfig
+
+KeysValues = tuple[Array, Array]
+
+
+@dataclass
+class Span:
+    """The `rows` x `length` tokens of one forward pass, which follow `offset` cached ones.
+
+    `first` and `mask` count keys from the start of the sequence, dropped ones included.
+    """
+
+    rows: int
+    length: int
+    offset: int
+    rotations: Sequence[Callable[[Array], Array]]  # by layer
+    first: Array | None = None  # int32 [B, L]: the first key that each query may see
+    mask: Array | None = None  # [B or 1, H or 1, L, offset + L], in place of causality
+    max_window: int = 0  # above 0, no layer looks further back
+    trace: list[tuple[Array, Array]] | None = None  # receives each layer's queries and keys
+    _shifted: dict[int, tuple[Array | None, Array | None]] = field(default_factory=dict)
+
+    def visible(self, keys: Array) -> tuple[Array | None, Array | None]:
+        """`first` and `mask` for the keys that a rotating cache still holds."""
+        if self.first is None and self.mask is None:
+            return None, None
+        dropped = self.offset + self.length - keys.shape[2]
+        if not dropped:
+            return self.first, self.mask
+        if dropped not in self._shifted:
+            self._shifted[dropped] = (
+                None if self.first is None else mx.maximum(self.first - dropped, 0),
+                None if self.mask is None else self.mask[..., dropped:],
+            )
+        return self._shifted[dropped]
+
+
+class Attention:
+    """Grouped-query attention with rotary positions."""
+
+    def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
+        layer, family = config.layers[index], config.family
+        name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
+        self.index, self.window, self.head_dim = index, layer.window, layer.head_dim
+        self.heads, self.kv_heads = config.num_heads, layer.num_kv_heads
+        self.scale, self.softcap = config.query_scale, config.attention_softcap
+        self.eps, self.value_norm = config.rms_norm_eps, family.value_norm
+
+        width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        bias = config.attention_bias or family.qkv_bias
+        self.q_proj = weights.linear(f"{name}.q_proj", width, hidden, bias)
+        self.o_proj = weights.linear(f"{name}.o_proj", hidden, width, bias and not family.qkv_bias)
+        self.q_norm = weights.norm(f"{name}.q_norm", self.head_dim) if family.qk_norm else None
+        if layer.kv_source is not None:
+            weights.skip(f"{name}.k_proj", f"{name}.v_proj", f"{name}.k_norm")
+            return
+        self.k_proj = weights.linear(f"{name}.k_proj", kv_width, hidden, bias)
+        self.k_norm = weights.norm(f"{name}.k_norm", self.head_dim) if family.qk_norm else None
+        self.v_proj = None
+        if not layer.keys_are_values:
+            self.v_proj = weights.linear(f"{name}.v_proj", kv_width, hidden, bias)
+
+    def forward(
+        self, x: Array, span: Span, cache: Cache | None, shared: KeysValues | None
+    ) -> tuple[Array, KeysValues]:
+        """[B, L, hidden] -> the same, and the keys and values used: `shared`, or its own."""
+        queries = self._by_head(self.q_proj.forward(x), span, self.heads, self.q_norm)
+        queries = span.rotations[self.index](queries)
+        keys, values = shared or self._keys_values(x, span, cache)
+        if span.trace is not None:
+            span.trace.append((queries, keys))
+        first, mask = span.visible(keys)
+        window = min(self.window or span.max_window, span.max_window or self.window)
+        mixed = attention(
+            queries,
+            keys,
+            values,
+            self.scale,
+            first=first,
+            window=window,
+            softcap=self.softcap,
+            mask=mask,
+        )
+        if span.length > 1:
+            mixed = mx.transpose(mixed, 0, 2, 1, 3)
+        mixed = mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
+        return self.o_proj.forward(mixed), (keys, values)
+
+    def _keys_values(self, x: Array, span: Span, cache: Cache | None) -> KeysValues:
+        projected = self.k_proj.forward(x)
+        keys = self._by_head(projected, span, self.kv_heads, self.k_norm)
+        keys = span.rotations[self.index](keys)
+        if self.v_proj is not None:
+            projected = self.v_proj.forward(x)
+        values = self._by_head(projected, span, self.kv_heads, None)
+        if self.value_norm:
+            values = mx.rms_norm(values, None, self.eps)
+        return (keys, values) if cache is None else cache.update(keys, values, span.length)
+
+    def _by_head(self, x: Array, span: Span, heads: int, gain: Array | None) -> Array:
+        """[B, L, heads * D] -> [B, heads, L, D], each head normalised if there is a gain."""
+        # A single position needs no transpose, and decoding counts every op.
+        middle = (heads, 1) if span.length == 1 else (span.length, heads)
+        x = mx.reshape(x, span.rows, *middle, self.head_dim)
+        if gain is not None:
+            x = mx.rms_norm(x, gain, self.eps)
+        return x if span.length == 1 else mx.transpose(x, 0, 2, 1, 3)

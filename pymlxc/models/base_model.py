@@ -1,0 +1,225 @@
+"""What the models of `pymlxc`, `pymlxc.metal` and `pymlxc.inference` have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from threading import Event
+from typing import Any, TypeVar
+
+from pymlxc import core as mx
+from pymlxc.common.options import setting
+from pymlxc.models.decoder import Decoder
+from pymlxc.models.generate import Context, complete, decode, prefill, stop_ids
+from pymlxc.models.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
+from pymlxc.models.inspection import inspect_attention
+from pymlxc.models.interfaces import ModelInfo
+from pymlxc.models.results import (
+    AttentionSnapshot,
+    BatchResult,
+    ClassifyResult,
+    Messages,
+    Metrics,
+    Prompt,
+    Token,
+)
+from pymlxc.models.sampling import TokenChooser
+from pymlxc.models.session import ModelSession
+from pymlxc.models.snapshot import KVSnapshot
+from pymlxc.models.text import Meter, as_tokens, encode_chat, encode_prompt, stream_after
+
+DEFAULT_SLOTS = 16
+
+_Self = TypeVar("_Self", bound="BaseModel")
+
+
+class BaseModel:
+    """A loaded model that generates.
+
+    A prompt is text or token ids. Settings are `with_...` options, a `GenerateConfig`, or its
+    fields as keywords. An error is raised, and also kept for `err`.
+    """
+
+    def __init__(self, decoder: Decoder, slots: int = 0) -> None:
+        self._decoder: Decoder | None = decoder
+        self._slots = slots or DEFAULT_SLOTS  # the prompts that are run together
+        self._metrics = Metrics()
+        self._error: Exception | None = None
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def internal(self) -> Decoder:
+        """The decoder, for direct forward passes."""
+        if self._decoder is None:
+            raise ValueError("the model is closed")
+        return self._decoder
+
+    def model_type(self) -> str:
+        """The architecture, such as `llama` or `gemma3`."""
+        return self.internal().model_type()
+
+    def info(self) -> ModelInfo:
+        """The model's sizes and its current adapter."""
+        return self.internal().info()
+
+    def metrics(self) -> Metrics:
+        """The counts and times of the last generation."""
+        return self._metrics
+
+    def err(self) -> Exception | None:
+        """The error that ended the last generation, if one did."""
+        return self._error
+
+    def close(self) -> None:
+        """Let go of the weights. They are freed once no session or adapter object is using them."""
+        decoder, self._decoder = self._decoder, None
+        if decoder is not None and decoder.adapter is not None:
+            decoder.adapter.unload()  # the two refer to each other
+        del decoder
+        mx.clear_cache()
+
+    def generate_stream(
+        self, prompt: Prompt, *opts: GenerateOption, cancel: Event | None = None, **settings: Any
+    ) -> Iterator[Token]:
+        """Continue a prompt, token by token. The stop token is not yielded."""
+        with self._keeping_error():
+            decoder, config = self.internal(), apply_generate_opts(opts, settings)
+            ids = encode_prompt(decoder, prompt)
+        return as_tokens(decoder, ids, self._new_ids(ids, config, cancel))
+
+    def chat_stream(
+        self,
+        messages: Messages,
+        *opts: GenerateOption,
+        cancel: Event | None = None,
+        template: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Iterator[Token]:
+        """Reply to a conversation, token by token.
+
+        `template` holds variables for the chat template, such as `tools` or `enable_thinking`.
+        """
+        with self._keeping_error():
+            decoder, config = self.internal(), apply_generate_opts(opts, settings)
+            ids = encode_chat(decoder, messages, template)
+        return as_tokens(decoder, (), self._new_ids(ids, config, cancel))
+
+    def classify(
+        self,
+        prompts: Sequence[Prompt],
+        *opts: GenerateOption | bool,
+        cancel: Event | None = None,
+        **settings: Any,
+    ) -> list[ClassifyResult]:
+        """The token that follows each prompt. A bare boolean is metal's `returnLogits`."""
+        with self._metered() as meter:
+            options = [setting(return_logits=o) if isinstance(o, bool) else o for o in opts]
+            decoder, config = self.internal(), apply_generate_opts(options, settings)
+            encoded = {i: encode_prompt(decoder, prompt) for i, prompt in _numbered(prompts)}
+            results = [ClassifyResult() for _ in encoded]
+            for group, context in self._prefilled(encoded, meter, cancel):
+                with mx.using_device(decoder.device):
+                    chooser = TokenChooser(config, len(group), decoder.config.vocab_size)
+                    chosen = chooser.choose(context.logits, context.length).ints()
+                for index, token, logits in zip(group, chosen, context.logits.numpy(), strict=True):
+                    stream = stream_after(decoder, encoded[index])
+                    results[index].token = Token(token, stream.push(token) if stream else "")
+                    results[index].logits = logits.tolist() if config.return_logits else []
+                meter.decoded(len(group))
+            return results
+
+    def batch_generate(
+        self,
+        prompts: Sequence[Prompt],
+        *opts: GenerateOption,
+        cancel: Event | None = None,
+        **settings: Any,
+    ) -> list[BatchResult]:
+        """Continue several prompts together. A bad prompt fails alone, in its result's `err`."""
+        with self._metered() as meter:
+            decoder, config = self.internal(), apply_generate_opts(opts, settings)
+            results, encoded = [BatchResult() for _ in _numbered(prompts)], {}
+            for index, prompt in enumerate(prompts):
+                try:
+                    encoded[index] = encode_prompt(decoder, prompt)
+                except (ValueError, TypeError, IndexError) as error:
+                    results[index].err = error
+            stops = stop_ids(decoder, config)
+            for group, context in self._prefilled(encoded, meter, cancel):
+                for index, ids in zip(group, complete(context, config, cancel), strict=True):
+                    reply = [token for token in ids if token not in stops]
+                    results[index].tokens = list(as_tokens(decoder, encoded[index], reply))
+                    meter.decoded(len(reply))
+            return results
+
+    def inspect_attention(self, prompt: Prompt, *opts: GenerateOption) -> AttentionSnapshot:
+        """Every layer's keys and queries for a prompt. No option changes them."""
+        decoder = self.internal()
+        return inspect_attention(decoder, encode_prompt(decoder, prompt))
+
+    def capture_kv(self, prompt: Prompt, cancel: Event | None = None) -> KVSnapshot:
+        """The state of a session that has just read the prompt."""
+        with ModelSession(self.internal()) as session:
+            session.prefill(prompt, cancel)
+            return session.capture_kv()
+
+    def _new_ids(
+        self, prompt: list[int], config: GenerateConfig, cancel: Event | None
+    ) -> Iterator[int]:
+        with self._metered() as meter:
+            context = prefill(self.internal(), [prompt], cancel)
+            meter.prefilled(len(prompt))
+            stops = stop_ids(context.decoder, config)
+            for step in decode(context, config, cancel):
+                meter.decoded(0 if step[0] in stops else 1)
+                if step[0] not in stops:
+                    yield step[0]
+                    meter.resume()
+
+    def _prefilled(
+        self, prompts: dict[int, list[int]], meter: Meter, cancel: Event | None
+    ) -> Iterator[tuple[list[int], Context]]:
+        """Groups of prompts of like length, so that little is padding, each with its context."""
+        order = sorted(prompts, key=lambda index: len(prompts[index]))
+        for begin in range(0, len(order), self._slots):
+            group = order[begin : begin + self._slots]
+            context = prefill(self.internal(), [prompts[index] for index in group], cancel)
+            meter.prefilled(sum(len(prompts[index]) for index in group))
+            yield group, context
+
+    @contextmanager
+    def _keeping_error(self) -> Iterator[None]:
+        self._error = None
+        try:
+            yield
+        except Exception as error:
+            self._error = error
+            raise
+
+    @contextmanager
+    def _metered(self) -> Iterator[Meter]:
+        meter = Meter()
+        try:
+            with self._keeping_error():
+                yield meter
+        finally:
+            self._metrics = meter.metrics()
+
+
+def training_model(model: object) -> Decoder:
+    """The `InternalModel` behind a model of any of the three packages."""
+    if isinstance(model, Decoder):
+        return model
+    if not isinstance(model, BaseModel):
+        raise TypeError(f"expected a model loaded by pymlxc, got {type(model).__name__}")
+    return model.internal()
+
+
+def _numbered(prompts: Sequence[Prompt]) -> Iterator[tuple[int, Prompt]]:
+    if isinstance(prompts, str) or not hasattr(prompts, "__len__"):
+        raise TypeError(f"prompts must be a list of prompts, got {prompts!r:.60}")
+    return enumerate(prompts)

@@ -1,0 +1,130 @@
+"""Token rows, and the arrays that carry them through the decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pymlxc import core as mx
+from pymlxc.core import Array
+
+_SMALLEST_BUCKET = 32
+
+_Ids = NDArray[np.int32]
+
+
+class TokenRow(NamedTuple):
+    """One sequence. `weights[i]` weighs predicting `ids[i]`, so `weights[0]` is 0."""
+
+    ids: NDArray[np.int32]
+    weights: NDArray[np.float32]
+
+
+class ShiftedRow(NamedTuple):
+    """One sequence whose targets are given: `weights[i]` weighs `inputs[i]` -> `targets[i]`."""
+
+    inputs: ArrayLike
+    targets: ArrayLike
+    weights: ArrayLike
+
+
+class TokenBatch(NamedTuple):
+    """Rows as the decoder takes them, with the N positions that are in the loss, in row order."""
+
+    tokens: Array  # int32 [B, L]
+    first: Array | None  # int32 [B, L]: where each token's row starts, if rows are joined
+    positions: Array  # int32 [N]: indices into the flattened tokens
+    targets: Array  # int32 [N]
+    weights: Array  # float32 [N]; 0 for the entries that fill a bucket
+
+
+def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:
+    """Lay out rows for next-token prediction on the default device.
+
+    A CPU gets one sequence without padding, in which no row sees another. A GPU gets padded rows
+    in a few standard shapes, so that its compiled graphs are used again; with `pack_length`,
+    consecutive rows are first joined up to that length.
+    """
+    shifted = [ShiftedRow(row.ids[:-1], row.ids[1:], row.weights[1:]) for row in rows]
+    return make_shifted_batch(shifted, vocab_size, pack_length)
+
+
+def make_shifted_batch(
+    rows: Sequence[ShiftedRow], vocab_size: int, pack_length: int = 0
+) -> TokenBatch:
+    """As `make_batch`, for rows that come with their own targets."""
+    inputs, places, targets, weights = [], [], [], []
+    for index, row in enumerate(rows):
+        row_weights = np.asarray(row.weights, np.float32)
+        row_inputs, row_targets = np.asarray(row.inputs), np.asarray(row.targets)
+        if not row_inputs.shape == row_targets.shape == row_weights.shape:
+            raise ValueError(f"row {index} needs one target and one weight for each token")
+        if not np.isfinite(row_weights).all():
+            raise ValueError(f"row {index} has a loss weight that is not finite")
+        scored = np.flatnonzero(row_weights)
+        if scored.size:
+            # Nothing after the last target can reach the loss.
+            inputs.append(checked_ids(row_inputs[: scored[-1] + 1], vocab_size))
+            places.append(scored)
+            targets.append(checked_ids(row_targets[scored], vocab_size))
+            weights.append(row_weights[scored])
+    if not inputs:
+        raise ValueError("the batch has no token in the loss")
+
+    on_cpu = mx.default_device() == mx.DEVICE_CPU
+    sequences = [inputs] if on_cpu else _packed(inputs, pack_length)
+    longest = max(sum(map(len, sequence)) for sequence in sequences)
+    tokens, first, starts = _laid_out(sequences, longest if on_cpu else bucket(longest))
+    positions = np.concatenate([start + place for start, place in zip(starts, places, strict=True)])
+    filler = (0, 0 if on_cpu else bucket(len(positions)) - len(positions))
+    return TokenBatch(
+        mx.from_numpy(tokens),
+        mx.from_numpy(first) if first.any() else None,
+        mx.from_numpy(np.pad(positions, filler).astype(np.int32)),
+        mx.from_numpy(np.pad(np.concatenate(targets), filler)),
+        mx.from_numpy(np.pad(np.concatenate(weights), filler)),
+    )
+
+
+def checked_ids(ids: ArrayLike, vocab_size: int) -> NDArray[np.int32]:
+    """A row of token ids as int32. MLX does not check indices, so this does."""
+    values = np.asarray(ids)
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+        raise TypeError(f"expected a row of whole token ids, got {ids!r:.60}")
+    outside = values[(values < 0) | (values >= vocab_size)]
+    if outside.size:
+        raise IndexError(f"token id {outside[0]} is outside the vocabulary of {vocab_size}")
+    return values.astype(np.int32)
+
+
+def bucket(size: int) -> int:
+    """Round up to one of four sizes in each doubling, which wastes under a fifth."""
+    step = max(_SMALLEST_BUCKET, 1 << max((size - 1).bit_length() - 3, 0))
+    return -(-size // step) * step
+
+
+def _packed(rows: list[_Ids], limit: int) -> list[list[_Ids]]:
+    sequences: list[list[_Ids]] = []
+    for row in rows:
+        if sequences and sum(map(len, sequences[-1])) + len(row) <= limit:
+            sequences[-1].append(row)
+        else:
+            sequences.append([row])
+    return sequences
+
+
+def _laid_out(sequences: list[list[_Ids]], length: int) -> tuple[_Ids, _Ids, list[int]]:
+    """`tokens`, `first`, and each row's flat start. Causal attention never sees right padding."""
+    tokens, first = np.zeros((2, len(sequences), length), np.int32)
+    starts = []
+    for index, rows in enumerate(sequences):
+        start = 0
+        for row in rows:
+            tokens[index, start : start + len(row)] = row
+            first[index, start:] = start
+            starts.append(index * length + start)
+            start += len(row)
+    return tokens, first, starts

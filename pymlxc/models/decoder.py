@@ -1,0 +1,245 @@
+"""The one decoder, which a `DecoderConfig` turns into any supported architecture."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from pymlxc import core as mx
+from pymlxc.common.extras import MissingExtraError
+from pymlxc.core import Array
+from pymlxc.core.trace import is_traced
+from pymlxc.models.adapter import LoRAAdapter, LoRAConfig, new_adapter
+from pymlxc.models.attention import KeysValues, Span
+from pymlxc.models.batch import TokenBatch, checked_ids
+from pymlxc.models.feed_forward import LayerInputs
+from pymlxc.models.interfaces import ModelInfo
+from pymlxc.models.layer import Layer
+from pymlxc.models.lora_config import InferenceLoRAConfig
+from pymlxc.models.weights import WeightReader
+from pymlxc.nn import Cache, KVCache, Linear, RotatingKVCache
+from pymlxc.nn.loss import linear_cross_entropy
+from pymlxc.nn.rotary import Rotary
+from pymlxc.packs.config import DecoderConfig
+from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer
+
+
+class Decoder:
+    """A loaded text model: the `InternalModel` that `training_model` returns."""
+
+    def __init__(
+        self, root: Path, config: DecoderConfig, weights: WeightReader, context_limit: int = 0
+    ) -> None:
+        self.root, self.config = root, config
+        self.device, self.dtype = mx.default_device(), weights.dtype
+        self.context_limit = context_limit  # above 0, generation sees only this many positions
+        self.logit_softcap = config.logit_softcap
+        self.adapter: LoRAAdapter | None = None
+
+        hidden = config.hidden_size
+        self.embedding = weights.embedding("model.embed_tokens", config.vocab_size, hidden)
+        self.layer_inputs = LayerInputs(weights, config) if config.per_layer_input_size else None
+        self.layers = [Layer(weights, config, index) for index in range(config.num_layers)]
+        self.norm = weights.norm("model.norm", hidden)
+        # The layers that an adapter may wrap.
+        self.projections = {
+            name: linear for name, linear in weights.projections.items() if ".layers." in name
+        }
+        self.head = self._load_head(weights)
+        weights.check_all_read()
+
+        kinds = [(layer.rope, layer.head_dim) for layer in config.layers]
+        distinct = list(dict.fromkeys(kinds))
+        self._rotaries = [Rotary(r.inverse_frequencies(size), r.magnitude) for r, size in distinct]
+        self._rotary_of_layer = [distinct.index(kind) for kind in kinds]
+
+    def forward(self, tokens: Array, caches: Sequence[Cache] | None = None) -> Array:
+        """tokens [B, L] -> logits [B, L, vocab]. Caches from `new_cache` are read and extended."""
+        return self.forward_masked(tokens, None, caches)
+
+    def forward_masked(
+        self, tokens: Array, mask: Array | None, caches: Sequence[Cache] | None = None
+    ) -> Array:
+        """As `forward`, with `mask` in place of the causal mask. Sliding windows still apply.
+
+        The mask is [B, 1, L, S], [B, L, S] or [L, S], where S counts cached and new positions.
+        It is boolean (true attends) or additive (0 attends, -inf does not).
+        """
+        with mx.using_device(self.device):
+            self._check_inputs(tokens, caches)
+            span = self.span(tokens, caches)
+            if mask is not None:
+                span.mask = _checked_mask(mask, span)
+            return self.logits(self._normed(self.residuals(tokens, span, caches)))
+
+    def new_cache(self) -> list[Cache]:
+        """Empty caches: one for each layer that has keys and values of its own."""
+        return self._caches(0)
+
+    def num_layers(self) -> int:
+        """The number of decoder layers."""
+        return self.config.num_layers
+
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, loaded on first use."""
+        return self._tokenizer
+
+    def model_type(self) -> str:
+        """The architecture, such as `llama` or `gemma3`."""
+        return self.config.architecture
+
+    def apply_lora(self, cfg: LoRAConfig | InferenceLoRAConfig | None = None) -> LoRAAdapter:
+        """Attach a new adapter, which changes nothing until it is trained."""
+        if isinstance(cfg, InferenceLoRAConfig):
+            cfg = cfg.concrete()
+        return new_adapter(self, cfg or LoRAConfig())
+
+    def info(self) -> ModelInfo:
+        """The model's sizes and its current adapter."""
+        config = self.config
+        info = ModelInfo(
+            architecture=config.architecture,
+            vocab_size=config.vocab_size,
+            num_layers=config.num_layers,
+            hidden_size=config.hidden_size,
+            quant_bits=config.quantization.bits if config.quantization else 0,
+            quant_group=config.quantization.group_size if config.quantization else 0,
+            context_length=self.context_limit or config.context_length,
+        )
+        return info if self.adapter is None else replace(info, adapter=self.adapter.info())
+
+    def hidden_states(self, batch: TokenBatch, checkpoint: bool = False) -> Array:
+        """The head's inputs at the batch's N loss positions: [N, hidden]."""
+        with mx.using_device(self.device):
+            span = self.span(batch.tokens, None, batch.first)
+            residuals = self.residuals(batch.tokens, span, None, checkpoint)
+            flat = mx.reshape(residuals, -1, self.config.hidden_size)
+            return self._normed(mx.take(flat, batch.positions, 0))
+
+    def logits(self, hidden: Array) -> Array:
+        """[..., hidden] -> [..., vocab], soft-capped where the architecture is."""
+        with mx.using_device(self.device):
+            logits, cap = self.head.forward(hidden), self.logit_softcap
+            return mx.tanh(logits / cap) * cap if cap else logits
+
+    def loss_sum(self, batch: TokenBatch, checkpoint: bool = False) -> Array:
+        """The weighted sum of the batch's cross-entropies, without ever holding all its logits."""
+        with mx.using_device(self.device):
+            hidden = self.hidden_states(batch, checkpoint)
+            return linear_cross_entropy(
+                hidden, self.head, batch.targets, batch.weights, self.logit_softcap
+            )
+
+    def generation_cache(self) -> list[Cache]:
+        """As `new_cache`, holding no more than the context limit."""
+        return self._caches(self.context_limit)
+
+    def cache_capacities(self, limit: int) -> list[int]:
+        """The positions that each cache keeps under a context limit; 0 for all."""
+        own = [layer for layer in self.config.layers if layer.kv_source is None]
+        return [min(layer.window or limit, limit or layer.window) for layer in own]
+
+    def next_logits(self, tokens: Array, caches: Sequence[Cache], first: Array | None) -> Array:
+        """Feed checked tokens [B, L]; return the float32 logits [B, vocab] after the last."""
+        span = self.span(tokens, caches, first)
+        span.max_window = self.context_limit
+        residuals = self.residuals(tokens, span, caches)
+        last = mx.squeeze(residuals, 1) if span.length == 1 else residuals[:, -1]
+        return self.logits(self._normed(last)).astype(mx.DTYPE_FLOAT32)
+
+    def span(
+        self, tokens: Array, caches: Sequence[Cache] | None, first: Array | None = None
+    ) -> Span:
+        """The positions of `tokens` [B, L], which follow those in `caches`."""
+        rows, length = tokens.shape
+        offset = caches[0].offset() if caches else 0
+        turns = [rotary.at(offset, length) for rotary in self._rotaries]
+        return Span(rows, length, offset, [turns[kind] for kind in self._rotary_of_layer], first)
+
+    def residuals(
+        self, tokens: Array, span: Span, caches: Sequence[Cache] | None, checkpoint: bool = False
+    ) -> Array:
+        """tokens [B, L] -> the last layer's output [B, L, hidden], before the final norm."""
+        x = self.embedding.lookup(tokens).astype(self.dtype)
+        if self.config.family.scaled_embeddings:
+            x = x * self.config.hidden_size**0.5
+        own_inputs = self.layer_inputs.forward(tokens, x) if self.layer_inputs else None
+        lent: list[KeysValues | None] = []
+        for index, layer in enumerate(self.layers):
+            shared = None if layer.kv_source is None else lent[layer.kv_source]
+            layer_input = own_inputs[index] if own_inputs else None
+            if checkpoint:
+                x, keys_values = layer.checkpointed(x, span, shared, layer_input)
+            else:
+                cache = caches[index] if caches and shared is None else None
+                x, keys_values = layer.forward(x, span, cache, shared, layer_input)
+            lent.append(keys_values)
+        return x
+
+    @cached_property
+    def has_tokenizer(self) -> bool:
+        """Whether text is possible. Work on token ids needs no tokenizer."""
+        try:
+            self.tokenizer()
+        except (FileNotFoundError, MissingExtraError):
+            return False
+        return True
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        """The ids that end a reply: those in the configs, and the chat template's end of turn."""
+        of_text = self.tokenizer().stop_ids() if self.has_tokenizer else ()
+        return frozenset((*self.config.eos_token_ids, *of_text))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.root)
+
+    def _normed(self, residuals: Array) -> Array:
+        return mx.rms_norm(residuals, self.norm, self.config.rms_norm_eps)
+
+    def _caches(self, limit: int) -> list[Cache]:
+        sizes = self.cache_capacities(limit)
+        return [RotatingKVCache(size) if size else KVCache() for size in sizes]
+
+    def _load_head(self, weights: WeightReader) -> Linear:
+        tied = self.config.tie_word_embeddings
+        if tied and not weights.has("lm_head.weight"):
+            return self.embedding.as_linear()
+        head = weights.linear("lm_head", self.config.vocab_size, self.config.hidden_size)
+        # Some tied packs store the table twice. One that differs is used, as in transformers.
+        table = self.embedding.as_linear()
+        return table if tied and _same_dense_weights(head, table) else head
+
+    def _check_inputs(self, tokens: Array, caches: Sequence[Cache] | None) -> None:
+        if not isinstance(tokens, Array):
+            raise TypeError(f"tokens must be an Array, got {type(tokens).__name__}")
+        if len(tokens.shape) != 2 or not tokens.size:
+            raise ValueError(f"tokens must have shape [batch, length], got {list(tokens.shape)}")
+        if tokens.dtype.is_floating:
+            raise TypeError(f"tokens must be whole ids, got dtype {tokens.dtype}")
+        if not is_traced(tokens):
+            checked_ids(np.ravel(tokens.numpy()), self.config.vocab_size)
+        expected = len(self.cache_capacities(0))
+        if caches and len(caches) not in (expected, self.config.num_layers):
+            raise ValueError(f"the model needs {expected} caches, got {len(caches)}")
+
+
+def _same_dense_weights(a: Linear, b: Linear) -> bool:
+    if a.scales is not None or b.scales is not None:
+        return False
+    return not mx.any(a.weight != b.weight).item()
+
+
+def _checked_mask(mask: Array, span: Span) -> Array:
+    """The caller's mask as [B or 1, H or 1, L, S]."""
+    if not mask.dtype.is_floating and mask.dtype != mx.DTYPE_BOOL:
+        raise TypeError(f"the mask must be boolean or additive floats, got dtype {mask.dtype}")
+    shape, tail = tuple(mask.shape), (span.length, span.offset + span.length)
+    if len(shape) > 4 or shape[-2:] != tail or (len(shape) > 2 and shape[0] not in (1, span.rows)):
+        raise ValueError(f"the mask must have shape {[span.rows, 1, *tail]}, got {list(shape)}")
+    return mask if len(shape) == 4 else mx.reshape(mask, -1, 1, *tail)

@@ -1,0 +1,177 @@
+"""The generation engine, on token ids. Every way to generate goes through it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymlxc import core as mx
+from pymlxc.common.cancel import check_cancel
+from pymlxc.core import Array
+from pymlxc.models.batch import checked_ids
+from pymlxc.models.decoder import Decoder
+from pymlxc.models.generate_config import GenerateConfig
+from pymlxc.models.sampling import TokenChooser
+from pymlxc.nn import Cache
+
+__all__ = ["Context", "GenerateConfig", "checked_prompt", "decode", "prefill", "sample_batch"]
+
+# Prompts are read in pieces of this many positions, which bounds attention's memory.
+PREFILL_CHUNK = 512
+
+
+@dataclass
+class Context:
+    """What a decoder has read of some rows, and its logits [rows, V] for their next tokens."""
+
+    decoder: Decoder
+    caches: list[Cache]
+    logits: Array
+    starts: Array | None = None  # int32 [rows, 1]: where each row begins after its left padding
+
+    @property
+    def length(self) -> int:
+        """The positions read so far, padding included."""
+        return self.caches[0].offset()
+
+    def advance(self, ids: Array) -> None:
+        """Read one more token [rows, 1] in each row. Nothing is evaluated."""
+        self.logits = self.decoder.next_logits(ids, self.caches, self.starts)
+
+    def select(self, rows: Array) -> None:
+        """Go on with these rows, which may repeat."""
+        for cache in self.caches:
+            cache.select(rows)
+        self.logits = mx.take(self.logits, rows, 0)
+        if self.starts is not None:
+            self.starts = mx.take(self.starts, rows, 0)
+
+    def copy(self) -> Context:
+        """An independent context that shares memory with this one until either advances."""
+        return replace(self, caches=[cache.copy() for cache in self.caches])
+
+
+def checked_prompt(decoder: Decoder, ids: Sequence[int]) -> list[int]:
+    """The ids as a list, if the model can continue them."""
+    if not len(ids):
+        raise ValueError("the prompt is empty")
+    limit = decoder.config.context_length
+    if len(ids) > limit and not decoder.context_limit:
+        raise ValueError(
+            f"the prompt has {len(ids):,} tokens and the model's context holds {limit:,}; "
+            "shorten it, or load the model with a context length to attend to its end only"
+        )
+    prompt: list[int] = checked_ids(ids, decoder.config.vocab_size).tolist()
+    return prompt
+
+
+def prefill(
+    decoder: Decoder,
+    prompts: Sequence[Sequence[int]],
+    cancel: threading.Event | None = None,
+    caches: list[Cache] | None = None,
+) -> Context:
+    """Read checked prompts, each distinct one once. `caches` continues a single earlier row."""
+    distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    tokens, starts = _left_padded(list(distinct))
+    with mx.using_device(decoder.device):
+        caches = caches or decoder.generation_cache()
+        for begin in range(0, tokens.shape[1], PREFILL_CHUNK):
+            check_cancel(cancel)
+            if begin:
+                # The caches alone, so that the head runs for the last piece only.
+                mx.eval(*(array for cache in caches for array in cache.state()))
+            piece = tokens[:, begin : begin + PREFILL_CHUNK]
+            # Padding attends to itself, since a query with no key would give NaN.
+            first = np.minimum(starts, np.arange(begin, begin + piece.shape[1], dtype=np.int32))
+            logits = decoder.next_logits(
+                mx.from_numpy(piece), caches, mx.from_numpy(first) if starts.any() else None
+            )
+        context = Context(decoder, caches, logits, mx.from_numpy(starts) if starts.any() else None)
+        if len(distinct) < len(prompts):
+            context.select(_indices([distinct[tuple(prompt)] for prompt in prompts]))
+        mx.eval(context.logits)
+    return context
+
+
+def decode(
+    context: Context,
+    config: GenerateConfig,
+    cancel: threading.Event | None = None,
+    history: Sequence[int] = (),
+) -> Iterator[dict[int, int]]:
+    """Yield each step's token for every unfinished row, stop tokens included.
+
+    The context has always read what was yielded. `history` counts for the repeat penalty.
+    """
+    decoder, stops = context.decoder, stop_ids(context.decoder, config)
+    rows = list(range(context.logits.shape[0]))
+    with mx.using_device(decoder.device):
+        chooser = TokenChooser(config, len(rows), decoder.config.vocab_size, history)
+        following = chooser.choose(context.logits, context.length)
+    for _ in range(config.max_tokens):
+        check_cancel(cancel)
+        with mx.using_device(decoder.device):
+            chosen = following
+            mx.eval_async(chosen)
+            # The next step's graph is built while this one runs. It costs nothing if never needed.
+            context.advance(chosen)
+            following = chooser.choose(context.logits, context.length)
+            step = dict(zip(rows, chosen.ints(), strict=True))
+            going = [place for place, token in enumerate(step.values()) if token not in stops]
+            if 0 < len(going) < len(rows):
+                kept, rows = _indices(going), [rows[place] for place in going]
+                context.select(kept)
+                chooser.select(kept)
+                following = mx.take(following, kept, 0)
+        yield step
+        if not going:
+            return
+
+
+def stop_ids(decoder: Decoder, config: GenerateConfig) -> frozenset[int]:
+    """The model's stop tokens and the caller's."""
+    return decoder.stop_ids.union(config.stop_tokens)
+
+
+def complete(
+    context: Context, config: GenerateConfig, cancel: threading.Event | None = None
+) -> list[list[int]]:
+    """Decode every row to its end, and return the new ids with the stop token, if one came."""
+    completions: list[list[int]] = [[] for _ in range(context.logits.shape[0])]
+    for step in decode(context, config, cancel):
+        for row, token in step.items():
+            completions[row].append(token)
+    return completions
+
+
+def sample_batch(
+    decoder: Decoder,
+    prompts: Sequence[Sequence[int]],
+    config: GenerateConfig,
+    key: Array | None = None,
+    cancel: threading.Event | None = None,
+) -> list[list[int]]:
+    """Continue prompts together, with draws that derive from `key`. Stop tokens are included."""
+    if not prompts:
+        return []
+    context = prefill(decoder, [checked_prompt(decoder, prompt) for prompt in prompts], cancel)
+    with nullcontext() if key is None else mx.random_stream(key):
+        return complete(context, config, cancel)
+
+
+def _left_padded(prompts: list[tuple[int, ...]]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Tokens [rows, L] that all end together, and where each row starts [rows, 1]."""
+    length = max(map(len, prompts))
+    starts = np.array([[length - len(prompt)] for prompt in prompts], np.int32)
+    padded = [(0,) * (length - len(prompt)) + prompt for prompt in prompts]
+    return np.array(padded, np.int32), starts
+
+
+def _indices(rows: list[int]) -> Array:
+    return mx.from_numpy(np.array(rows, np.int32))

@@ -1,0 +1,160 @@
+"""Layers made from a pack's tensors, each checked against the shape that the config implies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pymlxc import core as mx
+from pymlxc.core import Array, DType
+from pymlxc.nn import (
+    Embedding,
+    Linear,
+    SwitchLinear,
+    new_quantized_switch_linear,
+    new_switch_linear,
+)
+from pymlxc.packs.config import QUANTIZATION_BITS, QUANTIZATION_GROUPS, DecoderConfig
+from pymlxc.packs.layout import canonical_name, is_other_modality, listed
+from pymlxc.packs.weights import PackWeights
+
+
+class _Matrix(NamedTuple):
+    weight: Array
+    scales: Array | None = None
+    biases: Array | None = None
+    group_size: int = 0
+    bits: int = 0
+
+
+class WeightReader:
+    """Hands out each tensor once, by canonical name, so that those left over can be refused."""
+
+    def __init__(self, pack: PackWeights, config: DecoderConfig, dtype: DType | None) -> None:
+        self._pack, self._config = pack, config
+        # Old versions of transformers stored their rotary tables.
+        self._unread = {
+            canonical_name(name): name
+            for name in pack.specs
+            if not is_other_modality(name) and ".rotary_emb." not in name
+        }
+        self.dtype = dtype or self._activation_dtype()
+        self.projections: dict[str, Linear] = {}
+
+    def has(self, name: str) -> bool:
+        """Whether the tensor is in the pack and has not been read."""
+        return name in self._unread
+
+    def tensor(self, name: str, *shape: int) -> Array:
+        """A floating tensor of exactly this shape, in its stored dtype."""
+        stored = self._stored_name(name)
+        spec = self._pack.specs[stored]
+        if not spec.dtype.is_floating:
+            raise ValueError(f"{stored} has dtype {spec.dtype} and no scales; it must be floating")
+        return self._read(name, shape)
+
+    def vector(self, name: str, size: int) -> Array:
+        """A small tensor in the activations' dtype."""
+        return _evaluated(self.tensor(name, size).astype(self.dtype))
+
+    def norm(self, name: str, size: int) -> Array:
+        """The gain of an RMS norm."""
+        offset = self._config.family.norm_offset
+        if not offset:
+            return self.vector(f"{name}.weight", size)
+        # In 16 bits the sum would lose most of a small stored weight.
+        return _evaluated(self.tensor(f"{name}.weight", size).astype(mx.DTYPE_FLOAT32) + offset)
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
+        """A dense or quantised layer, which is also listed in `projections`."""
+        matrix = self._matrix(name, (outputs,), inputs)
+        layer = Linear(
+            **matrix._asdict(), bias=self.vector(f"{name}.bias", outputs) if bias else None
+        )
+        self.projections[name] = layer
+        return layer
+
+    def embedding(self, name: str, count: int, size: int) -> Embedding:
+        """A dense or quantised table."""
+        return Embedding(**self._matrix(name, (count,), size)._asdict())
+
+    def experts(self, name: str, count: int, outputs: int, inputs: int) -> SwitchLinear:
+        """A stack of layers. transformers stores one under its bare name, mlx-lm as a module."""
+        if self.has(name):
+            return new_switch_linear(self.tensor(name, count, outputs, inputs), None)
+        weight, scales, biases, group_size, bits = self._matrix(name, (count, outputs), inputs)
+        if scales is None or biases is None:
+            return new_switch_linear(weight, None)
+        return new_quantized_switch_linear(weight, scales, biases, None, group_size, bits)
+
+    def skip(self, *modules: str) -> None:
+        """Pass over the tensors of modules that the model is known not to use."""
+        for module in modules:
+            for part in ("weight", "bias", "scales", "biases"):
+                self._unread.pop(f"{module}.{part}", None)
+
+    def check_all_read(self) -> None:
+        """Refuse a pack with tensors that the decoder would ignore."""
+        if self._unread:
+            raise ValueError(
+                f"a {self._config.architecture} model with this config has no use for the "
+                f"tensors {listed(sorted(self._unread.values()))}"
+            )
+
+    def _matrix(self, name: str, leading: tuple[int, ...], inputs: int) -> _Matrix:
+        weight, scales = f"{name}.weight", f"{name}.scales"
+        if not self.has(scales):
+            return _Matrix(self.tensor(weight, *leading, inputs))
+        # The shapes settle each layer's bits and group size, whatever the config's default is.
+        packed, groups = (self._pack.specs[self._stored_name(part)] for part in (weight, scales))
+        bits = 32 * sum(packed.shape[-1:]) // inputs
+        group_size = inputs // max(sum(groups.shape[-1:]), 1)
+        known = bits in QUANTIZATION_BITS and group_size in QUANTIZATION_GROUPS
+        if not known or packed.dtype != mx.DTYPE_UINT32:
+            raise ValueError(
+                f"{name} is not in MLX's affine format for {inputs} inputs: its weight is "
+                f"{packed.dtype} {list(packed.shape)} and its scales are {list(groups.shape)}"
+            )
+        return _Matrix(
+            self._read(weight, (*leading, inputs * bits // 32)),
+            self.tensor(scales, *leading, inputs // group_size),
+            self.tensor(f"{name}.biases", *leading, inputs // group_size),
+            group_size,
+            bits,
+        )
+
+    def _read(self, name: str, shape: tuple[int, ...]) -> Array:
+        stored = self._unread.pop(name)
+        found = tuple(self._pack.specs[stored].shape)
+        if found != shape:
+            raise ValueError(
+                f"{stored} has shape {list(found)}, but config.json implies {list(shape)}"
+            )
+        return self._pack.read(stored)
+
+    def _stored_name(self, name: str) -> str:
+        if name not in self._unread:
+            raise ValueError(f"the weights have no tensor {name}")
+        return self._unread[name]
+
+    def _activation_dtype(self) -> DType:
+        """float32 on a CPU, where 16-bit arithmetic is slow; otherwise as the model is stored."""
+        if mx.default_device() == mx.DEVICE_CPU:
+            return mx.DTYPE_FLOAT32
+        stored = self._pack.specs[self._stored_name("model.norm.weight")].dtype
+        # Gemma's residual stream passes 65,504, the largest float16.
+        if stored == mx.DTYPE_FLOAT16 and self._config.family.scaled_embeddings:
+            return mx.DTYPE_BFLOAT16
+        return stored
+
+
+def float_dtype(name: str, value: DType | str) -> DType:
+    """One of the dtypes that models compute in, given as a `DType` or by name."""
+    dtype = value if isinstance(value, DType) else DType.parse(value)
+    if dtype not in (mx.DTYPE_FLOAT32, mx.DTYPE_BFLOAT16, mx.DTYPE_FLOAT16):
+        raise ValueError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+    return dtype
+
+
+def _evaluated(array: Array) -> Array:
+    mx.eval(array)
+    return array
