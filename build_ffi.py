@@ -1,0 +1,174 @@
+"""Builds the cffi extension and, unless MLX_C_PREFIX names an installed mlx-c, the bundled one.
+
+pip runs this through setup.py. `python build_ffi.py` rebuilds what changed, in place.
+CXX, CXXFLAGS and LDFLAGS are honoured.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from cffi import FFI
+
+ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT / "buildlib"))
+
+import emit_provider  # noqa: E402
+import emit_wrappers  # noqa: E402
+import target  # noqa: E402
+from interface import Interface, read_interface  # noqa: E402
+
+VENDOR = ROOT / "vendor"
+SHIM = ROOT / "pymlxc/core/shim"
+EXTENSION = "_mlxc.abi3.so"
+COMMON_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-pthread"]
+ORIGIN = "@loader_path" if target.MACOS else "$ORIGIN"
+# vendor/cpu/vector/ is compiled once for each of these, and one is chosen at run time.
+X86_LEVELS = {
+    "avx2": ["-march=x86-64-v3"],
+    "avx512": ["-march=x86-64-v4", "-mprefer-vector-width=512"],
+}
+# These let loops vectorise, and unlike -ffast-math keep infinities and NaN.
+VECTOR_FLAGS = [
+    "-O3",
+    "-fopenmp-simd",
+    "-ffp-contract=fast",
+    "-fno-trapping-math",
+    "-fno-math-errno",
+]
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One object file."""
+
+    name: str
+    source: Path
+    flags: list[str]
+
+
+def build(destination: Path, scratch: Path) -> list[Path]:
+    """Build into `destination`, the folder of pymlxc.core, and return the files written."""
+    destination.mkdir(parents=True, exist_ok=True)
+    toolchain = Toolchain(scratch)
+    record: dict[str, str] = {}
+    outputs = [destination / EXTENSION, destination / "_build.json"]
+    if prefix := target.installed_prefix():
+        folder = target.library_folder(prefix)
+        interface = _offered_by(prefix, read_interface(VENDOR / "mlxc/interface.txt"))
+        objects = toolchain.compile([_extension_unit(interface, scratch, [prefix / "include"])])
+        search = [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+        record.update(provider="installed", prefix=str(prefix))
+    else:
+        mlx = target.mlx_folder()
+        parts = ["mlxc"] if target.MACOS else ["mlxc", "cpu"]
+        interface = read_interface(*(VENDOR / part / "interface.txt" for part in parts))
+        units = _provider_units(interface, parts, scratch, mlx)
+        extension = _extension_unit(interface, scratch, [scratch, VENDOR])
+        *provider_objects, extension_object = toolchain.compile([*units, extension])
+        objects = [extension_object]
+        outputs.append(destination / target.shared_library("mlxc"))
+        name = f"-Wl,-install_name,@rpath/{outputs[-1].name}" if target.MACOS else "-ldl"
+        libmlx = [f"-L{mlx / 'lib'}", "-lmlx", f"-Wl,-rpath,{ORIGIN}/../../mlx/lib"]
+        toolchain.link(provider_objects, outputs[-1], [*libmlx, name])
+        search = [f"-L{destination}", f"-Wl,-rpath,{ORIGIN}"]
+        wheel = target.BACKEND_WHEELS[target.backend()]
+        record.update(provider="bundled", mlx=target.MLX_VERSION, wheel=wheel)
+    python_symbols = ["-undefined", "dynamic_lookup"] if target.MACOS else []
+    toolchain.link(objects, outputs[0], [*search, "-lmlxc", *python_symbols])
+    outputs[1].write_text(json.dumps(record) + "\n", encoding="utf-8")
+    return outputs
+
+
+def _offered_by(prefix: Path, interface: Interface) -> Interface:
+    """Drop the optional functions that this mlx-c does not declare."""
+    headers = (path.read_text(encoding="utf-8") for path in prefix.glob("include/mlx/c/*.h"))
+    declared = set(re.findall(r"\w+", "".join(headers)))
+    absent = [function for function in interface.functions if function.name not in declared]
+    if needed := [function.name for function in absent if "optional" not in function.flags]:
+        target.stop(
+            f"the mlx-c in {prefix} lacks {', '.join(needed[:3])}. "
+            "Install v0.6.0 or commit fba4470, or unset MLX_C_PREFIX for the bundled provider."
+        )
+    return Interface(interface.handles, [f for f in interface.functions if f not in absent])
+
+
+def _extension_unit(interface: Interface, scratch: Path, includes: list[Path]) -> Unit:
+    wrappers = emit_wrappers.wrappers(interface)
+    builder = FFI()
+    builder.cdef((SHIM / "cdef.h").read_text(encoding="utf-8") + wrappers.cdef)
+    builder.set_source("pymlxc.core._mlxc", f'#include "shim.h"\n{wrappers.source}')
+    source = scratch / "extension.cpp"
+    builder.emit_c_code(str(source))
+    folders = [SHIM, *includes, sysconfig.get_path("include")]
+    return Unit("extension", source, ["-O2", *(f"-I{folder}" for folder in folders)])
+
+
+def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: Path) -> list[Unit]:
+    generated = {
+        "mlx/c/mlx.h": emit_provider.header(interface),
+        "handle_types.h": emit_provider.handle_types(interface),
+        "forwarding.cpp": emit_provider.forwarding(interface, [f"{p}/{p}.h" for p in parts]),
+    }
+    for name, text in generated.items():
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        (scratch / name).write_text(text, encoding="utf-8")
+    includes = [f"-I{scratch}", f"-I{VENDOR}", "-isystem", str(mlx / "include")]
+    sources = [scratch / "forwarding.cpp"]
+    sources += [source for part in parts for source in sorted((VENDOR / part).glob("*.cpp"))]
+    units = [Unit(source.stem, source, ["-O1", *includes]) for source in sources]
+    if "cpu" in parts:
+        levels = {"baseline": [], **(X86_LEVELS if os.uname().machine == "x86_64" else {})}
+        for level, flags in levels.items():
+            flags = [*VECTOR_FLAGS, f"-DLEVEL={level}", f"-I{VENDOR}", *flags]
+            units.append(Unit(level, VENDOR / "cpu/vector/routines.cpp", flags))
+    return units
+
+
+class Toolchain:
+    """Compiles in parallel, and skips a unit whose flags, source and headers are unchanged."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._compiler = target.compiler()
+        self._scratch = scratch
+        scratch.mkdir(parents=True, exist_ok=True)
+
+    def compile(self, units: list[Unit]) -> list[Path]:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(self._compile, units))
+
+    def link(self, objects: list[Path], output: Path, flags: list[str]) -> None:
+        # Renaming leaves the old library whole for any process that has it loaded.
+        linked = output.with_name(f"new-{output.name}")
+        command = ["-shared", "-pthread", *map(str, objects), "-o", str(linked), *flags]
+        self._run([*command, *shlex.split(os.environ.get("LDFLAGS", ""))])
+        linked.replace(output)
+
+    def _compile(self, unit: Unit) -> Path:
+        flags = [*COMMON_FLAGS, *unit.flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+        flags.append(str(unit.source))
+        digest = hashlib.sha256(repr(flags).encode() + self._run(["-E", *flags])).hexdigest()
+        output = self._scratch / f"{unit.name}-{digest[:16]}.o"
+        if not output.exists():
+            partial = output.with_suffix(".partial")
+            self._run(["-c", *flags, "-o", str(partial)])
+            partial.replace(output)
+        return output
+
+    def _run(self, arguments: list[str]) -> bytes:
+        done = subprocess.run([*self._compiler, *arguments], capture_output=True)
+        if done.returncode:
+            target.stop(f"the compiler failed.\n{done.stderr.decode(errors='replace')}")
+        return done.stdout
+
+
+if __name__ == "__main__":
+    build(ROOT / "pymlxc/core", ROOT / "build/native")

@@ -1,0 +1,139 @@
+"""Finds the arrays that a function uses without receiving them, and swaps them on a second run.
+
+MLX differentiates only the explicit inputs of a checkpointed function. While one runs, the shim
+reports every array older than the call that reaches an op, whatever Python path it came by.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Protocol
+
+from pymlxc.core import trace
+from pymlxc.core.arrays import Array, handle, wrap
+from pymlxc.core.closure import ArrayFunction, outputs_of
+from pymlxc.core.native import Handle, ffi, keep_error, lib
+
+
+class _Watcher(Protocol):
+    def resolve(self, array: Array) -> Array: ...
+
+
+class _Watchers(threading.local):
+    def __init__(self) -> None:
+        # Outermost first, each with the serial below which an array is foreign to it.
+        self.active: list[tuple[int, _Watcher]] = []
+
+
+_watchers = _Watchers()
+
+
+def _serial(array: Array) -> int:
+    return int(handle(array).serial)
+
+
+def on_capture(box: Handle) -> Handle:
+    array = wrap(lib.retain(box))
+    for floor, watcher in _watchers.active:
+        if _serial(array) < floor:
+            array = watcher.resolve(array)
+    return handle(array)  # The watcher keeps it alive.
+
+
+ffi.def_extern(onerror=keep_error)(on_capture)
+
+
+def _renewed(array: Array) -> Array:
+    """The same array in a new box, which is therefore not taken for a capture."""
+    return wrap(lib.mlx_array_set(handle(array)))
+
+
+def _watch(watcher: _Watcher, floor: int, run: Callable[[], object]) -> list[Array]:
+    outer = _watchers.active
+    try:
+        _watchers.active = [*outer, (floor, watcher)]
+        lib.watch_below(floor)
+        # Renewing reports an output that is itself a capture.
+        return [_renewed(output) for output in outputs_of(run())]
+    finally:
+        _watchers.active = outer
+        lib.watch_below(outer[-1][0] if outer else 0)
+
+
+class Recording:
+    """One run of a function, and what it captured in the order of first use."""
+
+    def __init__(self, fn: ArrayFunction, inputs: list[Array]) -> None:
+        self._fn = fn
+        self._seen: dict[int, Array] = {}
+        floor = lib.next_serial()
+        arguments = [_renewed(array) for array in inputs]
+        self.outputs = _watch(self, floor, lambda: fn(arguments))
+        self.made = range(floor, lib.next_serial())
+        self.captured = list(self._seen.values())
+        self.traced = [array for array in self.captured if trace.is_traced(array)]
+
+    def resolve(self, array: Array) -> Array:
+        return self._seen.setdefault(_serial(array), array)
+
+    def replay(self, inputs: list[Array], traced: list[Array]) -> list[Array]:
+        """Run the function again, with `traced` in place of the traced captures."""
+        floor = lib.next_serial()
+        arguments = [_renewed(array) for array in inputs]
+        swaps = {_serial(old): _renewed(new) for old, new in zip(self.traced, traced, strict=True)}
+        replay = _Replay(self, swaps)
+        outputs = _watch(replay, floor, lambda: self._fn(arguments))
+        replay.finish()
+        return outputs
+
+
+class _Replay:
+    """Matches captures by their order, not their identity.
+
+    By the backward pass a loop variable has moved on, or a layer has its real weights back, so the
+    same line of code may reach another array.
+    """
+
+    def __init__(self, recording: Recording, swaps: dict[int, Array]) -> None:
+        self._recording = recording
+        self._swaps = swaps
+        self._order = {_serial(array): place for place, array in enumerate(recording.captured)}
+        self._resolved: dict[int, Array] = {}
+        self._next = 0
+
+    def resolve(self, array: Array) -> Array:
+        serial = _serial(array)
+        if serial not in self._resolved:
+            self._resolved[serial] = self._match(array, serial)
+        return self._resolved[serial]
+
+    def _match(self, array: Array, serial: int) -> Array:
+        if serial in self._recording.made:
+            if trace.is_traced(array):
+                raise _changed("an array that its first run had stored, such as a cache")
+            return array  # A constant that the first run computed and kept.
+        captured = self._recording.captured
+        place = self._order.get(serial, -1)
+        if place > self._next and not self._any_traced_before(place):
+            self._next = place  # It no longer needs the constants in between.
+        if self._next == len(captured):
+            raise _changed("more arrays")
+        recorded = captured[self._next]
+        if (recorded.shape, recorded.dtype) != (array.shape, array.dtype):
+            raise _changed(f"a {array.dtype} array of shape {array.shape} in place of another")
+        self._next += 1
+        return self._swaps.get(_serial(recorded), recorded)
+
+    def _any_traced_before(self, place: int) -> bool:
+        skipped = self._recording.captured[self._next : place]
+        return any(_serial(array) in self._swaps for array in skipped)
+
+    def finish(self) -> None:
+        if self._any_traced_before(len(self._recording.captured)):
+            raise _changed("fewer arrays")
+
+
+def _changed(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"when recomputed, the checkpointed function used {what}. It must do the same on both "
+        "runs: pass what changes as an input, and create any cache inside it"
+    )

@@ -1,0 +1,160 @@
+"""Functions as `.mlxfn` files, which another process can run without their Python code.
+
+The format is MLX's and changes with its version. A file is a program that MLX runs unchecked, so
+import only files that you trust.
+"""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Generic, TypeAlias, TypeVar
+
+from pymlxc.common.atomic import atomic_file
+from pymlxc.common.errors import MLXError
+from pymlxc.core import closure
+from pymlxc.core.arrays import Array, handle, unpack, vector, wrap
+from pymlxc.core.closure import ArrayFunction, array_list
+from pymlxc.core.io import StrPath
+from pymlxc.core.native import Handle, c_string, check, lib, own
+from pymlxc.core.tensorfile import readable_file
+from pymlxc.core.trace import Tracing, Transform
+
+UnaryFunc: TypeAlias = Callable[[Array], Array]
+KwargsFunc: TypeAlias = Callable[[list[Array], dict[str, Array]], Sequence[Array] | Array]
+_Held = TypeVar("_Held")
+
+
+class _Freeable(Generic[_Held]):
+    def __init__(self, held: _Held) -> None:
+        self._held: _Held | None = held
+
+    def free(self) -> None:
+        """Let go of the function. Calling this is optional, and safe to repeat."""
+        self._held = None
+
+    def _live(self) -> _Held:
+        if self._held is None:
+            raise ValueError(f"this {type(self).__name__} has been freed")
+        return self._held
+
+
+class Closure(_Freeable[ArrayFunction]):
+    """A function from a list of arrays to a list of arrays, ready to export."""
+
+
+class ClosureKwargs(_Freeable[KwargsFunc]):
+    """A function of a list and a dict of arrays, ready to export."""
+
+
+def new_closure(fn: UnaryFunc) -> Closure:
+    """A Closure of a function from one array to one array."""
+
+    def unary(inputs: list[Array]) -> Array:
+        if len(inputs) != 1:
+            raise ValueError(f"new_closure's function takes 1 array, got {len(inputs)}")
+        return fn(inputs[0])
+
+    return Closure(unary)
+
+
+def new_closure_kwargs(fn: KwargsFunc) -> ClosureKwargs:
+    """A ClosureKwargs of `fn(args, kwargs)`."""
+    return ClosureKwargs(fn)
+
+
+def _keywords(kwargs: Mapping[str, Array]) -> Handle:
+    keywords = own(lib.mlx_map_string_to_array_new())
+    for name, array in kwargs.items():
+        encoded = c_string(name)
+        if "%" in name:  # Apple's mlx-c passes MLX's messages, which quote it, to printf.
+            raise ValueError(f"a keyword must not contain %, got {name!r}")
+        check(lib.mlx_map_string_to_array_insert(keywords, encoded, handle(array)))
+    return keywords
+
+
+@contextlib.contextmanager
+def _exporting(path: StrPath) -> Iterator[bytes]:
+    """Yields a scratch path for MLX to write, and publishes that file if all goes well."""
+    with atomic_file(path) as target, tempfile.TemporaryDirectory() as folder:
+        written = Path(folder, "function.mlxfn")
+        with Tracing(Transform.EXPORT):
+            yield os.fsencode(written)
+        with written.open("rb") as source:
+            shutil.copyfileobj(source, target)
+
+
+def export_traces(
+    path: StrPath,
+    fn: ArrayFunction,
+    argument_lists: Iterable[Sequence[Array]],
+    shapeless: bool = False,
+) -> None:
+    """Export one trace of `fn` for each list of example arguments, all in one file."""
+    with _exporting(path) as file:
+        exporter = own(lib.mlx_function_exporter_new(file, closure.new_closure(fn), shapeless))
+        try:
+            for arguments in argument_lists:
+                held = vector(array_list(arguments, "the arguments"))
+                check(lib.mlx_function_exporter_apply(exporter, held))
+        finally:
+            del exporter  # Closes the file.
+
+
+def export_function(
+    path: StrPath, cls: Closure, args: Sequence[Array], shapeless: bool = False
+) -> None:
+    """Export `cls` for arguments like `args`. Captured arrays and random draws are frozen in."""
+    if not isinstance(cls, Closure):
+        raise TypeError(f"expected a Closure, got {type(cls).__name__}")
+    export_traces(path, cls._live(), [args], shapeless)
+
+
+def export_function_kwargs(
+    path: StrPath,
+    cls: ClosureKwargs,
+    args: Sequence[Array],
+    kwargs: Mapping[str, Array],
+    shapeless: bool = False,
+) -> None:
+    """`export_function` for a function that takes keyword arguments too."""
+    if not isinstance(cls, ClosureKwargs):
+        raise TypeError(f"expected a ClosureKwargs, got {type(cls).__name__}")
+    fn, examples = cls._live(), (vector(array_list(args, "the arguments")), _keywords(kwargs))
+
+    def traced(inputs: list[Array], keywords: Handle) -> Sequence[Array] | Array:
+        get = lib.mlx_map_string_to_array_get
+        return fn(inputs, {name: wrap(get(keywords, c_string(name))) for name in kwargs})
+
+    with _exporting(path) as file:
+        native = closure.new_closure(traced, lib.new_keyword_closure)
+        check(lib.mlx_export_function_kwargs(file, native, *examples, shapeless))
+
+
+class ImportedFunction(_Freeable[Handle]):
+    """A function read from a file. Made by `import_function`."""
+
+    def __init__(self, path: StrPath) -> None:
+        file = os.fsencode(readable_file(path))
+        try:
+            super().__init__(own(lib.mlx_imported_function_new(file)))
+        except MLXError as error:
+            raise ValueError(f"{path} is not a function that this MLX exported: {error}") from None
+
+    def apply(self, *args: Array) -> list[Array]:
+        """Run the trace that fits the shapes and dtypes of `args`."""
+        return self.apply_kwargs(args, {})
+
+    __call__ = apply
+
+    def apply_kwargs(self, args: Sequence[Array], kwargs: Mapping[str, Array]) -> list[Array]:
+        """`apply` with keyword arguments too."""
+        arguments = vector(array_list(args, "the arguments")), _keywords(kwargs)
+        return unpack(own(lib.mlx_imported_function_apply_kwargs(self._live(), *arguments)))
+
+
+def import_function(path: StrPath) -> ImportedFunction:
+    """Read an exported function."""
+    return ImportedFunction(path)

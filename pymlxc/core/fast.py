@@ -1,0 +1,115 @@
+"""MLX's fused layers: norms, rotary embedding and attention."""
+
+import math
+
+from pymlxc.core import kernels
+from pymlxc.core.arrays import Array, handle, optional, wrap
+from pymlxc.core.dtype import DType
+from pymlxc.core.elementwise import maximum
+from pymlxc.core.native import NULL, lib
+from pymlxc.core.products import widened
+
+
+def _check_features(x: Array, *parameters: Array | None) -> None:
+    handle(x)
+    if not x.ndim or not x.shape[-1]:
+        raise ValueError(f"cannot normalise an array of shape {x.shape}")
+    for parameter in parameters:
+        if optional(parameter) and parameter is not None and parameter.shape != x.shape[-1:]:
+            raise ValueError(f"a weight of shape {parameter.shape} does not fit x of {x.shape}")
+
+
+def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
+    """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in x's dtype."""
+    _check_features(x, weight)
+    if kernels.usable(x, frozen=(weight,)) and (weight is None or kernels.is_narrow_float(weight)):
+        return kernels.rms_norm(x, weight, eps)
+    normed = wrap(lib.mlx_fast_rms_norm(handle(x), optional(weight), eps))
+    return normed.astype(x.dtype) if x.dtype.is_floating else normed
+
+
+def rms_norm_no_scale(x: Array, eps: float) -> Array:
+    """`rms_norm` without a weight."""
+    return rms_norm(x, None, eps)
+
+
+def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
+    """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis."""
+    _check_features(x, weight, bias)
+    return wrap(lib.mlx_fast_layer_norm(handle(x), optional(weight), optional(bias), eps))
+
+
+def rope(x: Array, dims: int, traditional: bool, base: float, scale: float, offset: int) -> Array:
+    """Rotate the first `dims` features of x [B, ..., L, D] by position, counted from `offset`.
+
+    `traditional` pairs neighbouring features; otherwise the two halves are paired.
+    """
+    return rope_with_freqs(x, dims, traditional, base, scale, offset, None)
+
+
+def rope_with_freqs(
+    x: Array,
+    dims: int,
+    traditional: bool,
+    base: float,
+    scale: float,
+    offset: int,
+    freqs: Array | None,
+) -> Array:
+    """`rope` with angles `position / freqs`, for `freqs` [dims / 2] and a `base` of 0."""
+    held = handle(x)
+    if x.ndim < 3 or not x.size or dims % 2 or not 0 < dims <= x.shape[-1]:
+        raise ValueError(f"cannot rotate {dims} features of an array of shape {x.shape}")
+    options = dims, traditional, base or math.nan, scale, offset
+    return wrap(lib.mlx_fast_rope(held, *options, optional(freqs)))
+
+
+def check_heads(query: Array, key: Array, value: Array) -> None:
+    """Raise unless the shapes are [B, H, L, D], [B, Hkv, S, D] and [B, Hkv, S, Dv]."""
+    q, k, v = (array.shape for array in (query, key, value) if handle(array))
+    fits = len(q) == len(k) == len(v) == 4 and 0 not in q + k + v
+    if not (fits and k[:3] == v[:3] and (q[0], q[3]) == (k[0], k[3]) and q[1] % k[1] == 0):
+        raise ValueError(
+            "attention needs queries [B, H, L, D], and keys and values [B, Hkv, S, D] with H a "
+            f"multiple of Hkv; got {q}, {k} and {v}"
+        )
+
+
+def _attend(arrays: tuple[Array, ...], scale: float, causal: bool, mask: Array | None) -> Array:
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        fitted = fitted_mask(mask, q.dtype) if mask is not None else None
+        mode = b"causal" if causal else b"" if mask is None else b"array"
+        heads = handle(q), handle(k), handle(v)
+        attention = lib.mlx_fast_scaled_dot_product_attention
+        return wrap(attention(*heads, scale, mode, optional(fitted), NULL))
+
+    return widened(attend, *arrays)
+
+
+def fitted_mask(mask: Array, dtype: DType) -> Array:
+    """An additive mask in the scores' dtype, and finite, so a wholly masked row is not NaN."""
+    if mask.dtype is DType.BOOL:
+        return mask
+    return maximum(mask.astype(dtype), -3e4 if dtype is DType.FLOAT16 else -1e30)
+
+
+def scaled_dot_product_attention(
+    query: Array, key: Array, value: Array, scale: float, causal: bool = False
+) -> Array:
+    """`softmax(scale * query @ key.T) @ value`; see `check_heads` for the shapes.
+
+    With `causal`, the queries are the last L of the S positions and see no later one.
+    """
+    check_heads(query, key, value)
+    if causal and query.shape[2] <= key.shape[2] and kernels.usable(query, key, value):
+        return kernels.attention(query, key, value, None, scale, 0, 0.0)
+    return _attend((query, key, value), scale, causal, None)
+
+
+def scaled_dot_product_attention_with_mask(
+    query: Array, key: Array, value: Array, mask: Array, scale: float
+) -> Array:
+    """Attention under a boolean or additive mask that broadcasts to [B, H, L, S]."""
+    check_heads(query, key, value)
+    handle(mask)
+    return _attend((query, key, value), scale, False, mask)

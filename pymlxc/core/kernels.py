@@ -1,0 +1,99 @@
+"""The optional native fast paths (vendor/cpu/), and the rule for when they apply.
+
+Each computes in float32 and has one reverse-mode rule, for its activations only. Callers fall back
+on plain ops when `usable` says no, so every transform keeps working.
+"""
+
+import os
+import warnings
+
+from pymlxc.core import device, loader, trace
+from pymlxc.core.arrays import Array, handle, optional, wrap
+from pymlxc.core.dtype import DType
+from pymlxc.core.native import BUILD, check, lib, text, version
+
+_BUILT = hasattr(lib, "pymlxc_linear")
+_NARROW = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+enabled = os.environ.get("PYMLXC_KERNELS", "1").lower() not in ("0", "off", "false", "no")
+
+
+def _start() -> None:
+    setting = os.environ.get("PYMLXC_NUM_THREADS") or "0"
+    if not setting.isdecimal() or int(setting) > 1024:
+        raise ImportError(f"PYMLXC_NUM_THREADS must be from 1 to 1024, got {setting!r}")
+    blas = loader.find_blas()
+    if blas is None:
+        warnings.warn(
+            "products on the CPU will be about 100 times slower: pip install scipy-openblas32",
+            stacklevel=2,
+        )
+    level = os.environ.get("PYMLXC_CPU_LEVEL", "").encode()
+    check(lib.pymlxc_start(os.fsencode(blas or ""), int(setting), level))
+
+
+if _BUILT:
+    _start()
+
+
+def usable(*activations: Array, frozen: tuple[Array | None, ...] = ()) -> bool:
+    """Whether a kernel may take these arrays. It has no gradient for the `frozen` ones."""
+    if not (_BUILT and enabled and device.on_cpu() and trace.is_first_order()):
+        return False
+    if trace.is_differentiating() and any(a is not None and trace.is_traced(a) for a in frozen):
+        return False
+    return all(a.dtype in _NARROW and a.ndim and a.size for a in activations)
+
+
+def is_narrow_float(array: Array) -> bool:
+    """Whether kernels can read a weight of this dtype."""
+    return array.dtype in _NARROW
+
+
+def linear(
+    x: Array,
+    weight: Array,
+    scales: Array | None = None,
+    biases: Array | None = None,
+    transpose: bool = True,
+    bits: int = 0,
+) -> Array:
+    """`x @ weight.T`, or `x @ weight`, widening or dequantising the weight a panel at a time."""
+    parts = handle(weight), optional(scales), optional(biases)
+    return wrap(lib.pymlxc_linear(handle(x), *parts, transpose, bits))
+
+
+def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
+    return wrap(lib.pymlxc_rms_norm(handle(x), optional(weight), eps))
+
+
+def gated(gate: Array, up: Array, gelu: bool) -> Array:
+    return wrap(lib.pymlxc_gated(handle(gate), handle(up), gelu))
+
+
+def rotate(x: Array, cos: Array, sin: Array) -> Array:
+    """Rotary embedding of x [B, H, L, D] by tables [L, dims / 2]."""
+    return wrap(lib.pymlxc_rotate(handle(x), handle(cos), handle(sin)))
+
+
+def attention(
+    q: Array, k: Array, v: Array, first: Array | None, scale: float, window: int, softcap: float
+) -> Array:
+    arrays = handle(q), handle(k), handle(v), optional(first)
+    return wrap(lib.pymlxc_attention(*arrays, scale, window, softcap))
+
+
+def cross_entropy(logits: Array, safe_targets: Array) -> Array:
+    return wrap(lib.pymlxc_cross_entropy(handle(logits), handle(safe_targets)))
+
+
+def provider_info() -> dict[str, object]:
+    """The mlx-c provider, MLX's version, the default device, and the CPU's BLAS and kernels."""
+    return {
+        "provider": BUILD["provider"],
+        "mlx": version(),
+        "device": str(device.default_device()),
+        "device_name": device.get_device_info().name,
+        "blas": text(lib.pymlxc_blas_name()) if _BUILT else "MLX's own",
+        "kernels": text(lib.pymlxc_level_name()) if _BUILT and enabled else "off",
+        "threads": lib.pymlxc_thread_count() if _BUILT else 1,
+    }

@@ -1,0 +1,66 @@
+"""Finds and checks the native libraries, then imports the extension."""
+
+import ctypes
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+_LIBMLX = "mlx/lib/libmlx.dylib" if sys.platform == "darwin" else "mlx/lib/libmlx.so"
+_VERSION_SYMBOL = "_ZN3mlx4core7versionEv"  # const char* mlx::core::version()
+_REINSTALL = "Run `pip install .` in the pymlxc checkout"
+
+
+def build_record() -> dict[str, str]:
+    """What build_ffi.py built against: the provider, and its MLX version or its prefix."""
+    path = Path(__file__).with_name("_build.json")
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise ImportError(
+            f"the pymlxc in {path.parents[1]} has no native extension. {_REINSTALL} and import it "
+            "from another folder, or use `pip install -e .` to work in the checkout."
+        ) from None
+
+
+def load_extension(record: dict[str, str]) -> ModuleType:
+    """Import the cffi module, or raise one ImportError that says what is wrong."""
+    if record["provider"] == "bundled":
+        _load_libmlx(record["mlx"], record["wheel"])
+    try:
+        return importlib.import_module("pymlxc.core._mlxc")
+    except ImportError as error:
+        source = record.get("prefix") or f"MLX {record['mlx']}"
+        raise ImportError(
+            f"pymlxc was built against {source} and cannot load it: {error}. A process holds one "
+            "libmlx, so mlx.core of another version cannot be imported beside it. If the library "
+            f"has moved or changed: {_REINSTALL} again."
+        ) from None
+
+
+def _load_libmlx(version: str, wheel: str) -> None:
+    """Load it by path, so that an editable install finds it and a wrong one is never called."""
+    remedy = f"Run: pip install --force-reinstall {wheel}=={version}"
+    candidates = [Path(entry, _LIBMLX) for entry in sys.path]
+    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if path is None:
+        tried = ", ".join(map(str, candidates))
+        raise ImportError(f"pymlxc needs libmlx {version} and found none (tried {tried}). {remedy}")
+    try:
+        read_version = ctypes.CDLL(os.path.abspath(path))[_VERSION_SYMBOL]
+    except (OSError, AttributeError) as error:
+        raise ImportError(
+            f"pymlxc cannot load {path} as MLX {version}: {error}. {remedy}"
+        ) from None
+    read_version.restype = ctypes.c_char_p
+    found = read_version().decode()
+    if found != version:
+        raise ImportError(f"pymlxc needs libmlx {version}, but {path} is {found}. {remedy}")
+
+
+def find_blas() -> Path | None:
+    """The scipy-openblas32 wheel's library. Importing the package would load it globally."""
+    candidates = (Path(entry, "scipy_openblas32/lib/libscipy_openblas.so") for entry in sys.path)
+    return next((path.absolute() for path in candidates if path.is_file()), None)

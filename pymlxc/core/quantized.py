@@ -1,0 +1,126 @@
+"""MLX's affine quantisation: each group of weights is `scale * code + bias`.
+
+Codes are packed into uint32 along the last axis. A group size or width of 0 or less means MLX's
+default: 64 weights of 4 bits.
+"""
+
+import math
+
+from pymlxc.core import device, kernels, trace
+from pymlxc.core.arrays import Array, handle, optional, unpack, wrap
+from pymlxc.core.dtype import DType, code
+from pymlxc.core.native import NULL, lib, own
+from pymlxc.core.products import matmul, matrix_indices
+
+_AFFINE = b"affine"
+_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
+_GROUP_SIZES = (32, 64, 128)
+_WIDTHS = (2, 3, 4, 5, 6, 8)
+# With more rows than this, dequantising once costs less than MLX's quantised product on CUDA.
+_FEW_ROWS = 32
+
+
+def quantize(w: Array, group_size: int = 64, bits: int = 4) -> tuple[Array, Array, Array]:
+    """The packed codes, scales and biases of `w`."""
+    codes, scales, biases = unpack(
+        own(lib.mlx_quantize(handle(w), group_size, bits, _AFFINE, NULL))
+    )
+    return codes, scales, biases
+
+
+def _layout(w: Array, scales: Array, biases: Array, group_size: int, bits: int) -> tuple[int, int]:
+    """The group size and width, once the three arrays are known to fit them and each other."""
+    for array in (w, scales, biases):
+        handle(array)
+    group_size, bits = group_size if group_size > 0 else 64, bits if bits > 0 else 4
+    if group_size not in _GROUP_SIZES or bits not in _WIDTHS:
+        raise ValueError(
+            f"the group size must be one of {_GROUP_SIZES} and bits one of {_WIDTHS}, "
+            f"got {group_size} and {bits}"
+        )
+    fits = w.ndim > 1 and scales.shape == biases.shape and w.shape[:-1] == scales.shape[:-1]
+    fits = fits and w.shape[-1] * 32 == scales.shape[-1] * group_size * bits and w.size > 0
+    if not (fits and w.dtype is DType.UINT32 and scales.dtype.is_floating):
+        raise ValueError(
+            f"{w.dtype} codes {w.shape} with {scales.dtype} scales {scales.shape} and biases "
+            f"{biases.shape} are not {bits}-bit weights in groups of {group_size}"
+        )
+    return group_size, bits
+
+
+def dequantize(
+    w: Array,
+    scales: Array,
+    biases: Array,
+    group_size: int = 0,
+    bits: int = 0,
+    dtype: DType | None = None,
+) -> Array:
+    """The weights that the codes stand for, in `dtype` or else that of the scales."""
+    layout = _layout(w, scales, biases, group_size, bits)
+    dtype = scales.dtype if dtype is None else dtype
+    # MLX computes in the dtype of the scales, so widen those rather than the rounded result.
+    arrays = handle(w), handle(scales.astype(dtype)), handle(biases.astype(dtype))
+    return wrap(lib.mlx_dequantize(*arrays, *layout, _AFFINE, NULL, code(dtype)))
+
+
+def quantized_matmul(
+    x: Array,
+    w: Array,
+    scales: Array,
+    biases: Array,
+    transpose: bool = True,
+    group_size: int = 0,
+    bits: int = 0,
+) -> Array:
+    """`x @ dequantize(w).T`, or without `transpose`, `x @ dequantize(w)`, in x's dtype."""
+    held = handle(x)
+    group_size, bits = _layout(w, scales, biases, group_size, bits)
+    inner = scales.shape[-1] * group_size if transpose else w.shape[-2]
+    if x.shape[-1:] != (inner,) or not x.dtype.is_floating:
+        raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
+    simple = w.ndim == 2 and bits in (4, 8) and scales.dtype is biases.dtype
+    if simple and kernels.usable(x, scales, frozen=(scales, biases)):
+        return kernels.linear(x, w, scales, biases, transpose, bits)
+    if _is_native(x):
+        parts = handle(w), handle(scales.astype(x.dtype)), handle(biases.astype(x.dtype))
+        return wrap(lib.mlx_quantized_matmul(held, *parts, transpose, group_size, bits, _AFFINE))
+    dtype = DType.FLOAT32 if device.on_cpu() else x.dtype
+    dense = dequantize(w, scales, biases, group_size, bits, dtype)
+    if transpose:
+        dense = dense.transpose(*range(w.ndim - 2), -1, -2)
+    return matmul(x, dense).astype(x.dtype)
+
+
+def _is_native(x: Array) -> bool:
+    """Whether MLX's own quantised product is the better choice. On a CPU it bypasses BLAS."""
+    if device.on_cpu() or not trace.is_first_order():
+        return False
+    if device.metal_available():
+        return True
+    return math.prod(x.shape[:-1]) <= _FEW_ROWS and not trace.is_differentiating()
+
+
+def gather_qmm(
+    x: Array,
+    w: Array,
+    scales: Array,
+    biases: Array | None = None,
+    lhs_indices: Array | None = None,
+    rhs_indices: Array | None = None,
+    transpose: bool = True,
+    group_size: int = 0,
+    bits: int = 0,
+    mode: str = "affine",
+    sorted: bool = False,
+) -> Array:
+    """`gather_mm` with a stack of quantised matrices on the right."""
+    mode = mode or "affine"
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
+    if mode == "affine" and biases is not None:
+        _layout(w, scales, biases, group_size, bits)
+    arrays = handle(x), handle(w), handle(scales), optional(biases)
+    indices = optional(matrix_indices(x, lhs_indices)), optional(matrix_indices(w, rhs_indices))
+    options = transpose, group_size, bits, mode.encode(), sorted
+    return wrap(lib.mlx_gather_qmm(*arrays, *indices, *options))

@@ -1,0 +1,159 @@
+"""Random numbers.
+
+Every draw is a function of a key. Without one, it takes the next key of the current stream, which
+is one for the whole process unless `random_stream` says otherwise.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import operator
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from pymlxc.core import host
+from pymlxc.core.arrays import Array, handle, wrap
+from pymlxc.core.dtype import DType, code
+from pymlxc.core.native import Handle, ints, lib
+from pymlxc.core.shaping import checked_shape, normal_axis
+
+_MASK = 2**64 - 1
+
+
+def _mix(value: int) -> int:
+    """The SplitMix64 output function, so that nearby seeds and counts give unrelated keys."""
+    value = (value + 1) * 0x9E3779B97F4A7C15 & _MASK
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & _MASK
+    return value ^ value >> 31
+
+
+@dataclasses.dataclass(eq=False)
+class _Stream:
+    root: int | Array
+    drawn: int = 0
+
+    def next_key(self) -> Array:
+        self.drawn += 1
+        if isinstance(self.root, Array):
+            return self.root ^ random_key(_mix(self.drawn))
+        return random_key(_mix(self.root + self.drawn))
+
+
+_process_stream = _Stream(int.from_bytes(os.urandom(8), "little"))
+_stream = contextvars.ContextVar("random_stream", default=_process_stream)
+
+
+def seed(value: int) -> None:
+    """Make the following keyless draws, on all threads, a function of `value`."""
+    _process_stream.root, _process_stream.drawn = _mix(operator.index(value)), 0
+
+
+def random_key(seed: int) -> Array:
+    """The key for a seed, as MLX makes it: two uint32."""
+    return host.from_numpy(np.array(divmod(operator.index(seed) & _MASK, 2**32), np.uint32))
+
+
+def random_split(key: Array, count: int = 2) -> list[Array]:
+    """`count` independent keys from one."""
+    return list(wrap(lib.mlx_random_split_num(_key(key), *checked_shape([count]))))
+
+
+def next_key() -> Array:
+    return _stream.get().next_key()
+
+
+@contextlib.contextmanager
+def _drawing_from(stream: _Stream) -> Iterator[None]:
+    token = _stream.set(stream)
+    try:
+        yield
+    finally:
+        _stream.reset(token)
+
+
+def random_stream(key: Array) -> contextlib.AbstractContextManager[None]:
+    """Within the block, keyless draws on this thread are a function of `key`, traced or not."""
+    _key(key)
+    return _drawing_from(_Stream(key))
+
+
+@contextlib.contextmanager
+def repeatable() -> Iterator[Callable[[], contextlib.AbstractContextManager[None]]]:
+    """Yields a maker of blocks in which this block's draws come again."""
+    current = _stream.get()
+    start, own = dataclasses.replace(current), dataclasses.replace(current)
+    with _drawing_from(own):
+        yield lambda: _drawing_from(dataclasses.replace(start))
+    current.drawn = max(current.drawn, own.drawn)
+
+
+def _key(key: Array | None) -> Handle:
+    key = next_key() if key is None else key
+    held = handle(key)
+    if key.shape != (2,) or key.dtype is not DType.UINT32:
+        raise ValueError(f"a key is two uint32 (see random_key), got {key.dtype} {key.shape}")
+    return held
+
+
+def random_uniform(
+    low: float = 0.0,
+    high: float = 1.0,
+    shape: Sequence[int] = (),
+    dtype: DType = DType.FLOAT32,
+    *,
+    key: Array | None = None,
+) -> Array:
+    """Values drawn evenly from [low, high)."""
+    bounds = handle(host.array(float(low))), handle(host.array(float(high)))
+    return wrap(
+        lib.mlx_random_uniform(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
+    )
+
+
+def random_normal(
+    mean: float = 0.0,
+    stddev: float = 1.0,
+    shape: Sequence[int] = (),
+    dtype: DType = DType.FLOAT32,
+    *,
+    key: Array | None = None,
+) -> Array:
+    """Values drawn from a normal distribution."""
+    dims = ints(checked_shape(shape))
+    return wrap(lib.mlx_random_normal(*dims, code(dtype), mean, stddev, _key(key)))
+
+
+def random_randint(
+    low: int,
+    high: int,
+    shape: Sequence[int] = (),
+    dtype: DType = DType.INT32,
+    *,
+    key: Array | None = None,
+) -> Array:
+    """Integers drawn evenly from [low, high)."""
+    if operator.index(low) >= operator.index(high):
+        raise ValueError(f"there is no integer from {low} up to {high}")
+    bounds = handle(host.array(low)), handle(host.array(high))
+    return wrap(
+        lib.mlx_random_randint(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
+    )
+
+
+def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None = None) -> Array:
+    """Booleans that are true with probability `p`."""
+    return random_uniform(shape=shape, key=key) < p
+
+
+def random_permutation(n: int, *, key: Array | None = None) -> Array:
+    """The numbers 0 to n - 1 in a random order."""
+    return wrap(lib.mlx_random_permutation_arange(*checked_shape([n]), _key(key)))
+
+
+def random_categorical(logprobs: Array, *, key: Array | None = None) -> Array:
+    """A uint32 position on the last axis, drawn with probability `softmax(logprobs)`."""
+    held = handle(logprobs)
+    return wrap(lib.mlx_random_categorical(held, normal_axis(-1, logprobs.ndim), _key(key)))

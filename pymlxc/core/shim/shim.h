@@ -1,0 +1,66 @@
+// The C++ between cffi and mlx-c. It is the same for both providers.
+#pragma once
+
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+#include "mlx/c/mlx.h"
+
+#include "closures.h"
+
+// cffi drops the GIL and saves errno around every call. Here only blocking calls drop it (state.h).
+#undef Py_BEGIN_ALLOW_THREADS
+#undef Py_END_ALLOW_THREADS
+#undef _cffi_restore_errno
+#undef _cffi_save_errno
+#define Py_BEGIN_ALLOW_THREADS {
+#define Py_END_ALLOW_THREADS }
+#define _cffi_restore_errno()
+#define _cffi_save_errno()
+
+namespace shim {
+
+static void after_fork() {
+  if (!process.started) return;
+  process.forked = true;
+#ifdef __GLIBC__
+  // MLX's static destructors would wait for worker threads that the child does not have.
+  on_exit([](int status, void*) { std::fflush(nullptr), _exit(status); }, nullptr);
+#endif
+}
+
+// mlx-c v0.6.0 returns the group, and later revisions take a result parameter.
+template <class Init> mlx_distributed_group init_group(Init init, const char* backend) {
+  if constexpr (std::is_invocable_v<Init, bool, const char*>) {
+    return init(true, backend);
+  } else {
+    mlx_distributed_group group{};
+    init(&group, true, backend);
+    return group;
+  }
+}
+
+// A group lasts as long as the process, and v0.6.0 cannot free one.
+static void keep_group(mlx_distributed_group) {}
+
+}  // namespace shim
+
+static void initialise() {
+  auto remember = [](const char* message, void*) { shim::resources.error = message; };
+  mlx_set_error_handler(remember, nullptr, nullptr);
+  pthread_atfork(nullptr, nullptr, shim::after_fork);
+}
+
+static Box* join_group(const char* backend) try {
+  using namespace shim;
+  Call call(Call::Builds);
+  Result<mlx_distributed_group, keep_group> group{
+      call.blocking([&] { return init_group(mlx_distributed_init, backend); })};
+  return call.box(group);
+} catch (const shim::Refused&) {
+  return nullptr;
+}

@@ -1,0 +1,128 @@
+// The shim's state: boxes, the error slot, and the gate that keeps threads apart.
+//
+// Calls hold the GIL, which is all the locking that building a graph needs. A call that may take
+// long gives up the GIL and closes the gate instead, so Python runs on but nothing else enters MLX.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+// Owns one mlx-c handle of any type. Python holds it through ffi.gc.
+struct Box {
+  void* ctx;
+  void (*free_handle)(void*);
+  uint64_t serial;  // Boxes are numbered as they are made.
+  uint64_t trace;   // The newest trace whose inputs this depends on, or 0.
+  uint32_t depth;   // The longest chain of ops that leads here.
+  uint32_t owners;
+};
+
+namespace shim {
+
+// Thrown to leave a wrapper; the message is in the thread's slot.
+struct Refused {};
+
+struct Thread {
+  mlx_stream streams[2];  // By mlx_device_type. Apple's mlx-c has other ones for each thread.
+  uint64_t trace;         // The serial at which the outermost running transform began, or 0.
+  uint64_t watch_below;   // Arrays older than this are reported to on_capture.
+};
+
+static thread_local Thread thread;
+
+struct ThreadResources {
+  std::string error;
+  ~ThreadResources() {
+    for (mlx_stream& stream : thread.streams) mlx_stream_free(std::exchange(stream, {}));
+  }
+};
+
+static thread_local ThreadResources resources;
+
+// Guarded by the GIL. Never destroyed, because Python may free arrays during exit.
+static struct Process {
+  std::mutex gate;
+  Thread* inside = nullptr;  // The thread that closed the gate.
+  Thread* exiting = nullptr;
+  std::vector<Box*> to_free;  // Dropped by other threads while the gate was closed.
+  uint64_t next_serial = 1;
+  size_t live = 0;
+  int device = -1;  // An mlx_device_type, chosen on first use because asking starts the driver.
+  bool started = false;  // MLX has made its worker threads.
+  bool forked = false;
+}& process = *new Process;
+
+[[noreturn]] static void refuse(const char* message) {
+  resources.error = message;
+  throw Refused{};
+}
+
+static void wait_for_gate() {
+  while (process.inside && process.inside != &thread) {
+    PyThreadState* state = PyEval_SaveThread();
+    process.gate.lock();
+    process.gate.unlock();
+    PyEval_RestoreThread(state);
+  }
+}
+
+static void destroy(Box* box) {
+  box->free_handle(box->ctx);
+  delete box;
+}
+
+// Runs `work` behind the closed gate, without the GIL.
+template <class Work> auto without_gil(Work work) {
+  if (process.inside) return work();  // A finaliser that runs within this thread's own call.
+  process.gate.lock();
+  process.inside = &thread;
+  PyThreadState* state = PyEval_SaveThread();
+  auto result = work();
+  PyEval_RestoreThread(state);
+  process.inside = nullptr;
+  process.gate.unlock();
+  for (Box* box : std::exchange(process.to_free, {})) destroy(box);
+  return result;
+}
+
+}  // namespace shim
+
+static const char* last_error() { return shim::resources.error.c_str(); }
+static void use_device(int type) { shim::process.device = type; }
+static size_t live_boxes() { return shim::process.live; }
+static uint64_t next_serial() { return shim::process.next_serial; }
+
+static int current_device() {
+  if (shim::process.device < 0) {
+    mlx_device gpu = mlx_device_new_type(MLX_GPU, 0);
+    bool available = false;
+    mlx_device_is_available(&available, gpu);
+    mlx_device_free(gpu);
+    shim::process.device = available ? MLX_GPU : MLX_CPU;
+  }
+  return shim::process.device;
+}
+
+static Box* retain(Box* box) {
+  ++box->owners;
+  return box;
+}
+
+static void release(Box* box) {
+  auto& process = shim::process;
+  if (--box->owners) return;
+  --process.live;
+  if (process.forked) return;  // The parent's threads may have held MLX's locks.
+  if (process.inside && process.inside != &shim::thread) {
+    process.to_free.push_back(box);
+  } else {
+    shim::destroy(box);
+  }
+}
+
+// Keeps daemon threads out of MLX while the process takes it down.
+static void shut_down() {
+  shim::process.exiting = &shim::thread;
+  if (!shim::process.forked) shim::wait_for_gate();
+}

@@ -1,0 +1,133 @@
+"""safetensors files, a tensor at a time: a checked reader and the one streaming writer."""
+
+import dataclasses
+import json
+import math
+import os
+import stat
+import struct
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from pymlxc.core import host
+from pymlxc.core.arrays import Array, wrap
+from pymlxc.core.dtype import DType
+from pymlxc.core.native import c_string, lib, own_pair
+from pymlxc.core.shaping import checked_shape
+
+_METADATA = "__metadata__"
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorSpec:
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def readable_file(path: str | os.PathLike[str]) -> Path:
+    """`path`, known to be a plain file. Opening a pipe would hang, and MLX's errors are vague."""
+    path = Path(path)
+    mode = path.stat().st_mode
+    if not stat.S_ISREG(mode):
+        kind = IsADirectoryError if stat.S_ISDIR(mode) else OSError
+        raise kind(f"{path} is not a regular file")
+    path.open("rb").close()
+    return path
+
+
+class TensorFile:
+    """An open safetensors file whose header has been checked against its size."""
+
+    def __init__(self, path: str | os.PathLike[str], label: str | None = None) -> None:
+        import safetensors  # Its import is left out of ours.
+
+        self.path = readable_file(path)
+        self.specs: dict[str, TensorSpec] = {}
+        self._identity = self._identify()
+        try:
+            with safetensors.safe_open(self.path, framework="numpy") as header:
+                self.metadata: dict[str, str] = header.metadata() or {}
+                for name in sorted(header.keys()):
+                    tensor = header.get_slice(name)
+                    dtype = DType.parse(tensor.get_dtype())
+                    self.specs[name] = TensorSpec(dtype, checked_shape(tensor.get_shape()))
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise ValueError(f"{label or path} is not a usable safetensors file: {error}") from None
+        self._lazy: dict[str, Array] = {}
+
+    def _identify(self) -> tuple[int, int, int]:
+        status = self.path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def read(self, name: str) -> Array:
+        """The tensor, evaluated, so that nothing depends on the file afterwards."""
+        if name not in self.specs:
+            raise KeyError(f"{self.path} has no tensor {name!r}")
+        if self._identify() != self._identity:
+            raise OSError(f"{self.path} changed while it was being read")
+        if any(spec.dtype is DType.FLOAT64 for spec in self.specs.values()):
+            return self._read_without_mlx(name)
+        if name not in self._lazy:
+            tensors, _ = own_pair(lib.mlx_load_safetensors, os.fsencode(self.path))
+            get = lib.mlx_map_string_to_array_get
+            self._lazy = {key: wrap(get(tensors, c_string(key))) for key in self.specs}
+        array = self._lazy.pop(name)
+        host.eval(array)
+        return array
+
+    def _read_without_mlx(self, name: str) -> Array:
+        """MLX refuses a whole file that has a float64 tensor in it."""
+        spec = self.specs[name]
+        with self.path.open("rb") as stream:
+            (length,) = struct.unpack("<Q", stream.read(8))
+            start = json.loads(stream.read(length))[name]["data_offsets"][0]
+            stream.seek(start, os.SEEK_CUR)
+            return host.from_bytes(stream.read(spec.num_bytes), spec.shape, spec.dtype)
+
+
+def write_tensors(
+    stream: IO[bytes],
+    specs: Mapping[str, TensorSpec],
+    produce: Callable[[str], Array],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write a safetensors file, asking `produce` for one tensor at a time.
+
+    They are asked for in the order of `specs`, but the widest dtypes first, which aligns them all.
+    """
+    if _METADATA in specs:
+        raise ValueError(f"{_METADATA} is reserved and cannot name a tensor")
+    for text in (*specs, *(metadata or {}), *(metadata or {}).values()):
+        c_string(text)
+    names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
+    header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
+    offset = 0
+    for name in names:
+        spec = specs[name]
+        span = [offset, offset := offset + spec.num_bytes]
+        header[name] = {
+            "dtype": spec.dtype.safetensors_name,
+            "shape": list(spec.shape),
+            "data_offsets": span,
+        }
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    stream.write(struct.pack("<Q", len(encoded)) + encoded)
+    for name in names:
+        _write_tensor(stream, name, specs[name], produce(name))
+
+
+def _write_tensor(stream: IO[bytes], name: str, spec: TensorSpec, array: Array) -> None:
+    if (array.dtype, array.shape) != (spec.dtype, tuple(spec.shape)):
+        raise ValueError(f"{name} was announced as {spec} but is {array.dtype} {array.shape}")
+    remaining = memoryview(host.stored(array).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
+    while remaining:
+        # An unbuffered stream may take only part of it.
+        remaining = remaining[stream.write(remaining) or len(remaining) :]

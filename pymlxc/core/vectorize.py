@@ -1,0 +1,40 @@
+"""`vmap`: one example's function, run over a batch."""
+
+from collections.abc import Callable, Sequence
+
+from pymlxc.core.arrays import Array, unpack, vector
+from pymlxc.core.closure import ArrayFunction, array_list, checked_callable, new_closure
+from pymlxc.core.native import ints, lib, own, own_pair
+from pymlxc.core.shaping import normal_axis
+from pymlxc.core.trace import Tracing, Transform
+
+_UNMAPPED = -1
+
+
+def vmap(
+    fn: ArrayFunction, in_axes: int | Sequence[int | None] = 0, out_axes: int | Sequence[int] = 0
+) -> Callable[[Sequence[Array]], list[Array]]:
+    """Map `fn` over an axis of each input. An input whose axis is None is shared."""
+    checked_callable(fn)
+
+    def call(inputs: Sequence[Array]) -> list[Array]:
+        arguments = array_list(inputs, "the inputs")
+        mapped = _axes(in_axes, [array.ndim for array in arguments], "in_axes")
+        if all(axis == _UNMAPPED for axis in mapped):
+            raise ValueError("vmap needs at least one input with an axis to map")
+        with Tracing(Transform.VMAP):
+            held = vector(arguments)
+            traced = own_pair(lib.mlx_detail_vmap_trace, new_closure(fn), held, *ints(mapped))
+            placed = _axes(out_axes, [array.ndim + 1 for array in unpack(traced[1])], "out_axes")
+            batched = lib.mlx_detail_vmap_replace(held, *traced, *ints(mapped), *ints(placed))
+            return unpack(own(batched))
+
+    return call
+
+
+def _axes(axes: int | Sequence[int | None], ndims: list[int], name: str) -> list[int]:
+    each = axes if isinstance(axes, Sequence) else [axes] * len(ndims)
+    if len(each) != len(ndims):
+        raise ValueError(f"{name} has {len(each)} entries for {len(ndims)} arrays")
+    pairs = zip(each, ndims, strict=True)
+    return [_UNMAPPED if axis is None else normal_axis(axis, ndim) for axis, ndim in pairs]

@@ -1,0 +1,58 @@
+"""Causal attention as decoders need it: packed rows, sliding windows and soft-capped scores."""
+
+from pymlxc import core as mx
+from pymlxc.core import Array, DType, kernels
+from pymlxc.core.fast import check_heads, fitted_mask
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    *,
+    first: Array | None = None,
+    window: int = 0,
+    softcap: float = 0.0,
+    mask: Array | None = None,
+) -> Array:
+    """q [B, H, L, D] over k and v [B, Hkv, S, D] -> [B, H, L, D].
+
+    The queries are the last L of the S positions. Each sees itself, and the keys before it from
+    `first` [B, L] on, at most `window` in all. A boolean or additive `mask` takes the place of
+    causality and `first`.
+    """
+    check_heads(q, k, v)
+    length, keys = q.dim(2), k.dim(2)
+    window = window if window < keys else 0
+    if mask is None and kernels.usable(q, k, v):
+        return kernels.attention(q, k, v, first, scale, window, softcap)
+    if mask is None and first is None and not window and not softcap:
+        return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1)
+    mask = _visible(length, keys, first, window, mask)
+    if softcap:
+        return _capped(q, k, v, scale, softcap, mask)
+    return mx.scaled_dot_product_attention_with_mask(q, k, v, mask, scale)
+
+
+def _visible(length: int, keys: int, first: Array | None, window: int, mask: Array | None) -> Array:
+    key, query = mx.arange(keys), mx.arange(keys - length, keys).reshape(length, 1)
+    if mask is None:
+        mask = key <= query
+        if first is not None:
+            mask = mask & (key >= mx.minimum(first.reshape(-1, 1, length, 1), query))
+    if not window:
+        return mask
+    near = key > query - window
+    return mask & near if mask.dtype is DType.BOOL else mx.where(near, mask, -float("inf"))
+
+
+def _capped(q: Array, k: Array, v: Array, scale: float, softcap: float, mask: Array) -> Array:
+    """MLX's fused attention has no place for the cap."""
+    k, v = (mx.repeat(x, q.dim(1) // x.dim(1), axis=1) for x in (k, v))
+    scores = mx.matmul(q, mx.swapaxes(k, -1, -2)).astype(DType.FLOAT32)
+    scores = mx.tanh(scores * (scale / softcap)) * softcap
+    if mask.dtype is DType.BOOL:
+        mask = mx.where(mask, 0.0, -float("inf"))
+    weights = mx.softmax(scores + fitted_mask(mask, DType.FLOAT32))
+    return mx.matmul(weights.astype(v.dtype), v)

@@ -1,0 +1,179 @@
+"""Caches of attention keys and values, each [B, H, L, D], for decoding a token at a time."""
+
+import copy
+import operator
+from typing import Protocol, TypeVar, runtime_checkable
+
+from pymlxc import core as mx
+from pymlxc.core import Array
+
+_BLOCK = 256
+_TIME = 2
+_Self = TypeVar("_Self", bound="_Buffers")
+
+
+@runtime_checkable
+class Cache(Protocol):
+    """What a decoder layer needs of a cache."""
+
+    def update(self, k: Array, v: Array, seq_len: int) -> tuple[Array, Array]:
+        """Add `seq_len` positions, and return the keys and values that they attend to."""
+
+    def offset(self) -> int:
+        """How many positions have been added."""
+
+    def len(self) -> int:
+        """How many positions are held."""
+
+    def state(self) -> list[Array]:
+        """The key and value buffers, or nothing before the first update."""
+
+    def reset(self) -> None:
+        """Forget everything."""
+
+    def detach(self) -> None:
+        """Evaluate the buffers, which cuts them from the graph that filled them."""
+
+
+class _Buffers:
+    """Key and value buffers whose first `_held` positions are the latest of `_offset` in all."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def offset(self) -> int:
+        return self._offset
+
+    def len(self) -> int:
+        return self._held
+
+    def state(self) -> list[Array]:
+        return [buffer.clone() for buffer in self._buffers]
+
+    def reset(self) -> None:
+        self._buffers: list[Array] = []
+        self._offset = self._held = 0
+
+    def detach(self) -> None:
+        mx.detach(*self._buffers)
+
+    def contents(self) -> tuple[Array, Array]:
+        """The held keys and values, in time order."""
+        if not self._buffers:
+            raise ValueError("the cache is empty")
+        keys, values = (mx.slice_axis(buffer, _TIME, 0, self._held) for buffer in self._buffers)
+        return keys, values
+
+    def restore(self, k: Array, v: Array, offset: int) -> None:
+        """Hold `k` and `v` as the latest of `offset` positions."""
+        self.reset()
+        self._check(k, v, k.dim(_TIME))
+        if k.dim(_TIME) < self._needed(offset) or k.dim(_TIME) > offset:
+            raise ValueError(f"{k.dim(_TIME)} positions cannot restore a cache at offset {offset}")
+        self._offset, self._held = offset, min(k.dim(_TIME), self._capacity(offset))
+        self._buffers = [_latest(array, self._held) for array in (k, v)]
+
+    def trim(self, count: int) -> None:
+        """Forget the latest `count` positions."""
+        if not 0 <= count <= self._held or self._held - count < self._needed(self._offset - count):
+            raise ValueError(
+                f"cannot rewind {count} positions: the cache holds only the last {self._held} "
+                f"of {self._offset}"
+            )
+        self._offset -= count
+        self._held -= count
+
+    def select(self, rows: Array | list[int]) -> None:
+        """Keep, reorder or repeat batch rows."""
+        self._buffers = [mx.take(buffer, rows, 0) for buffer in self._buffers]
+
+    def copy(self: _Self) -> _Self:
+        """An independent cache with the same contents."""
+        twin = copy.copy(self)
+        twin._buffers = self.state()
+        return twin
+
+    def _capacity(self, offset: int) -> int:
+        return offset
+
+    def _needed(self, offset: int) -> int:
+        """How many earlier positions the next one attends to."""
+        return offset
+
+    def _check(self, k: Array, v: Array, seq_len: int) -> None:
+        if not (isinstance(k, Array) and isinstance(v, Array)):
+            raise TypeError("keys and values must be Arrays")
+        if k.ndim != 4 or v.shape[:-1] != k.shape[:-1] or k.shape[_TIME] != seq_len:
+            raise ValueError(
+                f"keys and values must be [B, H, {seq_len}, D], got {k.shape} and {v.shape}"
+            )
+        for new, held in zip((k.shape, v.shape), (b.shape for b in self._buffers), strict=False):
+            if new[:_TIME] != held[:_TIME] or new[-1] != held[-1]:
+                raise ValueError(f"an update of shape {new} does not fit a cache of shape {held}")
+
+
+def _latest(array: Array, count: int) -> Array:
+    return mx.slice_axis(array, _TIME, array.dim(_TIME) - count, array.dim(_TIME))
+
+
+class KVCache(_Buffers):
+    """Keeps every position, in buffers that grow in blocks of 256."""
+
+    def update(self, k: Array, v: Array, seq_len: int) -> tuple[Array, Array]:
+        """Add `seq_len` positions, and return all the keys and values."""
+        self._check(k, v, seq_len)
+        start, end = self._offset, self._offset + seq_len
+        if self._buffers and end <= self._buffers[0].dim(_TIME):
+            self._buffers = [
+                mx.slice_update_inplace(
+                    old, new, (0, 0, start, 0), (*new.shape[:2], end, new.dim(3))
+                )
+                for old, new in zip(self._buffers, (k, v), strict=True)
+            ]
+            self._offset = self._held = end
+            return self.contents()
+        if start:
+            pairs = zip(self.contents(), (k, v), strict=True)
+            k, v = (mx.concatenate(pair, _TIME) for pair in pairs)
+        # The padding is lazy, so a training pass that never reads the cache again never makes it.
+        spare = [(0, 0), (0, 0), (0, -end % _BLOCK), (0, 0)]
+        self._buffers = [mx.pad(k, spare), mx.pad(v, spare)]
+        self._offset = self._held = end
+        return k, v
+
+
+class RotatingKVCache(_Buffers):
+    """Keeps the latest `max_size` positions, for sliding-window attention."""
+
+    def __init__(self, max_size: int) -> None:
+        if operator.index(max_size) < 1:
+            raise ValueError(f"a rotating cache must hold at least 1 position, got {max_size}")
+        self.max_size = max_size
+        super().__init__()
+
+    def update(self, k: Array, v: Array, seq_len: int) -> tuple[Array, Array]:
+        """Add `seq_len` positions, and return them after up to `max_size - 1` earlier ones."""
+        self._check(k, v, seq_len)
+        if earlier := self._needed(self._offset):
+            pairs = zip(self.contents(), (k, v), strict=True)
+            k, v = (mx.concatenate([_latest(old, earlier), new], _TIME) for old, new in pairs)
+        self._offset += seq_len
+        self._held = min(earlier + seq_len, self.max_size)
+        self._buffers = [_latest(k, self._held), _latest(v, self._held)]
+        return k, v
+
+    def _capacity(self, offset: int) -> int:
+        return self.max_size
+
+    def _needed(self, offset: int) -> int:
+        return min(offset, self.max_size - 1)
+
+
+def new_kv_cache() -> KVCache:
+    """An empty cache that keeps every position."""
+    return KVCache()
+
+
+def new_rotating_kv_cache(max_size: int) -> RotatingKVCache:
+    """An empty cache that keeps the latest `max_size` positions."""
+    return RotatingKVCache(max_size)

@@ -1,0 +1,166 @@
+"""Layers with frozen weights, dense or quantised. Each returns its input's dtype."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+from pymlxc import core as mx
+from pymlxc.core import Array, DType, indexing
+from pymlxc.core.products import project
+
+if TYPE_CHECKING:
+    from pymlxc.nn.lora import LoRALinear
+
+
+class _Weights:
+    """A weight [..., out, in], which is packed codes if there are scales."""
+
+    weight: Array
+    scales: Array | None
+    biases: Array | None
+    group_size: int
+    bits: int
+
+    @property
+    def out_features(self) -> int:
+        return self.weight.dim(-2)
+
+    @property
+    def in_features(self) -> int:
+        if self.scales is None:
+            return self.weight.dim(-1)
+        return self.scales.dim(-1) * (self.group_size if self.group_size > 0 else 64)
+
+    def dense_weight(self, dtype: DType = DType.FLOAT32) -> Array:
+        """The weight [..., out, in], dequantised if need be."""
+        if self.scales is None:
+            return self.weight.astype(dtype)
+        return mx.dequantize(*self._quantized(), self.group_size, self.bits, dtype)
+
+    def _quantized(self) -> tuple[Array, Array, Array]:
+        if self.scales is None or self.biases is None:
+            raise ValueError("a quantised layer needs both scales and biases")
+        return self.weight, self.scales, self.biases
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Linear(_Weights):
+    """`x @ weight.T + bias`, with weight [out, in]. `scales` marks it as quantised."""
+
+    weight: Array
+    scales: Array | None = None
+    biases: Array | None = None
+    bias: Array | None = None
+    group_size: int = 0
+    bits: int = 0
+    lora: LoRALinear | None = None
+
+    def forward(self, input: Array) -> Array:
+        """[..., in] -> [..., out], through the LoRA layer if one is attached."""
+        return self.base_forward(input) if self.lora is None else self.lora.forward(input)
+
+    def base_forward(self, input: Array) -> Array:
+        """`forward` without any LoRA layer."""
+        if self.scales is None:
+            output = project(input, self.weight)
+        else:
+            layout = self.group_size, self.bits
+            output = mx.quantized_matmul(input, *self._quantized(), True, *layout)
+        return output if self.bias is None else output + self.bias.astype(output.dtype)
+
+
+def new_linear(weight: Array, bias: Array | None = None) -> Linear:
+    """A dense layer with weight [out, in]."""
+    return Linear(weight, bias=bias)
+
+
+def new_quantized_linear(
+    weight: Array, scales: Array, biases: Array, bias: Array | None, group_size: int, bits: int
+) -> Linear:
+    """A layer of the three arrays that `quantize` returns."""
+    return Linear(weight, scales, biases, bias, group_size, bits)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class SwitchLinear(_Weights):
+    """A stack of experts' Linear layers, with weight [experts, out, in]."""
+
+    weight: Array
+    weight_t: Array | None = None  # The weight with its last two axes swapped, if already made.
+    scales: Array | None = None
+    biases: Array | None = None
+    bias: Array | None = None
+    group_size: int = 0
+    bits: int = 0
+
+    def forward(self, input: Array, expert_indices: Array) -> Array:
+        """Rows [..., 1, in] through the experts `expert_indices` [...] -> [..., 1, out]."""
+        if self.scales is None:
+            swapped = mx.swapaxes(self.weight, -1, -2) if self.weight_t is None else self.weight_t
+            output = mx.gather_mm(input, swapped.astype(input.dtype), None, expert_indices)
+        else:
+            layout = self.group_size, self.bits
+            output = mx.gather_qmm(input, *self._quantized(), None, expert_indices, True, *layout)
+        if self.bias is not None:
+            output = output + mx.expand_dims(mx.take(self.bias, expert_indices, 0), -2)
+        return output.astype(input.dtype)
+
+
+def new_switch_linear(weight: Array, bias: Array | None = None) -> SwitchLinear:
+    """Dense experts with weight [experts, out, in] and bias [experts, out]."""
+    return SwitchLinear(weight, bias=bias)
+
+
+def new_quantized_switch_linear(
+    weight: Array, scales: Array, biases: Array, bias: Array | None, group_size: int, bits: int
+) -> SwitchLinear:
+    """Experts of the three arrays that `quantize` returns."""
+    return SwitchLinear(weight, None, scales, biases, bias, group_size, bits)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Embedding(_Weights):
+    """A table [vocabulary, features] of token vectors."""
+
+    weight: Array
+    scales: Array | None = None
+    biases: Array | None = None
+    group_size: int = 0
+    bits: int = 0
+
+    def forward(self, token_ids: Array, dtype: DType | None = None) -> Array:
+        """ids [...] -> [..., features]. An id outside the table raises IndexError."""
+        return self._rows(indexing.ids_in_range(token_ids, self.out_features, "token id"), dtype)
+
+    def lookup(self, token_ids: Array, dtype: DType | None = None) -> Array:
+        """`forward` that clamps the ids instead of waiting for their values."""
+        return self._rows(indexing.clamped(token_ids, self.out_features), dtype)
+
+    def _rows(self, ids: Array, dtype: DType | None) -> Array:
+        if self.scales is None:
+            rows = indexing.take_rows(self.weight, ids)
+            return rows if dtype is None else rows.astype(dtype)
+        # Only the rows in use are dequantised.
+        codes, scales, biases = (mx.take(part, mx.flatten(ids), 0) for part in self._quantized())
+        rows = mx.dequantize(codes, scales, biases, self.group_size, self.bits, dtype)
+        return rows.reshape(*ids.shape, self.in_features)
+
+    def as_linear(self) -> Linear:
+        """The output head that is tied to this table. It shares the arrays."""
+        return Linear(self.weight, self.scales, self.biases, None, self.group_size, self.bits)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class RMSNormModule:
+    """`rms_norm` with its weight."""
+
+    weight: Array
+
+    def forward(self, input: Array, eps: float) -> Array:
+        return mx.rms_norm(input, self.weight, eps)
+
+
+def repeat_kv(input: Array, factor: int) -> Array:
+    """Repeat each head of [B, Hkv, L, D] `factor` times, for grouped-query attention."""
+    return input if factor <= 1 else mx.repeat(input, factor, axis=1)

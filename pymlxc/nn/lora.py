@@ -1,0 +1,95 @@
+"""Low-rank adaptation of one Linear layer (Hu and others, 2021)."""
+
+import contextlib
+import contextvars
+import dataclasses
+import math
+import operator
+from collections.abc import Iterator
+
+from pymlxc import core as mx
+from pymlxc.core import Array, DType, device, trace
+from pymlxc.nn.linear import Linear
+
+_training = contextvars.ContextVar("training", default=False)
+
+
+@contextlib.contextmanager
+def training() -> Iterator[None]:
+    """Apply dropout within the block. It always applies under a gradient."""
+    token = _training.set(True)
+    try:
+        yield
+    finally:
+        _training.reset(token)
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class LoRALinear:
+    """`base(x) + scale * (x @ a.T) @ b.T`, with a [rank, in] and b [out, rank]."""
+
+    base: Linear
+    a: Array
+    b: Array
+    scale: float
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+
+    def forward(self, input: Array) -> Array:
+        """[..., in] -> [..., out] in the input's dtype, whatever that of `a` and `b`."""
+        output = self.base.base_forward(input)
+        # float16 is too narrow for a young B, and a CPU is slow in either 16-bit type.
+        is_bfloat16 = input.dtype is DType.BFLOAT16 and not device.on_cpu()
+        dtype = input.dtype if is_bfloat16 or input.dtype is DType.FLOAT64 else DType.FLOAT32
+        low = mx.matmul(self._dropped(input.astype(dtype)), self.a.astype(dtype).T)
+        adapted = mx.addmm(output.astype(dtype), low * self.scale, self.b.astype(dtype).T)
+        return adapted.astype(input.dtype)
+
+    def _dropped(self, x: Array) -> Array:
+        if not self.dropout or not (_training.get() or trace.is_differentiating()):
+            return x
+        keep = 1.0 - self.dropout
+        return mx.where(mx.random_bernoulli(keep, x.shape), x / keep, 0.0)
+
+    def delta(self) -> Array:
+        """What the layer adds to the base weight: `scale * b @ a`, in float32."""
+        return mx.matmul(self.b.astype(DType.FLOAT32), self.a.astype(DType.FLOAT32)) * self.scale
+
+    def trainable_params(self) -> list[Array]:
+        """`[a, b]`."""
+        return [self.a, self.b]
+
+    def set_params(self, a_weights: Array, b_weights: Array) -> None:
+        """Replace `a` and `b` with arrays of the same shapes."""
+        if not (isinstance(a_weights, Array) and isinstance(b_weights, Array)):
+            raise TypeError("LoRA weights must be Arrays")
+        wanted = (self.rank, self.base.in_features), (self.base.out_features, self.rank)
+        if (a_weights.shape, b_weights.shape) != wanted:
+            raise ValueError(
+                f"LoRA weights must have shapes {wanted[0]} and {wanted[1]}, "
+                f"got {a_weights.shape} and {b_weights.shape}"
+            )
+        self.a, self.b = a_weights, b_weights
+
+    def param_count(self) -> int:
+        return self.a.size + self.b.size
+
+
+def new_lora_linear(
+    base: Linear, rank: int, alpha: float, dtype: DType = DType.FLOAT32, dropout: float = 0.0
+) -> LoRALinear:
+    """A layer that starts equal to `base`: A is normal with s.d. `1 / sqrt(in)`, and B is zero."""
+    dtype = DType.parse(dtype)
+    if operator.index(rank) < 1:
+        raise ValueError(f"lora rank must be positive, got {rank}")
+    if not (math.isfinite(alpha) and 0 <= dropout < 1 and dtype.is_floating):
+        raise ValueError(
+            "LoRA needs a finite alpha, a dropout from 0 to below 1 and a floating dtype; "
+            f"got {alpha}, {dropout} and {dtype}"
+        )
+    a = mx.random_normal(0.0, base.in_features**-0.5, (rank, base.in_features)).astype(dtype)
+    b = mx.zeros((base.out_features, rank), dtype)
+    if not trace.is_tracing():
+        mx.eval(a, b)
+    return LoRALinear(base, a, b, alpha / rank, rank, alpha, dropout)

@@ -1,0 +1,102 @@
+"""Losses. All are computed and returned in float32, or in float64 for float64 input."""
+
+from pymlxc import core as mx
+from pymlxc.core import Array, DType, device, indexing, kernels, trace
+from pymlxc.core.arrays import handle
+from pymlxc.nn.chunked import chunked_rows, chunked_scalars
+from pymlxc.nn.linear import Linear
+
+# How many logits the fused loss holds at a time. A GPU needs larger products to stay busy.
+CPU_CHUNK_LOGITS = 2**24
+GPU_CHUNK_LOGITS = 2**27
+
+
+def _wide(a: Array) -> Array:
+    return mx.astype(a, DType.FLOAT64 if handle(a) and a.dtype is DType.FLOAT64 else DType.FLOAT32)
+
+
+def _check_shape(array: Array, name: str, shape: tuple[int, ...], source: str) -> None:
+    if handle(array) and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} to fit the {source}, got {array.shape}")
+
+
+def token_cross_entropy(logits: Array, targets: Array) -> Array:
+    """`logsumexp(logits) - logits[target]` at each position: [..., V], [...] -> [...].
+
+    Every target must be a class, masked or not; there is no ignore index such as -100.
+    """
+    handle(logits)
+    classes = logits.dim(-1)
+    _check_shape(targets, "targets", logits.shape[:-1], "logits")
+    return _cross_entropy(logits, indexing.ids_in_range(targets, classes, "target"))
+
+
+def _cross_entropy(logits: Array, safe_targets: Array) -> Array:
+    if kernels.usable(logits):
+        return kernels.cross_entropy(logits, safe_targets)
+    logits = _wide(logits)
+    picked = mx.take_along_axis(logits, mx.expand_dims(safe_targets, -1), -1)
+    return mx.logsumexp(logits, -1) - mx.squeeze(picked, -1)
+
+
+def cross_entropy_loss(logits: Array, targets: Array) -> Array:
+    """The mean of `token_cross_entropy`: [..., V], [...] -> scalar. Targets are not shifted."""
+    return mx.mean(token_cross_entropy(logits, targets))
+
+
+def _weighted_sum(losses: Array, weights: Array) -> Array:
+    # A masked position may have an infinite loss, and 0 times that is NaN.
+    return mx.sum(mx.where(weights != 0, losses, 0.0) * weights)
+
+
+def masked_cross_entropy_loss(logits: Array, targets: Array, mask: Array) -> Array:
+    """`sum(token_cross_entropy * mask) / sum(mask)`: [..., V], [...], [...] -> scalar.
+
+    Fractions act as weights. An all-zero mask gives 0, and zero gradients.
+    """
+    losses = token_cross_entropy(logits, targets)
+    _check_shape(mask, "the mask", losses.shape, "targets")
+    weights = mask.astype(losses.dtype)
+    total = mx.sum(weights)
+    return _weighted_sum(losses, weights) / mx.where(total != 0, total, 1.0)
+
+
+def mse_loss(predictions: Array, targets: Array) -> Array:
+    """`mean((predictions - targets) ** 2)`."""
+    return mx.mean(mx.square(_wide(predictions) - _wide(targets)))
+
+
+def linear_token_cross_entropy(
+    hidden: Array, head: Linear, targets: Array, softcap: float = 0.0
+) -> Array:
+    """`token_cross_entropy(head.forward(hidden), targets)` without ever holding all the logits.
+
+    hidden [N, H], targets [N] -> [N]. With `softcap`, the logits are `softcap * tanh(x / softcap)`.
+    """
+    if handle(hidden) and hidden.ndim != 2:
+        raise ValueError(f"hidden must have shape [N, H], got {hidden.shape}")
+    _check_shape(targets, "targets", hidden.shape[:1], "hidden states")
+    safe_targets = indexing.ids_in_range(targets, head.out_features, "target")
+
+    def losses(chunk: list[Array]) -> Array:
+        logits = head.forward(chunk[0])
+        if softcap:
+            logits = mx.tanh(_wide(logits) / softcap) * softcap
+        return _cross_entropy(logits, chunk[1])
+
+    parts = (head.weight, head.scales, head.biases, head.bias)
+    frozen = head.lora is None and not any(a is not None and trace.is_traced(a) for a in parts)
+    rows = (CPU_CHUNK_LOGITS if device.on_cpu() else GPU_CHUNK_LOGITS) // head.out_features
+    return (chunked_scalars if frozen else chunked_rows)(losses, [hidden, safe_targets], rows)
+
+
+def linear_cross_entropy(
+    hidden: Array, head: Linear, targets: Array, weights: Array, softcap: float = 0.0
+) -> Array:
+    """`sum(linear_token_cross_entropy * weights)`: [N, H], [N], [N] -> scalar.
+
+    Pass only the positions that count: the head is most of a small model's work.
+    """
+    losses = linear_token_cross_entropy(hidden, head, targets, softcap)
+    _check_shape(weights, "weights", losses.shape, "targets")
+    return _weighted_sum(losses, weights.astype(losses.dtype))
