@@ -4,6 +4,7 @@ pip runs this through setup.py. `python build_ffi.py` rebuilds what changed, in 
 CXX, CXXFLAGS and LDFLAGS are honoured.
 """
 
+import contextlib
 import hashlib
 import json
 import os
@@ -107,7 +108,8 @@ def _extension_unit(interface: Interface, scratch: Path, includes: list[Path]) -
     builder.cdef((SHIM / "cdef.h").read_text(encoding="utf-8") + wrappers.cdef)
     builder.set_source("pymlxc.core._mlxc", f'#include "shim.h"\n{wrappers.source}')
     source = scratch / "extension.cpp"
-    builder.emit_c_code(str(source))
+    with contextlib.redirect_stdout(None):
+        builder.emit_c_code(str(source))
     folders = [SHIM, *includes, sysconfig.get_path("include")]
     return Unit("extension", source, ["-O2", *(f"-I{folder}" for folder in folders)])
 

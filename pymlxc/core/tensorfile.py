@@ -100,13 +100,13 @@ def write_tensors(
 ) -> None:
     """Write a safetensors file, asking `produce` for one tensor at a time.
 
-    They are asked for in the order of `specs`, but the widest dtypes first, which aligns them all.
+    They are asked for in the order of `specs`, but those of an odd size last, which aligns them all.
     """
     if _METADATA in specs:
         raise ValueError(f"{_METADATA} is reserved and cannot name a tensor")
     for text in (*specs, *(metadata or {}), *(metadata or {}).values()):
         c_string(text)
-    names = sorted(specs, key=lambda name: -specs[name].dtype.itemsize)
+    names = sorted(specs, key=lambda name: -math.gcd(specs[name].num_bytes, 8))
     header: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
     offset = 0
     for name in names:
