@@ -1,0 +1,70 @@
+"""Bytes to text, a piece at a time, whatever the encoding and the line ends."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from typing import IO, Any
+
+from pymlxc.train.data.record import DataError
+
+_CHUNK = 1 << 18
+_OTHER_FORMATS = {
+    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"PK\x03\x04": "a zip archive or a spreadsheet; export it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; export it as CSV",
+    b"PAR1": "a Parquet file; export it as JSONL",
+}
+# Which of the first four bytes are zero, in a file without a mark that starts with ASCII.
+_ZERO_PATTERNS = {
+    (False, True, True, True): "utf-32-le",
+    (True, True, True, False): "utf-32-be",
+    (False, True, False, True): "utf-16-le",
+    (True, False, True, False): "utf-16-be",
+}
+
+
+def text_chunks(stream: IO[Any], name: str, encoding: str | None = None) -> Iterator[str]:
+    """The text of a binary or text stream, without a byte order mark and with `\\n` line ends."""
+    piece = stream.read(_CHUNK)
+    decoder = None
+    if isinstance(piece, bytes):
+        encoding = _detect(piece, name, encoding)
+        decoder = codecs.getincrementaldecoder(encoding)()
+    newlines = io.IncrementalNewlineDecoder(decoder, translate=True)
+    line, first = 1, True
+    while True:
+        try:
+            text = newlines.decode(piece, final=not piece)
+        except UnicodeDecodeError as error:
+            line += error.object[: error.start].decode(error.encoding, "ignore").count("\n")
+            raise DataError(
+                f"{name}, line {line}: the text is not {error.encoding.upper()}; save the file as "
+                "UTF-8, or name its encoding (such as --encoding cp1252)"
+            ) from None
+        if text:
+            yield text.removeprefix("\ufeff") if first else text
+            line, first = line + text.count("\n"), False
+        if not piece:
+            return
+        piece = stream.read(_CHUNK)
+
+
+def _detect(head: bytes, name: str, encoding: str | None) -> str:
+    for magic, what in _OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise DataError(f"{name} is {what}")
+    # A mark outranks the caller, whose one setting may cover several files.
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if head.startswith(codecs.BOM_UTF8):
+        return "utf-8"
+    if encoding is None:
+        zeros: Any = tuple(byte == 0 for byte in head[:4])
+        return _ZERO_PATTERNS.get(zeros, "utf-8")
+    try:
+        "a".encode(encoding)
+    except LookupError:
+        raise ValueError(f"unknown text encoding {encoding!r}") from None
+    return encoding

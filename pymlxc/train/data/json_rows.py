@@ -1,0 +1,178 @@
+"""Rows from JSON: one on each line, indented one after another, or in one array."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from pymlxc.train.data.keys import KNOWN_KEYS
+from pymlxc.train.data.record import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    DataError,
+    Record,
+    SpelledFloat,
+    make_record,
+    too_long,
+)
+
+# Files that were joined with `cat` keep their byte order marks, and DOS tools add a Ctrl-Z.
+_BLANK = re.compile(r"[\s\ufeff\x1a]*")
+_BETWEEN_ROWS = re.compile(r"[\s\ufeff\x1a,]*")
+_LIST_OF_NUMBERS = re.compile(r"\[\s*[-\d]")
+_TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise DataError(f"the key {key!r} appears twice")
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=SpelledFloat, object_pairs_hook=_unique_keys)
+
+
+def read_json_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
+    """Yield the rows as they are read, holding the text of only one at a time."""
+    scanner = _Scanner(chunks, name)
+    while scanner.skip(_BETWEEN_ROWS):
+        if scanner.at_array_of_rows():
+            yield from _array_rows(scanner)
+        else:
+            yield from _unwrap(scanner.record())
+
+
+def parse_json_cell(text: str) -> Any:
+    """Parse a table cell or a string that holds JSON, under the same limits as a row."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise DataError(_TOO_DEEP) from None
+    check_nesting(value)
+    return value
+
+
+def check_nesting(value: object) -> None:
+    """Refuse containers that lie more than MAX_NESTING deep."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = []
+        for container in containers:
+            level.extend(container.values() if isinstance(container, dict) else container)
+    raise DataError(_TOO_DEEP)
+
+
+def _array_rows(scanner: "_Scanner") -> Iterator[Record]:
+    opened = scanner.origin()
+    scanner.advance(1)
+    index = 0
+    while (character := scanner.skip(_BETWEEN_ROWS)) != "]":
+        if not character:
+            raise DataError(f"{opened}: the array is never closed; is the file cut short?")
+        index += 1
+        yield scanner.record(f" (row {index})")
+    scanner.advance(1)
+
+
+def _unwrap(record: Record) -> Iterator[Record]:
+    """The rows of a document such as {"version": 1, "data": [...]}, or else the record itself."""
+    if KNOWN_KEYS.isdisjoint(record.fields):
+        lists = [(key, value) for key, value in record.fields.items() if _holds_rows(value)]
+        if len(lists) == 1:
+            key, rows = lists[0]
+            for index, row in enumerate(rows, 1):
+                yield make_record(row, f"{record.origin} (row {index} of {key!r})")
+            return
+    yield record
+
+
+def _holds_rows(value: object) -> bool:
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return False
+    return any(key.lower() in KNOWN_KEYS for key in value[0])
+
+
+class _Scanner:
+    """A window on the text that moves forward, counting lines."""
+
+    def __init__(self, chunks: Iterator[str], name: str) -> None:
+        self._chunks, self._name = chunks, name
+        self._text, self._position, self._line = "", 0, 1
+
+    def origin(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def advance(self, count: int) -> None:
+        self._line += self._text.count("\n", self._position, self._position + count)
+        self._position += count
+
+    def skip(self, filler: re.Pattern[str]) -> str:
+        """Move past `filler`, and return the next character, or "" at the end."""
+        while True:
+            match = filler.match(self._text, self._position)
+            assert match is not None  # the pattern matches the empty string
+            self.advance(match.end() - self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def at_array_of_rows(self) -> bool:
+        """Whether an array starts here that is not itself a row of token ids."""
+        if self._text[self._position] != "[":
+            return False
+        if _BLANK.fullmatch(self._text, self._position + 1):
+            self._read_more()
+        return not _LIST_OF_NUMBERS.match(self._text, self._position)
+
+    def record(self, detail: str = "") -> Record:
+        origin = self.origin() + detail
+        try:
+            value, end = self._decode(origin)
+        except RecursionError:
+            raise DataError(f"{origin}: {_TOO_DEEP}") from None
+        if end - self._position > MAX_ROW_CHARACTERS:
+            raise too_long(origin)
+        self.advance(end - self._position)
+        return make_record(value, origin)
+
+    def _decode(self, origin: str) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._position)
+                check_nesting(value)
+                return value, end
+            except json.JSONDecodeError as error:
+                # A row that the window cuts off fails in its last line; other failures are real.
+                if "\n" in error.doc[error.pos :]:
+                    raise self._invalid(origin, error) from None
+                if len(self._text) - self._position > MAX_ROW_CHARACTERS:
+                    raise too_long(origin) from None
+                failure = self._invalid(origin, error)
+                if not self._read_more():
+                    raise failure from None
+            except ValueError as error:
+                raise DataError(f"{origin}: {error}") from None
+
+    def _invalid(self, origin: str, error: json.JSONDecodeError) -> DataError:
+        line = self._line + self._text.count("\n", self._position, error.pos)
+        place = "" if line == self._line else f" in line {line}"
+        found = self._text[error.pos : error.pos + 20].partition("\n")[0]
+        near = f"near {found!r}" if found else "at the end of the line"
+        return DataError(f"{origin}: not valid JSON: {error.msg.removesuffix(' at')} {near}{place}")
+
+    def _read_more(self) -> bool:
+        """At least double the unread text, so that retrying a long row stays linear."""
+        pieces = [self._text[self._position :]]
+        wanted = max(1, len(pieces[0]))
+        for chunk in self._chunks:
+            pieces.append(chunk)
+            wanted -= len(chunk)
+            if wanted <= 0:
+                break
+        self._text, self._position = "".join(pieces), 0
+        return len(pieces) > 1

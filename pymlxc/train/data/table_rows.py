@@ -1,0 +1,110 @@
+"""Rows from CSV and TSV, as spreadsheets and scripts write them."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+
+from pymlxc.train.data.keys import ACCEPTED_FORMS, KNOWN_KEYS
+from pymlxc.train.data.record import MAX_ROW_CHARACTERS, DataError, Record, normal_key, too_long
+
+_HEADER_SEARCH_LINES = 50
+_LONGEST_HEADER = 1 << 16
+_DELIMITERS = ",\t;|"
+
+
+def read_table_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
+    """Yield the rows below the header, which is the first line that names our columns."""
+    # The limit is global and too low for long documents; raising it harms no other reader.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = _lines(chunks, name)
+    head = list(islice(lines, _HEADER_SEARCH_LINES))
+    start, delimiter = _find_header(head, name)
+    rows = _rows(chain(head[start:], lines), delimiter, name, start + 1)
+    header, origin = next(rows)
+    columns = [normal_key(cell) for cell in header]
+    for column in KNOWN_KEYS:
+        if columns.count(column) > 1:
+            raise DataError(f"{origin}: two columns are called {column!r}; keep one")
+    for cells, origin in rows:
+        # Tables that were joined with `cat` repeat their header.
+        if cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:] and len(cells) > 1:
+            continue
+        if any(cell.strip() for cell in cells[len(columns) :]):
+            raise DataError(
+                f"{origin}: the row has {len(cells)} cells but the header has {len(columns)}; "
+                f"put double quotes around text that contains {delimiter!r}"
+            )
+        yield Record({key: cell for key, cell in zip(columns, cells, strict=False) if key}, origin)
+
+
+def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+    unfinished: list[str] = []
+    size, number = 0, 1
+    for chunk in chunks:
+        *ended, rest = chunk.split("\n")
+        for piece in ended:
+            yield "".join([*unfinished, piece, "\n"])
+            unfinished, size, number = [], 0, number + 1
+        unfinished.append(rest)
+        size += len(rest)
+        if size > MAX_ROW_CHARACTERS:
+            raise too_long(f"{name}, line {number}")
+    if last := "".join(unfinished).rstrip("\x1a"):
+        yield last
+
+
+def _find_header(lines: list[str], name: str) -> tuple[int, str]:
+    """The header's index and delimiter. Two known names beat one, which a title may have too."""
+    delimiters = "\t" + _DELIMITERS if name.lower().endswith((".tsv", ".tab")) else _DELIMITERS
+    best, found = 0, None
+    for index, line in enumerate(lines):
+        for delimiter in delimiters:
+            names = _names(line[:_LONGEST_HEADER], delimiter)
+            score = min(2, len(KNOWN_KEYS.intersection(names)))
+            if score > best:
+                best, found = score, (index, delimiter)
+    if found is None:
+        first = next((line.strip() for line in lines if line.strip()), "")
+        raise DataError(
+            f"{name}: no header in the first {_HEADER_SEARCH_LINES} lines (the first is "
+            f"{first[:60]!r}); the columns of a table must be one of: {ACCEPTED_FORMS}"
+        )
+    return found
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    try:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+    return [normal_key(cell) for cell in cells]
+
+
+def _rows(
+    lines: Iterable[str], delimiter: str, name: str, first_line: int
+) -> Iterator[tuple[list[str], str]]:
+    """Each row that is not blank, with the place where it starts."""
+    origin, size = "", 0
+
+    def measured() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise too_long(origin, "; is a double quote never closed?")
+            yield line
+
+    reader = csv.reader(measured(), delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        origin, size = f"{name}, line {first_line + reader.line_num}", 0
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise DataError(
+                f"{origin}: {error}; a cell that starts with a double quote must end with one, "
+                "and the quotes inside it must be doubled"
+            ) from None
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells):
+            yield cells, origin
