@@ -70,7 +70,7 @@ def add_command(
     summary: str,
     example: str,
 ) -> Parser:
-    """Add a command, with ``--json`` and ``--quiet``; ``args.progress`` is false under the latter."""
+    """Add a command with `--json`, and `--quiet`, which makes `args.progress` false."""
     parser = subparsers.add_parser(
         name,
         help=summary,

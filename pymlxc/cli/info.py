@@ -24,6 +24,10 @@ def register(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> Report:
     from pymlxc import core as mx
 
-    versions = {"pymlxc": package_version(), "mlx": mx.version(), "python": platform.python_version()}
+    versions = {
+        "pymlxc": package_version(),
+        "mlx": mx.version(),
+        "python": platform.python_version(),
+    }
     versions.update({name: package_version(name) for name in _PACKAGES})
     return Report({**mx.provider_info(), "versions": versions, "platform": platform.platform()})

@@ -16,6 +16,14 @@ from pymlxc.common.cancel import Cancelled
 # Each names a module of this package that has ``register(subparsers)``.
 COMMANDS = (
     "generate",
+    "train",
+    "eval",
+    "distill",
+    "fuse",
+    "convert",
+    "quantize",
+    "merge",
+    "gguf",
     "info",
 )  # fmt: skip
 

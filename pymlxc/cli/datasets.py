@@ -1,0 +1,100 @@
+"""The flags that say which data to read and how to batch it."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from pymlxc.cli import flags
+from pymlxc.cli.command import note
+
+if TYPE_CHECKING:
+    from pymlxc.model import Model
+    from pymlxc.train.data import DataReport, DatasetBatchConfig, JSONLDataset
+
+_PAIR_FORMATS = ("prompt_response", "alpaca", "reasoning")
+
+
+def add_source_flags(group: argparse._ArgumentGroup, training: bool) -> None:
+    """Add `--data` and how to read it; for `training`, also `--valid`."""
+    files = "train and valid files" if training else "a valid file"
+    group.add_argument(
+        "--data",
+        required=True,
+        metavar="FILE",
+        help=f"a JSONL, JSON, CSV or TSV file, or a folder with {files}",
+    )
+    if training:
+        group.add_argument("--valid", metavar="FILE", help="held-out rows to validate on")
+    group.add_argument(
+        "--as-chat",
+        action="store_true",
+        help="write prompt and response rows in the model's chat template",
+    )
+    group.add_argument("--encoding", metavar="NAME", help="for files that are not Unicode")
+
+
+def add_data_flags(parser: argparse.ArgumentParser, training: bool) -> None:
+    """Add the flags of `add_source_flags`, and those that `batching` reads."""
+    group = parser.add_argument_group("data")
+    add_source_flags(group, training)
+    group.add_argument(
+        "--max-seq-len",
+        type=flags.non_negative_int,
+        default=2048,
+        metavar="N",
+        help="keep each row's first N tokens; 0 allows the model's whole context",
+    )
+    group.add_argument(
+        "--pack", action="store_true", help="join rows into sequences of --max-seq-len tokens"
+    )
+    group.add_argument(
+        "--group-by-length",
+        action=argparse.BooleanOptionalAction,
+        help="batch rows of similar length (default: on a GPU, which pads its batches)",
+    )
+    group.add_argument("--no-eos", action="store_true", help="add no EOS to text or responses")
+
+
+def load_split(args: argparse.Namespace, source: Any, split: str) -> JSONLDataset:
+    """Read one file as the flags say."""
+    from pymlxc.train.data import DatasetConfig, load_dataset
+
+    config = DatasetConfig(as_chat=args.as_chat, encoding=args.encoding)
+    return load_dataset(source, config, split=split)
+
+
+def load_splits(args: argparse.Namespace) -> tuple[JSONLDataset, JSONLDataset | None]:
+    """The training rows, and the validation rows if `--valid` or the folder gives any."""
+    from pymlxc.train.data.feed import validation_source
+
+    train = load_split(args, args.data, "train")
+    valid = validation_source(args.data, args.valid)
+    return train, None if valid is None else load_split(args, valid, "valid")
+
+
+def batching(args: argparse.Namespace) -> DatasetBatchConfig:
+    from pymlxc.train.data import DatasetBatchConfig
+
+    return DatasetBatchConfig(
+        args.batch_size, args.max_seq_len, args.pack, args.no_eos, args.group_by_length
+    )
+
+
+def suggest_chat(model: Model, dataset: JSONLDataset) -> None:
+    """Point out that a chat model is about to be trained outside its template."""
+    has_pairs = any(s.meta.get("format") in _PAIR_FORMATS and not s.messages for s in dataset)
+    if has_pairs and model.tokenizer().has_chat_template:
+        note(
+            "pymlxc: note: each prompt is joined to its response as plain text; "
+            "add --as-chat to use this model's chat template"
+        )
+
+
+def data_values(report: DataReport) -> dict[str, Any]:
+    return {
+        "samples": report.samples,
+        "truncated": report.truncated,
+        "left_out": report.left_out,
+        "padding_share": report.padding_share,
+    }

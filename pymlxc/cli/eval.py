@@ -1,0 +1,48 @@
+"""``pymlxc eval``: loss and perplexity on held-out data."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from pymlxc.cli import datasets, flags
+from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.common.atomic import write_json
+from pymlxc.common.writable import check_writable
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "eval",
+        run,
+        summary="Measure a model's loss and perplexity on a dataset's replies",
+        example="pymlxc eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter "
+        "--data valid.jsonl",
+    )
+    flags.add_model_flags(parser)
+    datasets.add_data_flags(parser, training=False)
+    group = parser.add_argument_group("evaluation")
+    group.add_argument(
+        "--batch-size", type=flags.positive_int, default=4, metavar="N", help="rows in one pass"
+    )
+    group.add_argument(
+        "--max-samples", type=flags.positive_int, metavar="N", help="use only the first N rows"
+    )
+    group.add_argument("--report", metavar="FILE", help="also write go-mlx's full JSON report")
+
+
+def run(args: argparse.Namespace) -> Report:
+    from pymlxc.train.eval import EvalConfig, run_model_eval
+
+    config = EvalConfig(datasets.batching(args), max_samples=args.max_samples or 0)
+    dataset = datasets.load_split(args, args.data, "valid")
+    if args.report:
+        check_writable(Path(args.report).parent)
+    report = run_model_eval(flags.load_model_from(args), dataset, config, progress=args.progress)
+    if args.report:
+        write_json(args.report, report)
+    metrics = report.metrics
+    values = {"loss": metrics.loss, "perplexity": metrics.perplexity, "tokens": metrics.tokens}
+    counts = datasets.data_values(report.data) if report.data else {}
+    return Report({**values, **counts, "seconds": report.duration})

@@ -1,0 +1,43 @@
+"""Supervised fine-tuning."""
+
+from pymlxc.train.sft.config import (
+    SFTConfig,
+    build_sft_batches,
+    build_sft_training_batches,
+    sft_effective_batch_size,
+)
+from pymlxc.train.sft.results import (
+    SFT_CHECKPOINT_METADATA_VERSION,
+    SFTAdamWMetadata,
+    SFTCheckpointMetadata,
+    SFTEvalResult,
+    SFTLoRAMetadata,
+    SFTMetrics,
+    SFTResult,
+    apply_sft_resume_metadata,
+    load_sft_checkpoint_metadata,
+    new_sft_artifact_metadata,
+    new_sft_checkpoint_metadata,
+    save_sft_checkpoint_metadata,
+)
+from pymlxc.train.sft.train import train_sft
+
+__all__ = [
+    "SFT_CHECKPOINT_METADATA_VERSION",
+    "SFTAdamWMetadata",
+    "SFTCheckpointMetadata",
+    "SFTConfig",
+    "SFTEvalResult",
+    "SFTLoRAMetadata",
+    "SFTMetrics",
+    "SFTResult",
+    "apply_sft_resume_metadata",
+    "build_sft_batches",
+    "build_sft_training_batches",
+    "load_sft_checkpoint_metadata",
+    "new_sft_artifact_metadata",
+    "new_sft_checkpoint_metadata",
+    "save_sft_checkpoint_metadata",
+    "sft_effective_batch_size",
+    "train_sft",
+]
