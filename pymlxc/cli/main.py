@@ -19,6 +19,7 @@ COMMANDS = (
     "train",
     "eval",
     "distill",
+    "grpo",
     "fuse",
     "convert",
     "quantize",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.common.checks import check_amount, check_count
 from pymlxc.common.records import StrPath, from_json
 from pymlxc.core import Array
 from pymlxc.train.job.data import as_array, is_array, open_data
@@ -18,7 +19,6 @@ from pymlxc.train.job.publish import PlanToTrace, first_call, write_job
 from pymlxc.train.job.specs import InputSpecs, OutputSpecs, parse_inputs, parse_outputs
 from pymlxc.train.job.transport import Rejected, open_source
 from pymlxc.train.loop.events import Emitter, Handler, Handlers, match_name
-from pymlxc.train.loop.settings import check_amount, check_count
 from pymlxc.train.loop.statefile import SavedState, read_state
 
 Plan = Callable[..., Any]

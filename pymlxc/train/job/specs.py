@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
+from pymlxc.common.checks import check_count
 from pymlxc.common.records import OMITEMPTY
 from pymlxc.train.loop.events import match_name
-from pymlxc.train.loop.settings import check_count
 
 PARAMETER = "modelParameter"
 INPUT_TYPES = (

@@ -7,7 +7,12 @@ from pathlib import Path
 
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.train.loop.events import Handlers
-from pymlxc.train.loop.folder import checkpoint_path, list_checkpoints, refuse_used_folder
+from pymlxc.train.loop.folder import (
+    checkpoint_path,
+    list_checkpoints,
+    newest_checkpoint,
+    refuse_used_folder,
+)
 from pymlxc.train.loop.process import Batch, Position, Process, StepResult
 from pymlxc.train.loop.settings import RunSettings
 
@@ -42,6 +47,8 @@ class CallbackProcess(Process[Batch]):
             cancel=cancel,
             progress=progress,
         )
+        if settings.resume_path:
+            newest_checkpoint(settings.resume_path)  # a mistyped path must not start a new run
         folder = settings.checkpoint_dir
         if folder and list_checkpoints(folder) and not resumed_step:
             refuse_used_folder(folder)

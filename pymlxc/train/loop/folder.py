@@ -38,8 +38,6 @@ def newest_checkpoint(path: StrPath) -> Path:
 
 def refuse_used_folder(folder: StrPath) -> None:
     """Raise if a new run in `folder` would overwrite, or mix with, an earlier one's results."""
-    if Path(folder).is_file():
-        raise NotADirectoryError(f"the output folder {folder} is a file")
     checkpoints = list_checkpoints(folder)
     if checkpoints:
         raise FileExistsError(

@@ -65,7 +65,9 @@ class Gradients:
 
     def _count_in(self, totals: Totals, micro: MicroBatch, values: list[Array]) -> None:
         names = ("loss", *self._objective.metrics)
-        sums = [float(value.item()) for value in values] or [0.0] * len(names)
+        sums = [float(value.item()) for value in values[: len(names)]] or [0.0] * len(names)
+        if micro.observe is not None:
+            micro.observe(values[len(names) :])
         for name, total in zip(names, sums, strict=True):
             totals.add(name, total, micro.weight)
         for name, (total, count) in micro.tallies.items():

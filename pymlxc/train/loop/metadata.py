@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from pymlxc.common.atomic import write_json
 from pymlxc.common.records import StrPath, from_json, read_json, to_json
-from pymlxc.train.loop.folder import newest_checkpoint
+from pymlxc.train.loop.folder import list_checkpoints
 
 Record = TypeVar("Record")
 
@@ -36,11 +36,13 @@ def load_metadata(path: StrPath, filename: str, cls: type[Record]) -> Record:
 
 
 def resumed_metadata(path: StrPath | None, filename: str, cls: type[Record]) -> Record | None:
-    """The metadata of a checkpoint, or of a run folder's last one. None if it has none."""
+    """The metadata of a checkpoint, or of a run folder's last one that has any, else None."""
     if not path:
         return None
-    file = _metadata_file(newest_checkpoint(path), filename)
-    return load_metadata(file, filename, cls) if file.exists() else None
+    for checkpoint in [*reversed(list_checkpoints(path)), path]:
+        if _metadata_file(checkpoint, filename).exists():
+            return load_metadata(checkpoint, filename, cls)
+    return None
 
 
 def _metadata_file(path: StrPath, filename: str) -> Path:

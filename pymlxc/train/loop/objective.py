@@ -18,6 +18,7 @@ class MicroBatch:
     `weight` is what the loss sum is divided by, usually the number of tokens in the loss.
     `tokens` counts every real token, for the speed figure. `tallies` holds a (sum, count) pair
     for each of the objective's `tallies`. With `batch=None` only the counts are taken.
+    `observe` receives any arrays that `loss` returns after its sums, once they are evaluated.
     """
 
     batch: TokenBatch | None
@@ -26,6 +27,7 @@ class MicroBatch:
     samples: int
     extras: list[Array] = field(default_factory=list)
     tallies: dict[str, tuple[float, float]] = field(default_factory=dict)
+    observe: Callable[[list[Array]], object] | None = None
 
 
 class Objective(ABC, Generic[Item]):
@@ -50,7 +52,7 @@ class Objective(ABC, Generic[Item]):
 
     @abstractmethod
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
-        """The scalar loss sum, then one scalar sum for each of `metrics`.
+        """The scalar loss sum, one scalar sum for each of `metrics`, and any arrays to observe.
 
         The adapter's weights are already in the model. This is compiled on a GPU, so anything
         that changes between calls has to arrive in `batch` or `extras`.

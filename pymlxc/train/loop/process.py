@@ -115,6 +115,11 @@ class Process(ABC, Generic[Batch]):
         self._emitter.add(event, handler)
         return self
 
+    def on_all(self: Self, handlers: Handlers | None) -> Self:
+        """As `on`, for a dict from event names to a handler or a list of them."""
+        self._emitter.add_all(handlers)
+        return self
+
     def stop(self) -> None:
         """End after the current batch. Handlers and other threads may call this."""
         self._stop_wanted = True

@@ -18,8 +18,14 @@ from pymlxc.train.loop.watchdog import watchdog
 
 Item = TypeVar("Item")
 
-# What mlx.launch, Open MPI and MPICH set for each process that they start.
-_LAUNCHER_VARIABLES = ("MLX_RANK", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+def _is_launched() -> bool:
+    """Whether this is one of several processes, by the variables that MLX and Open MPI use."""
+    sizes = (os.environ.get(name, "1") for name in ("MLX_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"))
+    hosts = os.environ.get("MLX_HOSTFILE") or os.environ.get("MLX_IBV_DEVICES")
+    # mlx.launch writes an empty host file for a single process.
+    has_hosts = bool(hosts and (not os.path.isfile(hosts) or os.path.getsize(hosts)))
+    return has_hosts or any(size != "1" for size in sizes)
 
 
 class Ranks:
@@ -29,17 +35,14 @@ class Ranks:
         self._timeout = timeout
         self._group: distributed.Group | None = None
         self.rank, self.size = 0, 1
-        launched = any(name in os.environ for name in _LAUNCHER_VARIABLES)
-        if backend == "off" or (backend == "auto" and not launched):
+        if backend == "off" or (backend == "auto" and not _is_launched()):
             return
+        if not _is_launched():
+            raise ValueError(f"distributed={backend!r} needs a launcher; see docs/runs.md")
         with self._exchange():
             group = distributed.init("any" if backend == "auto" else backend)
         if group.size > 1:
             self._group, self.rank, self.size = group, group.rank, group.size
-        elif backend != "auto":
-            raise ValueError(
-                f"distributed={backend!r} found no other rank; start the run with a launcher"
-            )
 
     def share_of(self, items: Sequence[Item]) -> Sequence[Item]:
         """This rank's part of a micro-batch, which may be empty."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.common.writable import check_writable
 from pymlxc.core import Array
 from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.models.decoder import Decoder
@@ -113,6 +114,8 @@ def _source(settings: RunSettings) -> Path | None:
     )
     if folder and not continues_here:
         refuse_used_folder(folder)
+    if folder:
+        check_writable(folder)
     return source
 
 

@@ -1,9 +1,8 @@
 """The settings that supervised fine-tuning, distillation and GRPO share."""
 
-import math
-import numbers
 from dataclasses import dataclass, field
 
+from pymlxc.common.checks import check_amount, check_count
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import OMITEMPTY, SKIP, StrPath
 from pymlxc.models.adapter import LoRAConfig
@@ -25,7 +24,7 @@ _COUNTS = (
     "patience",
     "cache_limit",
 )
-_AMOUNTS = ("learning_rate", "final_lr_ratio", "max_grad_norm", "distributed_timeout")
+_AMOUNTS = ("learning_rate", "max_grad_norm", "distributed_timeout")
 
 
 @dataclass(kw_only=True)
@@ -71,30 +70,13 @@ class RunSettings:
             check_amount(name, getattr(self, name))
         _check_choice("schedule", self.schedule, SCHEDULES)
         _check_choice("distributed", self.distributed, DISTRIBUTED_BACKENDS)
-        if self.final_lr_ratio > 1:
-            raise ValueError(f"final_lr_ratio must be at most 1, got {self.final_lr_ratio}")
+        check_amount("final_lr_ratio", self.final_lr_ratio, maximum=1)
         if self.distributed_timeout == 0:
             raise ValueError("distributed_timeout must be positive, got 0")
         if self.resume and not (self.checkpoint_dir or self.resume_path):
             raise ValueError("resume needs checkpoint_dir, the folder of the run to continue")
         if self.probe_sink is not None and not isinstance(self.probe_sink, ProbeSink):
             raise TypeError("probe_sink needs emit_probe(event); wrap a function in ProbeSinkFunc")
-
-
-def check_count(name: str, value: object, minimum: int = 0) -> None:
-    """Raise unless `value` is a whole number of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
-    if int(value) < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {value}")
-
-
-def check_amount(name: str, value: object) -> None:
-    """Raise unless `value` is a finite number that is not negative."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value) or float(value) < 0:
-        raise ValueError(f"{name} must be finite and not negative, got {value}")
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -35,6 +35,8 @@ from pymlxc.train.loop.statefile import SavedState
 # Each use of randomness has a stream of its own.
 _INIT, _PREPARE, _DROPOUT, _VALIDATE = range(4)
 
+Keys = Callable[[], Array]
+
 
 class NonFiniteError(RuntimeError):
     """Training cannot go on, because its loss, gradient or weights are NaN or infinite."""
@@ -100,7 +102,8 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         """The objective's means over the validation data, with the adapter as it is now."""
         with mx.using_device(self._decoder.device):
             prepared = self._prepare(self._data.validation, self._keys(_VALIDATE), training=False)
-            return self._ranks.sum_totals(self._gradients.measure(prepared)).means()
+            totals = self._ranks.sum_totals(self._gradients.measure(prepared))
+        return {name: mean for name, mean in totals.means().items() if totals.counts[name]}
 
     # Starting
 
@@ -186,8 +189,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if skipped:
             self._tolerate_skip(totals, norm)
         else:
-            for _ in range(self._objective.passes - 1):
-                self._update(prepared, next_key, rate)
+            self._repeat_updates(prepared, totals, next_key, rate)
         metrics = totals.means()
         record = StepRecord(
             step=self.step + 1,
@@ -246,12 +248,12 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     # One update
 
-    def _keys(self, *path: int) -> Callable[[], Array]:
+    def _keys(self, *path: int) -> Keys:
         counter = itertools.count()
         return lambda: derive_key(self.settings.seed, *path, self._ranks.rank, next(counter))
 
     def _prepare(
-        self, micro_batches: Iterable[Sequence[Item]], next_key: Callable[[], Array], training: bool
+        self, micro_batches: Iterable[Sequence[Item]], next_key: Keys, training: bool
     ) -> Iterator[MicroBatch]:
         for items in micro_batches:
             share = self._ranks.share_of(items)
@@ -261,7 +263,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                 yield micro
 
     def _update(
-        self, prepared: Iterable[MicroBatch], next_key: Callable[[], Array], rate: float
+        self, prepared: Iterable[MicroBatch], next_key: Keys, rate: float
     ) -> tuple[Totals, float, bool]:
         """Make one optimiser step. Return its totals, its gradient norm and whether it skipped."""
         params = self.adapter.all_trainable_params()
@@ -279,6 +281,18 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self.adapter.set_all_params(self._optimizer.step(params, grads, grad_scale=scale))
         self.report.updates += 1
         return totals, norm, False
+
+    def _repeat_updates(
+        self, prepared: Iterable[MicroBatch], totals: Totals, next_key: Keys, rate: float
+    ) -> None:
+        """Make the objective's further passes. The step reports the last that was finite."""
+        for _ in range(self._objective.passes - 1):
+            later, _, skipped = self._update(prepared, next_key, rate)
+            if skipped:
+                notice = f"a repeated update in step {self.step + 1} was not finite, so was skipped"
+                warnings.warn(notice, RuntimeWarning, stacklevel=2)
+                return
+            totals.sums = later.sums
 
     def _tolerate_skip(self, totals: Totals, norm: float) -> None:
         what = f"step {self.step + 1} has loss {totals.means()['loss']} and gradient norm {norm}"

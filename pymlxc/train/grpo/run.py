@@ -1,0 +1,105 @@
+"""GRPO's entry points."""
+
+import threading
+import time
+from statistics import fmean
+from typing import Any
+
+from pymlxc import core as mx
+from pymlxc.common.cancel import check_cancel
+from pymlxc.common.options import apply_options
+from pymlxc.common.progress import progress_bar
+from pymlxc.models import training_model
+from pymlxc.train.data.dataset import Data
+from pymlxc.train.data.feed import validation_source
+from pymlxc.train.grpo.callbacks import CallbackRun
+from pymlxc.train.grpo.results import GRPOResult, GRPORunner
+from pymlxc.train.grpo.rewards import score_group
+from pymlxc.train.grpo.sampler import Sampler
+from pymlxc.train.grpo.samples import read_prompts
+from pymlxc.train.grpo.train import PolicyRun
+from pymlxc.train.grpo.types import GRPOConfig, GRPORolloutRequest
+from pymlxc.train.loop.events import Handlers
+from pymlxc.train.loop.randomness import derive_key
+
+
+def new_grpo_runner(model: Any) -> GRPORunner:
+    """A runner that samples from `model` and trains its LoRA adapter, or a new one."""
+    decoder = training_model(model)
+    return GRPORunner(policy_info=decoder.info, tokenizer=decoder.tokenizer, policy=model)
+
+
+def run_grpo_reasoning_training(
+    runner: GRPORunner,
+    dataset: Data,
+    cfg: GRPOConfig | None = None,
+    *,
+    valid: Data | None = None,
+    events: Handlers | None = None,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> GRPOResult:
+    """Run GRPO with a runner from `new_grpo_runner`, or with one of your own callbacks.
+
+    `dataset` and `valid` are files, folders, datasets or iterables of rows. Other keywords
+    override the fields of `cfg`.
+    """
+    began = time.perf_counter()
+    config = _checked(cfg, settings)
+    if runner.policy is None and runner.rollout is None:
+        raise ValueError("the runner needs rollout; new_grpo_runner(model) makes one that trains")
+    if runner.policy is None and valid is not None:
+        raise ValueError("valid needs a runner from new_grpo_runner; yours can supply evaluate")
+    samples = read_prompts(dataset, limit=config.max_samples)
+    if runner.policy is None:
+        result = CallbackRun(runner, samples, config, events, cancel, progress).finish()
+    else:
+        valid = validation_source(dataset, valid)
+        held_out = [] if valid is None else read_prompts(valid, split="valid")
+        result = PolicyRun(runner, samples, held_out, config, events, cancel, progress).finish()
+    result.duration = time.perf_counter() - began
+    return result
+
+
+def train_grpo(
+    model: Any, dataset: Data, config: GRPOConfig | None = None, **keywords: Any
+) -> GRPOResult:
+    """Train the model's adapter by GRPO, with the keywords of `run_grpo_reasoning_training`."""
+    return run_grpo_reasoning_training(new_grpo_runner(model), dataset, config, **keywords)
+
+
+def mean_grpo_reward(
+    model: Any,
+    dataset: Data,
+    config: GRPOConfig | None = None,
+    *,
+    greedy: bool = False,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> float:
+    """The mean reward of groups sampled as in training, or of one greedy completion a prompt."""
+    config = _checked(config, settings)
+    sampler = Sampler(training_model(model), config)
+    prompts = [sampler.encode(sample) for sample in read_prompts(dataset, split="valid")]
+    count, temperature = (1, 0.0) if greedy else (config.group_size, config.temperature)
+    size = config.batch_size * config.group_size // count
+    rewards = []
+    with progress_bar(len(prompts), "reward", "prompt", progress) as bar:
+        for start in range(0, len(prompts), size):
+            check_cancel(cancel)
+            batch = prompts[start : start + size]
+            with mx.random_stream(derive_key(config.seed, start)):
+                groups = sampler.sample(batch, count, temperature)
+            for prompt, rollouts in zip(batch, groups, strict=True):
+                request = GRPORolloutRequest(0, 0, count, prompt.sample, config)
+                rewards.append(score_group(request, rollouts).reward_mean)
+            bar.update(len(batch))
+    return fmean(rewards)
+
+
+def _checked(config: GRPOConfig | None, settings: dict[str, Any]) -> GRPOConfig:
+    config = apply_options(config or GRPOConfig(), (), settings)
+    config.check()
+    return config

@@ -1,0 +1,267 @@
+import math
+import xml.etree.ElementTree as ElementTree
+
+import numpy as np
+import pytest
+
+from pymlxc import core as mx
+from pymlxc.common.probe import ProbeRecorder
+from pymlxc.core.native import live_handles
+from pymlxc.models.adapter import LoRAConfig, load_adapter
+from pymlxc.models.batch import make_batch
+from pymlxc.models.loading import load_decoder
+from pymlxc.nn.optim import AdamWConfig
+from pymlxc.train.loop.objective import MicroBatch, Objective
+from pymlxc.train.loop.resume import STATE_KIND
+from pymlxc.train.loop.schedule import learning_rate_at
+from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.statefile import read_state
+from pymlxc.train.loop.trainer import NonFiniteError
+from support.runs import NextToken, logged, make_rows, make_trainer, weights
+
+
+class Scripted(Objective):
+    """An item is (targets, loss of each, slope): the gradient is the slope for all of one B."""
+
+    def __init__(self, decoder):
+        self.decoder = decoder
+        self.batch = make_batch(make_rows(1), decoder.config.vocab_size)
+
+    def prepare(self, items, training):
+        ((count, loss, slope),) = items
+        extras = [mx.array(float(count * loss)), mx.array(float(count * slope))]
+        return MicroBatch(self.batch, count, count, 1, extras)
+
+    def loss(self, batch, extras):
+        total = self.decoder.adapter.all_trainable_params()[1].sum()
+        return [extras[0] + extras[1] * (total - mx.stop_gradient(total))]
+
+
+def scripted(model, items, **settings):
+    return make_trainer(model, items, 1, objective=Scripted, shuffle=False, **settings)
+
+
+def test_accumulation_weighs_each_target_alike(model):
+    trainer = scripted(model, [(1, 4, 4), (3, 1, 1)], gradient_accumulation_steps=2).run()
+    (record,) = trainer.report.history
+    size = trainer.adapter.all_trainable_params()[1].size
+    assert record.loss == 1.75
+    assert record.grad_norm == pytest.approx(1.75 * math.sqrt(size))
+
+
+def test_accumulation_equals_one_large_batch(model):
+    large = make_trainer(model, 8, batch_size=4, epochs=2).run()
+    small = make_trainer(model, 8, batch_size=1, gradient_accumulation_steps=4, epochs=2).run()
+    for one, other in zip(large.report.history, small.report.history, strict=True):
+        assert (one.loss, one.grad_norm) == pytest.approx((other.loss, other.grad_norm), rel=1e-4)
+    np.testing.assert_allclose(weights(small), weights(large), atol=1e-4)
+
+
+def test_a_part_window_at_the_end_is_trained(model):
+    report = make_trainer(model, 5, batch_size=1, gradient_accumulation_steps=2).run().report
+    assert (report.updates, report.samples) == (3, 5)
+
+
+def test_max_steps_runs_over_epochs(model):
+    report = make_trainer(model, 4, max_steps=5).run().report
+    assert [record.epoch for record in report.history] == [1, 1, 2, 2, 3]
+
+
+def test_clipping_scales_the_gradient_that_the_optimiser_sees(model, tmp_path):
+    scripted(model, [(2, 1, 100)], max_grad_norm=0.5, checkpoint_dir=tmp_path).run()
+    first_moments = read_state(tmp_path / "step-000001/resume.state", STATE_KIND).arrays["m"]
+    assert np.linalg.norm(first_moments[1].numpy()) == pytest.approx(0.1 * 0.5, rel=1e-5)
+
+
+def test_lambda_adds_the_mean_squares_and_their_gradient(model):
+    trainer = scripted(model, [(3, 1, 0)], lora=LoRAConfig(rank=2, lambda_=0.5))
+    params = [p.numpy() for p in trainer.adapter.all_trainable_params()]
+    (record,) = trainer.run().report.history
+    assert record.loss == pytest.approx(1 + 0.5 * sum((p**2).mean() for p in params))
+    assert record.grad_norm == pytest.approx(
+        math.hypot(*(np.linalg.norm(p / p.size) for p in params))
+    )
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.775, 0.55, 0.325]),
+        ("cosine", [0.5, 1, 1, 0.868198, 0.55, 0.231802]),
+    ],
+)
+def test_schedules(schedule, expected):
+    settings = RunSettings(learning_rate=1, schedule=schedule, warmup_steps=2, final_lr_ratio=0.1)
+    assert [learning_rate_at(settings, step, 6) for step in range(6)] == pytest.approx(expected)
+
+
+def test_the_scheduled_rate_is_the_one_applied(model):
+    adamw = AdamWConfig(learning_rate=0.4, weight_decay=0)
+    trainer = scripted(model, [(1, 1, 1)] * 2, learning_rate=0, adamw=adamw, warmup_steps=4).run()
+    # With a constant gradient, Adam moves by exactly the rate at each step.
+    np.testing.assert_allclose(trainer.adapter.all_trainable_params()[1].numpy(), -0.3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("bad", [(1, 1, math.inf), (1, math.nan, 1)])
+def test_a_non_finite_step_changes_nothing_and_is_reported(model, tmp_path, bad):
+    good = [(1, 1, 1), (1, 1, -3), (1, 1, 2)]
+    settings = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "warmup_steps": 9}
+    with pytest.warns(RuntimeWarning, match="step 3 .* skipped"):
+        trainer = scripted(model, [*good[:2], bad, good[2]], **settings).run()
+    before, after = (read_state(tmp_path / f"step-00000{n}/resume.state", STATE_KIND) for n in "23")
+    for group in ("params", "m", "v"):
+        for old, new in zip(before.arrays[group], after.arrays[group], strict=True):
+            assert old.bytes() == new.bytes()
+    assert after.values["report"]["updates"] == 2
+    assert [entry["skipped"] for entry in logged(tmp_path)] == [False, False, True, False]
+    assert np.array_equal(weights(trainer), weights(scripted(model, good, warmup_steps=9).run()))
+
+
+@pytest.mark.filterwarnings("ignore:step")
+def test_repeated_skips_raise_and_leave_a_good_adapter(model, tmp_path):
+    items = [(1, 1, 1)] + [(1, 1, math.inf)] * 6
+    with pytest.raises(NonFiniteError, match="4 steps in a row"):
+        scripted(model, items, checkpoint_dir=tmp_path, checkpoint_every=1).run()
+    saved = load_adapter(load_decoder(model), tmp_path).all_trainable_params()
+    np.testing.assert_allclose(saved[1].numpy(), -0.01, rtol=1e-5)
+    with pytest.raises(NonFiniteError, match="every step"):
+        scripted(model, items[1:3]).run()
+
+
+def test_weights_that_overflowed_are_not_saved(model, tmp_path):
+    lora = LoRAConfig(rank=2, dtype="float16")
+    adamw = AdamWConfig(learning_rate=4e4, weight_decay=0)
+    settings = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "learning_rate": 0}
+    trainer = make_trainer(
+        model, [(1, 1, 1)] * 2, 1, objective=Linear, lora=lora, adamw=adamw, **settings
+    )
+    with pytest.raises(NonFiniteError, match="not finite after step 2"):
+        trainer.run()
+    assert [path.name for path in tmp_path.glob("step-*")] == ["step-000001"]
+
+
+class Linear(Scripted):
+    def loss(self, batch, extras):
+        return [self.decoder.adapter.all_trainable_params()[1][0, 0].astype(mx.DTYPE_FLOAT32)]
+
+
+def test_keep_best_and_early_stopping(model, tmp_path):
+    # Training on other random rows soon makes the held-out loss worse.
+    valid = [make_rows(3, seed=9)]
+    settings = {"eval_every": 2, "keep_best": True, "patience": 2, "checkpoint_every": 2}
+    trainer = make_trainer(
+        model, 4, valid=valid, max_steps=80, learning_rate=0.1, checkpoint_dir=tmp_path, **settings
+    ).run()
+    report = trainer.report
+    losses = [entry["loss"] for entry in logged(tmp_path, "validation")]
+    assert report.stopped_early and report.steps == report.best.step + 4 < 80
+    assert report.best.metrics["loss"] == min(losses) < losses[-1]
+    assert trainer.validate()["loss"] == pytest.approx(min(losses))
+    best = tmp_path / f"step-{report.best.step:06d}" / "adapter.safetensors"
+    assert (tmp_path / "adapter.safetensors").read_bytes() == best.read_bytes()
+
+
+def test_keep_best_without_a_cadence_validates_after_each_epoch(model):
+    trainer = make_trainer(model, 4, valid=[make_rows(1)], epochs=2, keep_best=True).run()
+    assert [validation.step for validation in trainer.report.validations] == [2, 4]
+
+
+def test_validation_is_weighted_by_tokens_and_has_no_dropout(model):
+    rows = make_rows(4, seed=5)
+    trainer = make_trainer(model, valid=[rows[:1], rows[1:]], dropout=0.5).run()
+    whole = NextToken(trainer.adapter.model).prepare(rows, False)
+    expected = trainer.adapter.model.loss_sum(whole.batch).item() / whole.weight
+    assert trainer.report.validations[-1].metrics["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_outputs_of_a_run(model, tmp_path, capsys):
+    probes = ProbeRecorder()
+    settings = {"checkpoint_every": 2, "keep_checkpoints": 2, "probe_sink": probes, "eval_every": 3}
+    trainer = make_trainer(
+        model, valid=[make_rows(1)], max_steps=7, checkpoint_dir=tmp_path, progress=True, **settings
+    ).run()
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "adapter.safetensors",
+        "adapter_config.json",
+        "loss.svg",
+        "metrics.jsonl",
+        "step-000006",
+        "step-000007",
+    ]
+    losses = [record.loss for record in trainer.report.history]
+    assert [entry["loss"] for entry in logged(tmp_path)] == losses
+    assert [event.training.loss for event in probes.events()] == losses
+    assert {"active_memory", "cache_memory", "peak_memory"} <= logged(tmp_path)[0].keys()
+    lines = ElementTree.parse(tmp_path / "loss.svg").findall(".//{*}polyline")
+    train, valid = ([point.split(",") for point in line.get("points").split()] for line in lines)
+    assert (len(train), len(valid)) == (7, 3)
+    assert np.corrcoef([float(y) for _, y in train], losses)[0, 1] < -0.999
+    shown = capsys.readouterr()
+    assert not shown.out
+    assert all(part in shown.err for part in ("7/7", "loss=", "tok/s=", "mem=", "<00:00"))
+
+
+def test_the_seed_decides_the_run(model):
+    first, again, other = (weights(make_trainer(model, 2, seed=s).run()) for s in (1, 1, 2))
+    np.testing.assert_allclose(first, again, atol=1e-6)
+    assert np.abs(first - other).max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"schedule": "cos"}, "constant, linear, cosine"),
+        ({"epochs": -1}, "epochs"),
+        ({"learning_rate": math.nan}, "learning_rate"),
+        ({"keep_best": True}, "validation data"),
+        ({"resume": True}, "checkpoint_dir"),
+        ({"distributed": "ring"}, "launcher"),
+    ],
+)
+def test_bad_settings_are_refused(model, settings, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(model, **settings)
+
+
+def test_the_cache_stays_bounded_over_random_lengths(model):
+    limit, cached = 1 << 18, []
+    before = mx.set_cache_limit(1 << 30)
+    mx.clear_cache()
+    events = {"batchEnd": lambda event: cached.append(mx.get_cache_memory())}
+    rows = make_rows(300, longest=48)
+    make_trainer(model, rows, 1, cache_limit=limit, events=events).run()
+    assert mx.set_cache_limit(before) == 1 << 30
+    assert len(cached) == 300 and max(cached) <= 2 * limit
+
+
+def test_handles_and_memory_stay_flat_with_unused_parameters(model):
+    seen = []
+
+    def sample(event):
+        if event.step in (50, 499):
+            mx.eval(*event.process.adapter.all_trainable_params())
+            seen.append((live_handles(), mx.get_active_memory()))
+
+    scripted(model, [(1, 1, 1)], max_steps=500, events={"batchEnd": sample}).run()
+    (early_handles, early_memory), (handles, memory) = seen
+    assert handles <= early_handles and memory <= early_memory + 16384
+
+
+def test_real_weights_are_back_after_an_exception_in_the_loss(model):
+    class FailsOnce(NextToken):
+        failures = 1
+
+        def loss(self, batch, extras):
+            self.failures -= 1
+            if self.failures == 0:
+                raise KeyError("in the loss")
+            return super().loss(batch, extras)
+
+    trainer = make_trainer(model, objective=FailsOnce)
+    before = trainer.adapter.all_trainable_params()
+    with pytest.raises(KeyError, match="in the loss"):
+        trainer.run()
+    assert all(a is b for a, b in zip(before, trainer.adapter.all_trainable_params(), strict=True))
+    expected = weights(make_trainer(model).run())
+    np.testing.assert_allclose(weights(trainer.resume()), expected, atol=1e-5)
