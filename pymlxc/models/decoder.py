@@ -27,6 +27,8 @@ from pymlxc.nn.rotary import Rotary
 from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer
 
+OwnCache = KVCache | RotatingKVCache  # more than a `Cache`: they can be copied, cut and restored
+
 
 class Decoder:
     """A loaded text model: the `InternalModel` that `training_model` returns."""
@@ -78,7 +80,7 @@ class Decoder:
 
     def new_cache(self) -> list[Cache]:
         """Empty caches: one for each layer that has keys and values of its own."""
-        return self._caches(0)
+        return [*self._caches(0)]
 
     def num_layers(self) -> int:
         """The number of decoder layers."""
@@ -134,7 +136,7 @@ class Decoder:
                 hidden, self.head, batch.targets, batch.weights, self.logit_softcap
             )
 
-    def generation_cache(self) -> list[Cache]:
+    def generation_cache(self) -> list[OwnCache]:
         """As `new_cache`, holding no more than the context limit."""
         return self._caches(self.context_limit)
 
@@ -164,7 +166,7 @@ class Decoder:
         self, tokens: Array, span: Span, caches: Sequence[Cache] | None, checkpoint: bool = False
     ) -> Array:
         """tokens [B, L] -> the last layer's output [B, L, hidden], before the final norm."""
-        x = self.embedding.lookup(tokens).astype(self.dtype)
+        x = self.embedding.lookup(tokens, self.dtype)
         if self.config.family.scaled_embeddings:
             x = x * self.config.hidden_size**0.5
         own_inputs = self.layer_inputs.forward(tokens, x) if self.layer_inputs else None
@@ -202,7 +204,7 @@ class Decoder:
     def _normed(self, residuals: Array) -> Array:
         return mx.rms_norm(residuals, self.norm, self.config.rms_norm_eps)
 
-    def _caches(self, limit: int) -> list[Cache]:
+    def _caches(self, limit: int) -> list[OwnCache]:
         sizes = self.cache_capacities(limit)
         return [RotatingKVCache(size) if size else KVCache() for size in sizes]
 

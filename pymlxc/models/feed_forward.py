@@ -94,7 +94,7 @@ class LayerInputs:
     def forward(self, tokens: Array, embedded: Array) -> list[Array]:
         """tokens [B, L] and their embeddings -> [B, L, size] for each layer."""
         shape = (*tokens.shape, self.count, self.size)
-        own = self.table.lookup(tokens).astype(embedded.dtype).reshape(*shape) * self.size**0.5
+        own = self.table.lookup(tokens, embedded.dtype).reshape(*shape) * self.size**0.5
         projected = (self.projection.forward(embedded) * self.hidden**-0.5).reshape(*shape)
         inputs = (mx.rms_norm(projected, self.norm, self.eps) + own) * 2**-0.5
         return [mx.squeeze(part, 2) for part in mx.split(inputs, self.count, axis=2)]

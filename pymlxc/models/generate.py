@@ -14,10 +14,9 @@ from pymlxc import core as mx
 from pymlxc.common.cancel import check_cancel
 from pymlxc.core import Array
 from pymlxc.models.batch import checked_ids
-from pymlxc.models.decoder import Decoder
+from pymlxc.models.decoder import Decoder, OwnCache
 from pymlxc.models.generate_config import GenerateConfig
 from pymlxc.models.sampling import TokenChooser
-from pymlxc.nn import Cache
 
 __all__ = ["Context", "GenerateConfig", "checked_prompt", "decode", "prefill", "sample_batch"]
 
@@ -30,7 +29,7 @@ class Context:
     """What a decoder has read of some rows, and its logits [rows, V] for their next tokens."""
 
     decoder: Decoder
-    caches: list[Cache]
+    caches: list[OwnCache]
     logits: Array
     starts: Array | None = None  # int32 [rows, 1]: where each row begins after its left padding
 
@@ -74,7 +73,7 @@ def prefill(
     decoder: Decoder,
     prompts: Sequence[Sequence[int]],
     cancel: threading.Event | None = None,
-    caches: list[Cache] | None = None,
+    caches: list[OwnCache] | None = None,
 ) -> Context:
     """Read checked prompts, each distinct one once. `caches` continues a single earlier row."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
@@ -86,13 +85,10 @@ def prefill(
             if begin:
                 # The caches alone, so that the head runs for the last piece only.
                 mx.eval(*(array for cache in caches for array in cache.state()))
-            piece = tokens[:, begin : begin + PREFILL_CHUNK]
-            # Padding attends to itself, since a query with no key would give NaN.
-            first = np.minimum(starts, np.arange(begin, begin + piece.shape[1], dtype=np.int32))
-            logits = decoder.next_logits(
-                mx.from_numpy(piece), caches, mx.from_numpy(first) if starts.any() else None
-            )
-        context = Context(decoder, caches, logits, mx.from_numpy(starts) if starts.any() else None)
+            piece = mx.from_numpy(tokens[:, begin : begin + PREFILL_CHUNK])
+            first = None if starts is None else mx.broadcast_to(starts, piece.shape)
+            logits = decoder.next_logits(piece, caches, first)
+        context = Context(decoder, caches, logits, starts)
         if len(distinct) < len(prompts):
             context.select(_indices([distinct[tuple(prompt)] for prompt in prompts]))
         mx.eval(context.logits)
@@ -165,12 +161,12 @@ def sample_batch(
         return complete(context, config, cancel)
 
 
-def _left_padded(prompts: list[tuple[int, ...]]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Tokens [rows, L] that all end together, and where each row starts [rows, 1]."""
+def _left_padded(prompts: list[tuple[int, ...]]) -> tuple[NDArray[np.int32], Array | None]:
+    """Tokens [rows, L] that all end together, and where each row starts if any is padded."""
     length = max(map(len, prompts))
     starts = np.array([[length - len(prompt)] for prompt in prompts], np.int32)
     padded = [(0,) * (length - len(prompt)) + prompt for prompt in prompts]
-    return np.array(padded, np.int32), starts
+    return np.array(padded, np.int32), mx.from_numpy(starts) if starts.any() else None
 
 
 def _indices(rows: list[int]) -> Array:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pymlxc import core as mx
 from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath
 from pymlxc.models.capture import capture, restore
@@ -60,9 +59,14 @@ class ModelSession:
         if count >= len(self._tokens):
             raise ValueError(f"cannot rewind {count} of {len(self._tokens)} tokens; one must stay")
         tokens = self._tokens[: len(self._tokens) - count]
-        with mx.using_device(decoder.device):
+        try:
             for cache in caches:
                 cache.trim(count + 1)  # the last token is read again for its logits
+        except ValueError:
+            raise ValueError(
+                f"cannot rewind {count} tokens: earlier positions have left the sliding window; "
+                "prefill the shorter text, or fork before generating"
+            ) from None
         generated = self._generated[: max(len(self._generated) - count, 0)]
         self._become(prefill(decoder, [tokens[-1:]], caches=caches), tokens, generated)
 
