@@ -27,7 +27,9 @@ def register(subparsers: Subparsers) -> None:
     form = prompt.add_mutually_exclusive_group()
     form.add_argument("--system", metavar="TEXT", help="a system message to put before it")
     form.add_argument(
-        "--raw", action="store_true", help="continue the text itself, without the chat template"
+        "--raw",
+        action="store_true",
+        help="continue the text itself, as is done for a model without a chat template",
     )
     sampling = parser.add_argument_group("sampling")
     for flag, kind, default, text in (
@@ -48,9 +50,7 @@ def run(args: argparse.Namespace) -> Report:
         raise ValueError("the prompt is empty")
     settings = {name: getattr(args, name) for name in _SETTINGS}
     with flags.load_model_from(args) as model:
-        tokenizer = model.tokenizer()
-        is_chat_model = tokenizer.has_chat_template or tokenizer.end_of_turn_id is not None
-        if args.raw or not (args.system or is_chat_model):
+        if args.raw or not (args.system or model.tokenizer().has_chat_template):
             stream = model.generate_stream(prompt, **settings)
         else:
             turns = (("system", args.system), ("user", prompt))
