@@ -2,12 +2,17 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import IO, Any
 
 from pymlxc.train.data.record import DataError
 
 _CHUNK = 1 << 18
+_OPENING_FENCE = re.compile(r"```\w*[ \t]*(?=\n)")
+_CLOSING_FENCE = re.compile(r"\n```\s*\Z")
+_HELD_BACK = 64
 _OTHER_FORMATS = {
     b"\x1f\x8b": "a gzip archive; unpack it first",
     b"PK\x03\x04": "a zip archive or a spreadsheet; export it as CSV",
@@ -47,6 +52,20 @@ def text_chunks(stream: IO[Any], name: str, encoding: str | None = None) -> Iter
         if not piece:
             return
         piece = stream.read(_CHUNK)
+
+
+def unfenced(chunks: Iterator[str]) -> Iterator[str]:
+    """The text without the Markdown code fence that a chat assistant's answer puts around it."""
+    head = next(chunks, "")
+    opening = _OPENING_FENCE.match(head)
+    if opening is None:
+        yield from chain([head], chunks)
+        return
+    held = head[opening.end() :]
+    for chunk in chunks:
+        yield held[:-_HELD_BACK]
+        held = held[-_HELD_BACK:] + chunk
+    yield _CLOSING_FENCE.sub("", held)
 
 
 def _detect(head: bytes, name: str, encoding: str | None) -> str:

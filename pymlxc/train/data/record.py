@@ -1,7 +1,9 @@
 """One row of a data source, before it is given a meaning, and the limits on a row."""
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 MAX_ROW_CHARACTERS = 16 << 20
@@ -35,9 +37,10 @@ class Record:
     origin: str
 
 
-def normal_key(key: object) -> str:
+@lru_cache(maxsize=256, typed=True)
+def normal_key(key: Hashable) -> str:
     """A key or column name in lower case, with underscores between its words."""
-    return "_".join(str(key).lower().replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFKC", str(key)).lower().replace("-", " ").split())
 
 
 def normal_fields(row: Mapping[Any, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any, TypeGuard
 
 from pymlxc.common.records import StrPath
-from pymlxc.train.data.decoding import text_chunks
+from pymlxc.train.data.decoding import text_chunks, unfenced
 from pymlxc.train.data.json_rows import read_json_rows
 from pymlxc.train.data.record import DataError, Record, make_record
 from pymlxc.train.data.table_rows import read_table_rows
@@ -85,7 +85,7 @@ def find_split(folder: StrPath, split: str) -> Path | None:
 
 
 def _stream_records(stream: IO[Any], name: str, encoding: str | None) -> Iterator[Record]:
-    chunks = text_chunks(stream, name, encoding)
+    chunks = unfenced(text_chunks(stream, name, encoding))
     head = next(chunks, "")
     suffix = Path(name).suffix.lower()
     if suffix in _JSON_SUFFIXES or not head.strip() or _STARTS_AS_JSON.match(head):

@@ -10,6 +10,7 @@ from pymlxc.train.data.record import MAX_ROW_CHARACTERS, DataError, Record, norm
 _HEADER_SEARCH_LINES = 50
 _LONGEST_HEADER = 1 << 16
 _DELIMITERS = ",\t;|"
+_NO_DELIMITER = "\x1f"  # for a table of one column, whose text may hold any of them unquoted
 
 
 def read_table_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
@@ -55,14 +56,13 @@ def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
 
 def _find_header(lines: list[str], name: str) -> tuple[int, str]:
     """The header's index and delimiter. Two known names beat one, which a title may have too."""
-    delimiters = "\t" + _DELIMITERS if name.lower().endswith((".tsv", ".tab")) else _DELIMITERS
     best, found = 0, None
     for index, line in enumerate(lines):
-        for delimiter in delimiters:
+        for delimiter in _DELIMITERS:
             names = _names(line[:_LONGEST_HEADER], delimiter)
             score = min(2, len(KNOWN_KEYS.intersection(names)))
             if score > best:
-                best, found = score, (index, delimiter)
+                best, found = score, (index, delimiter if len(names) > 1 else _NO_DELIMITER)
     if found is None:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise DataError(

@@ -49,6 +49,8 @@ LAYOUTS = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "lines_named.json": JSONL,
     "lines.txt": JSONL,
+    "fenced.jsonl": f"```jsonl\n{JSONL}```\n",
+    "fenced.csv": f"```\n{table()}```",
     "commas.csv": table(),
     "semicolons.csv": table(";"),
     "tabs.tsv": table("\t"),
@@ -119,6 +121,11 @@ BROKEN = [
 def test_a_broken_file_is_refused_with_its_line_and_cause(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message):
         read(tmp_path, name, content)
+
+
+def test_a_single_column_has_no_delimiter():
+    dataset = load_dataset(io.StringIO('Text\na, b; c\n"d,\ne"\n'))
+    assert [sample.text for sample in dataset] == ["a, b; c", "d,\ne"]
 
 
 def test_a_legacy_encoding_can_be_named(tmp_path):
