@@ -4,12 +4,14 @@ import copy
 import difflib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
+from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
 Config = TypeVar("Config", bound="DataclassInstance")
+Choice = TypeVar("Choice", bound=Enum)
 
 
 def apply_options(
@@ -49,3 +51,12 @@ def setting(**values: Any) -> Callable[[Any], None]:
             setattr(config, name, value)
 
     return option
+
+
+def choice(kind: type[Choice], value: Choice | str, what: str) -> Choice:
+    """The member of a string enum that `value` is or names, in any case."""
+    try:
+        return value if isinstance(value, kind) else kind(str(value).strip().lower())
+    except ValueError:
+        choices = ", ".join(member.value for member in kind)
+        raise ValueError(f"unknown {what} {value!r}; choose from {choices}") from None

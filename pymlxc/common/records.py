@@ -130,8 +130,7 @@ def _json_key(cls: type, field: Field[Any]) -> str:
 
 
 def _is_empty(value: Any) -> bool:
-    sized_or_scalar = str | int | float | Sequence | Mapping
-    return value is None or (isinstance(value, sized_or_scalar) and not value)
+    return value is None or (isinstance(value, int | float | Sequence | Mapping) and not value)
 
 
 def _decode(hint: Any, value: Any, where: str) -> Any:

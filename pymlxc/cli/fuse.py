@@ -1,0 +1,57 @@
+"""``pymlxc fuse``: write a model with an adapter's update in its weights."""
+
+import argparse
+
+from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.pack_flags import add_dtype, add_output, add_source_model
+
+
+def register(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "fuse",
+        run,
+        summary="Add a LoRA adapter to a model's weights and write the result.",
+        example="pymlxc fuse --model base --adapter adapter --out fused",
+    )
+    add_source_model(parser)
+    parser.add_argument(
+        "--adapter", required=True, metavar="DIR", help="a go-mlx, mlx-lm or PEFT adapter"
+    )
+    add_output(parser)
+    add_dtype(parser)
+    group = parser.add_argument_group("quantised models (default: changed layers become dense)")
+    choice = group.add_mutually_exclusive_group()
+    choice.add_argument(
+        "--dequantize", action="store_true", help="write all layers dense, as transformers needs"
+    )
+    choice.add_argument(
+        "--requantize",
+        action="store_true",
+        help="quantise the changed layers again, which can lose most of the update",
+    )
+
+
+def run(args: argparse.Namespace) -> Report:
+    from pymlxc.packs.fuse import fuse_lora_into_model_pack
+
+    result = fuse_lora_into_model_pack(
+        model_path=args.model,
+        adapter_path=args.adapter,
+        output_path=args.out,
+        labels=dict(args.labels),
+        dtype=args.dtype,
+        dequantize=args.dequantize,
+        requantize=args.requantize,
+        progress=args.progress,
+    )
+    values = {
+        "output_path": result.output_path,
+        "fused_weights": result.fused_weights,
+        "survival": result.survival,
+    }
+    text = (
+        f"fused {result.fused_weights} layers into {args.out}; "
+        f"{result.survival:.2%} of the update survived rounding"
+    )
+    return Report(values, text)

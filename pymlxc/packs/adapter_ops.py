@@ -1,0 +1,84 @@
+"""Convert an adapter to another format, and merge adapters exactly."""
+
+from collections.abc import Sequence
+
+from pymlxc import core as mx
+from pymlxc.common.records import StrPath
+from pymlxc.packs.adapter_files import (
+    LoRAAdapterInfo,
+    inspect_lora_adapter,
+    read_adapter,
+    write_adapter,
+)
+from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.merge import ModelMergeSource, source_weights
+from pymlxc.packs.output import check_output
+from pymlxc.packs.source import SourceModel
+
+
+def convert_lora_adapter(
+    adapter_path: StrPath, output_path: StrPath, format: str, model_path: StrPath | None = None
+) -> LoRAAdapterInfo:
+    """Write an adapter again as `go-mlx`, `mlx-lm` or `peft`, with the same updates.
+
+    With `model_path`, the adapter is checked against that model and its layers are named for it,
+    which a go-mlx adapter for a multimodal checkpoint needs.
+    """
+    target = check_output(output_path, adapter_path)
+    _write(target, read_adapter(adapter_path), format, model_path)
+    return inspect_lora_adapter(target)
+
+
+def merge_lora_adapters(
+    sources: Sequence[ModelMergeSource],
+    output_path: StrPath,
+    format: str | None = None,
+    model_path: StrPath | None = None,
+) -> LoRAAdapterInfo:
+    """Write the adapter whose update is the weighted sum of the sources' updates.
+
+    The weights are used as given, so 1 and -1 make a difference; all zero means equal shares.
+    The result's rank is the sum of the ranks, and its format defaults to the first source's.
+    """
+    if not sources:
+        raise ValueError("merging needs at least one adapter")
+    weights = source_weights(sources)
+    target = check_output(output_path, *(source.path for source in sources))
+    merged = _concatenated([read_adapter(source.path) for source in sources], weights)
+    _write(target, merged, format or inspect_lora_adapter(sources[0].path).format, model_path)
+    return inspect_lora_adapter(target)
+
+
+def _write(
+    target: StrPath, weights: AdapterWeights, format: str, model_path: StrPath | None
+) -> None:
+    if model_path is None:
+        write_adapter(target, weights, format)
+        return
+    model = SourceModel(model_path)
+    weights.check_fits(model.layer_shapes())
+    write_adapter(target, weights, format, model.pack.num_layers, model.multimodal, str(model_path))
+
+
+def _concatenated(adapters: list[AdapterWeights], weights: list[float]) -> AdapterWeights:
+    """[B1 B2] @ [A1; A2] is B1 @ A1 + B2 @ A2, whereas averaging A and B adds cross terms."""
+    first = adapters[0]
+    scale = first.alpha / first.rank or 1.0
+    pairs = {}
+    for key in sorted({key for adapter in adapters for key in adapter.pairs}):
+        downs, ups = [], []
+        for adapter, weight in zip(adapters, weights, strict=True):
+            if key in adapter.pairs:
+                a, b = (matrix.astype(mx.DTYPE_FLOAT32) for matrix in adapter.pairs[key])
+                downs.append(a)
+                ups.append(b * (weight * adapter.scales[key] / scale))
+        shapes = {(b.shape[0], a.shape[1]) for a, b in zip(downs, ups, strict=True)}
+        if len(shapes) > 1:
+            raise ValueError(f"the adapters are for different models: {key} is {sorted(shapes)}")
+        pairs[key] = mx.concatenate(downs, 0), mx.concatenate(ups, 1)
+    rank = max(a.shape[0] for a, _ in pairs.values())
+    multimodal = any(adapter.multimodal for adapter in adapters)
+    scales = dict.fromkeys(pairs, scale)
+    return AdapterWeights(
+        pairs, scales, rank, scale * rank, first.dropout, multimodal, first.base_model
+    )

@@ -1,0 +1,140 @@
+"""Turn messages into a prompt: with a model's own Jinja template, or with go-mlx's fixed ones."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pymlxc.common.extras import require
+from pymlxc.common.records import read_json, read_text
+from pymlxc.packs.layout import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE
+
+
+@dataclass(frozen=True)
+class _NativeTemplate:
+    start: str
+    header: str
+    end_of_turn: str
+    separator: str
+    roles: Mapping[str, str] = field(default_factory=dict)
+
+
+_NATIVE = {
+    "gemma4": _NativeTemplate("<bos>", "<|turn>{}\n", "<turn|>", "\n", {"assistant": "model"}),
+    "gemma": _NativeTemplate(
+        "", "<start_of_turn>{}\n", "<end_of_turn>", "\n", {"assistant": "model", "system": "user"}
+    ),
+    "llama": _NativeTemplate(
+        "<|begin_of_text|>", "<|start_header_id|>{}<|end_header_id|>\n\n", "<|eot_id|>", ""
+    ),
+    "qwen": _NativeTemplate("", "<|im_start|>{}\n", "<|im_end|>", "\n"),
+}
+_PLAIN = _NativeTemplate("", "", "", "\n")
+NATIVE_END_OF_TURN = {name: template.end_of_turn for name, template in _NATIVE.items()}
+
+
+def native_template_name(architecture: str) -> str:
+    """`gemma`, `gemma4`, `llama` or `qwen` for an architecture of that family, else ""."""
+    return next((name for name in _NATIVE if architecture.strip().lower().startswith(name)), "")
+
+
+def native_chat(messages: Iterable[Any], name: str, add_generation_prompt: bool = True) -> str:
+    """Format messages with the fixed template of a family or architecture.
+
+    Any other name gives each message's text on a line of its own.
+    """
+    template = _NATIVE.get(native_template_name(name), _PLAIN)
+
+    def header(role: str) -> str:
+        return template.header.format(template.roles.get(role, role))
+
+    parts = [template.start]
+    for message in as_dicts(messages):
+        if not isinstance(message.get("content"), str) or message.get("tool_calls"):
+            raise ValueError(
+                "without a chat template of the model's own, a message can hold only text; "
+                f"got {message!r:.120}"
+            )
+        parts += [header(message["role"]), message["content"]]
+        parts += [template.end_of_turn, template.separator]
+    if add_generation_prompt:
+        parts.append(header("assistant"))
+    return "".join(parts)
+
+
+def format_gemma_prompt(prompt: str) -> str:
+    """Wrap a prompt in Gemma's user turn, followed by the cue for the model's."""
+    return native_chat([{"role": "user", "content": prompt}], "gemma")
+
+
+def as_dicts(messages: Iterable[Any]) -> list[dict[str, Any]]:
+    """Messages as templates want them, from mappings or objects with `role` and `content`."""
+    result = []
+    for message in messages:
+        if isinstance(message, Mapping) and isinstance(message.get("role"), str):
+            result.append(dict(message))
+        elif hasattr(message, "role") and hasattr(message, "content"):
+            result.append({"role": message.role, "content": message.content})
+        else:
+            raise TypeError(f"a message needs a role and content, got {message!r:.120}")
+    return result
+
+
+class ChatTemplate:
+    """A model's Jinja templates by name: `default`, and perhaps `tool_use`."""
+
+    def __init__(self, sources: Mapping[str, str], origin: Path) -> None:
+        self.sources = dict(sources)
+        self.origin = origin
+
+    @property
+    def text(self) -> str:
+        """The source of the default template."""
+        return self.sources.get("default") or next(iter(self.sources.values()))
+
+    def render(
+        self,
+        messages: Iterable[Any],
+        add_generation_prompt: bool,
+        tools: Sequence[Any] | None = None,
+        **variables: Any,
+    ) -> str:
+        """Run the template in a sandbox. Whatever goes wrong in it raises ValueError."""
+        require("jinja2", "llm")
+        from pymlxc.packs import jinja_sandbox
+
+        source = self.sources.get("tool_use", self.text) if tools else self.text
+        context = {
+            "documents": None,
+            **variables,
+            "messages": as_dicts(messages),
+            "tools": tools or None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            return jinja_sandbox.render(source, context)
+        except Exception as error:
+            raise ValueError(f"the chat template in {self.origin} failed: {error}") from error
+
+
+def read_chat_template(root: Path) -> ChatTemplate | None:
+    """Find a model's template where transformers looks for it, in the same order."""
+    if (root / CHAT_TEMPLATE_FILE).exists():
+        extra = sorted((root / "additional_chat_templates").glob("*.jinja"))
+        sources = {path.stem: read_text(path) for path in extra}
+        sources["default"] = read_text(root / CHAT_TEMPLATE_FILE)
+        if sources["default"].strip():
+            return ChatTemplate(sources, root / CHAT_TEMPLATE_FILE)
+    for path in (root / TOKENIZER_CONFIG_FILE, root / "chat_template.json"):
+        if path.exists() and (value := read_json(path).get("chat_template")):
+            return ChatTemplate(_named_sources(value, path), path)
+    return None
+
+
+def _named_sources(value: Any, path: Path) -> dict[str, str]:
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = {entry.get("name"): entry.get("template") for entry in value}
+    sources = value if isinstance(value, dict) else {"default": value}
+    if not all(isinstance(source, str) for source in sources.values()):
+        raise ValueError(f"chat_template in {path} must be text or a list of named templates")
+    return sources

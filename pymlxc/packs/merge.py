@@ -1,0 +1,272 @@
+"""Merge models of one shape into a new pack, tensor by tensor."""
+
+import filecmp
+import math
+import threading
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import partial
+from typing import Any
+
+from pymlxc import core as mx
+from pymlxc.common.atomic import write_json
+from pymlxc.common.options import apply_options, choice
+from pymlxc.common.records import OMITEMPTY, StrPath
+from pymlxc.core.tensorfile import TensorSpec
+from pymlxc.packs import merge_methods, output
+from pymlxc.packs.layout import WEIGHT_FILE, listed
+from pymlxc.packs.output import MODEL_MERGE_PROVENANCE_FILE, Piece
+from pymlxc.packs.pack import inspect_model_pack
+from pymlxc.packs.pack_types import ModelPack
+from pymlxc.packs.source import DenseTensor, Floats, SourceModel
+from pymlxc.packs.tokenizer import load_tokenizer
+
+
+class ModelMergeMethod(str, Enum):
+    """How the models' tensors are combined; `merge_methods` has the formulas."""
+
+    LINEAR = "linear"
+    SLERP = "slerp"
+    TIES = "ties"
+    DARE = "dare"
+
+
+MODEL_MERGE_LINEAR = ModelMergeMethod.LINEAR
+MODEL_MERGE_SLERP = ModelMergeMethod.SLERP
+MODEL_MERGE_TIES = ModelMergeMethod.TIES
+MODEL_MERGE_DARE = ModelMergeMethod.DARE
+_NEED_A_BASE = (MODEL_MERGE_TIES, MODEL_MERGE_DARE)
+
+
+@dataclass
+class ModelMergeSource:
+    """A model or adapter to merge. When every weight is zero, the shares are equal."""
+
+    path: StrPath
+    weight: float = field(default=0.0, metadata=OMITEMPTY)
+
+
+@dataclass
+class ModelMergeOptions:
+    """What to merge, and how.
+
+    `t` is SLERP's position between its two sources. TIES and DARE work on the sources' changes
+    from `base_path`: they keep `density` of them and multiply the merged change by `scale`, and
+    DARE draws from `seed`. `dtype` defaults to that of the sources.
+    """
+
+    sources: list[ModelMergeSource] = field(default_factory=list)
+    output_path: StrPath = ""
+    method: ModelMergeMethod | str = field(default=MODEL_MERGE_LINEAR, metadata=OMITEMPTY)
+    t: float = field(default=0.0, metadata=OMITEMPTY)
+    allow_architecture_mismatch: bool = field(default=False, metadata=OMITEMPTY)
+    allow_tokenizer_mismatch: bool = field(default=False, metadata=OMITEMPTY)
+    allow_tensor_mismatch: bool = field(default=False, metadata=OMITEMPTY)
+    labels: dict[str, str] = field(default_factory=dict, metadata=OMITEMPTY)
+    base_path: StrPath = field(default="", metadata=OMITEMPTY)
+    density: float = 0.5
+    scale: float = 1.0
+    seed: int = 0
+    dtype: mx.DType | str | None = field(default=None, metadata=OMITEMPTY)
+
+
+@dataclass
+class ModelMergeResult:
+    """The merged pack. `skipped_tensors` did not match, and were copied from the first source."""
+
+    output_path: str
+    weight_path: str
+    provenance_path: str
+    method: ModelMergeMethod
+    t: float = field(metadata=OMITEMPTY)
+    sources: list[ModelPack]
+    pack: ModelPack
+    tensor_count: int
+    merged_tensors: int
+    copied_tensors: int = field(metadata=OMITEMPTY)
+    skipped_tensors: list[str] = field(metadata=OMITEMPTY)
+
+
+@dataclass
+class ModelMergeProvenance:
+    """The content of model_merge_provenance.json; the last four fields are for TIES and DARE."""
+
+    version: int = output.PROVENANCE_VERSION
+    method: ModelMergeMethod = MODEL_MERGE_LINEAR
+    t: float = field(default=0.0, metadata=OMITEMPTY)
+    sources: list[ModelMergeSource] = field(default_factory=list)
+    source_packs: list[ModelPack] = field(default_factory=list)
+    output_weight: str = WEIGHT_FILE
+    merged_tensors: int = 0
+    copied_tensors: int = field(default=0, metadata=OMITEMPTY)
+    skipped_tensors: list[str] = field(default_factory=list, metadata=OMITEMPTY)
+    labels: dict[str, str] = field(default_factory=dict, metadata=OMITEMPTY)
+    base_pack: ModelPack | None = field(default=None, metadata=OMITEMPTY)
+    density: float = field(default=0.0, metadata=OMITEMPTY)
+    scale: float = field(default=0.0, metadata=OMITEMPTY)
+    seed: int = field(default=0, metadata=OMITEMPTY)
+
+
+def merge_model_packs(
+    opts: ModelMergeOptions | None = None,
+    *,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **keywords: Any,
+) -> ModelMergeResult:
+    """Merge two or more models in float32, rounding once. Options come as `opts` or as keywords.
+
+    The config and tokenizer are the first source's. Quantised sources give a dense result.
+    """
+    options = apply_options(opts or ModelMergeOptions(), keywords=keywords)
+    method = options.method = choice(ModelMergeMethod, options.method or "linear", "merge method")
+    _check_options(options)
+    paths = [source.path for source in options.sources]
+    paths += [options.base_path] if options.base_path else []
+    target = output.check_output(options.output_path, *paths)
+    merger = _Merger([SourceModel(path) for path in paths], options)
+    pieces, first = merger.pieces(), merger.models[0]
+
+    provenance = ModelMergeProvenance(
+        method=method,
+        t=options.t,
+        sources=options.sources,
+        source_packs=[model.pack for model in merger.models[: len(options.sources)]],
+        merged_tensors=len(pieces) - len(merger.skipped),
+        copied_tensors=len(merger.skipped),
+        skipped_tensors=merger.skipped,
+        labels=options.labels,
+    )
+    if method in _NEED_A_BASE:
+        provenance.base_pack, provenance.seed = merger.models[-1].pack, options.seed
+        provenance.density, provenance.scale = options.density, options.scale
+    with output.new_pack(target, first, output.total_bytes(pieces)) as staging:
+        output.write_weights(
+            staging, pieces, "merging", index=False, cancel=cancel, progress=progress
+        )
+        output.write_config(staging, first, merger.config_dtype, None)
+        write_json(staging / MODEL_MERGE_PROVENANCE_FILE, provenance)
+    return ModelMergeResult(
+        output_path=str(target),
+        weight_path=str(target / WEIGHT_FILE),
+        provenance_path=str(target / MODEL_MERGE_PROVENANCE_FILE),
+        method=method,
+        t=options.t,
+        sources=provenance.source_packs,
+        pack=inspect_model_pack(target),
+        tensor_count=len(pieces),
+        merged_tensors=provenance.merged_tensors,
+        copied_tensors=provenance.copied_tensors,
+        skipped_tensors=merger.skipped,
+    )
+
+
+def source_weights(sources: Sequence[ModelMergeSource]) -> list[float]:
+    """The sources' weights, or equal shares if all are zero."""
+    if not all(isinstance(source, ModelMergeSource) for source in sources):
+        raise TypeError("each source must be a ModelMergeSource(path, weight)")
+    weights = [float(source.weight) for source in sources]
+    if not all(map(math.isfinite, weights)):
+        raise ValueError(f"merge weights must be finite, got {weights}")
+    return weights if any(weights) else [1 / len(weights)] * len(weights)
+
+
+def _check_options(options: ModelMergeOptions) -> None:
+    count, name = len(options.sources), ModelMergeMethod(options.method).value
+    if count < 2 or (options.method == MODEL_MERGE_SLERP and count > 2):
+        wanted = "exactly" if options.method == MODEL_MERGE_SLERP else "at least"
+        raise ValueError(f"a {name} merge needs {wanted} two models, got {count}")
+    if math.fsum(source_weights(options.sources)) == 0 and options.method != MODEL_MERGE_SLERP:
+        raise ValueError("merge weights are divided by their sum, which must not be zero")
+    if not 0 <= options.t <= 1:
+        raise ValueError(f"t must be from 0 to 1, got {options.t}")
+    if bool(options.base_path) != (options.method in _NEED_A_BASE):
+        need = "takes no base model" if options.base_path else "needs the sources' base model"
+        raise ValueError(f"a {name} merge {need} (base_path, or --base)")
+    if not 0 < options.density <= 1:
+        raise ValueError(f"density must be above 0 and at most 1, got {options.density}")
+    if not math.isfinite(options.scale):
+        raise ValueError(f"scale must be finite, got {options.scale}")
+    if not isinstance(options.seed, int) or options.seed < 0:
+        raise ValueError(f"seed must be a whole number, 0 or more, got {options.seed!r}")
+
+
+class _Merger:
+    """Checks that the models fit together and plans the output. A base model comes last."""
+
+    def __init__(self, models: list[SourceModel], options: ModelMergeOptions) -> None:
+        self.models, self._options = models, options
+        self._dtype = self.config_dtype = output.output_dtype(options.dtype)
+        unmatched: set[str] = set()
+        for other in models[1:]:
+            unmatched |= _compare(models[0], other, options)
+        self._unmatched = unmatched
+        self.skipped = sorted(
+            stored for name, stored in models[0].stored_names.items() if name in unmatched
+        )
+
+    def pieces(self) -> list[Piece]:
+        first, pieces = self.models[0], []
+        for name, stored in sorted(first.stored_names.items()):
+            if not first.specs[stored].dtype.is_floating:
+                raise ValueError(f"{stored} is {first.specs[stored].dtype}, so it cannot be merged")
+            models = [first] if name in self._unmatched else self.models
+            spec = TensorSpec(self._dtype_of(name, models), first.specs[stored].shape)
+            compute = partial(self._compute, name, spec, models)
+            pieces.append(Piece(WEIGHT_FILE, {stored: spec}, compute))
+        return pieces
+
+    def _dtype_of(self, name: str, models: list[SourceModel]) -> mx.DType:
+        sources = models[: len(self._options.sources)]
+        dtypes = {model.specs[model.stored_names[name]].dtype for model in sources}
+        if self._dtype is None and len(dtypes) > 1:
+            # Neither 16-bit type holds the other's values.
+            self.config_dtype = mx.DTYPE_FLOAT32
+            return mx.DTYPE_FLOAT32
+        return self._dtype or dtypes.pop()
+
+    def _compute(self, name: str, spec: TensorSpec, models: list[SourceModel]) -> list[mx.Array]:
+        tensors = [model.load(model.stored_names[name]) for model in models]
+        chunks = self._merged(name, tensors) if len(tensors) > 1 else tensors[0].chunks()
+        return [output.assembled(name, spec, chunks)]
+
+    def _merged(self, name: str, tensors: list[DenseTensor]) -> Iterator[Floats]:
+        options = self._options
+        if options.method == MODEL_MERGE_SLERP:
+            return merge_methods.slerp(tensors[0], tensors[1], options.t)
+        given = source_weights(options.sources)
+        weights = [weight / math.fsum(given) for weight in given]
+        if options.method == MODEL_MERGE_LINEAR:
+            return merge_methods.linear(tensors, weights)
+        *tuned, base = tensors
+        if options.method == MODEL_MERGE_TIES:
+            return merge_methods.ties(base, tuned, weights, options.density, options.scale)
+        seed = [options.seed, zlib.crc32(name.encode())]
+        return merge_methods.dare(base, tuned, weights, options.density, options.scale, seed)
+
+
+def _compare(first: SourceModel, other: SourceModel, options: ModelMergeOptions) -> set[str]:
+    """Raise for a difference that is not allowed, and return the tensors that do not match."""
+    both = f"{first.root} and {other.root}"
+    kinds = first.pack.architecture, other.pack.architecture
+    if kinds[0] != kinds[1] and not options.allow_architecture_mismatch:
+        raise ValueError(f"{both} differ in architecture: {kinds[0]} and {kinds[1]}")
+    if not options.allow_tokenizer_mismatch and not _same_tokens(first.pack, other.pack):
+        raise ValueError(f"{both} have different tokenizers, so their token ids differ in meaning")
+    ours, theirs = first.shapes(), other.shapes()
+    unmatched = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+    if unmatched and not options.allow_tensor_mismatch:
+        raise ValueError(f"{both} differ in the tensors {listed(sorted(unmatched))}")
+    return unmatched
+
+
+def _same_tokens(first: ModelPack, other: ModelPack) -> bool:
+    paths = first.tokenizer_path, other.tokenizer_path
+    if not all(paths):
+        return not any(paths)
+    if filecmp.cmp(*paths, shallow=False):
+        return True
+    # Saving a tokenizer again changes the file's bytes, though not what it does.
+    return len({load_tokenizer(path).fingerprint() for path in paths}) == 1

@@ -1,0 +1,145 @@
+"""A model opened for fusing, merging, quantising or export, and read as dense float32 rows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymlxc import core as mx
+from pymlxc.common.records import StrPath, read_json
+from pymlxc.core.tensorfile import TensorSpec
+from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config
+from pymlxc.packs.hub import resolve_model
+from pymlxc.packs.layout import CONFIG_FILE, canonical_name
+from pymlxc.packs.pack import checked, inspect_model_pack
+from pymlxc.packs.pack_types import ModelPackIssueCode
+from pymlxc.packs.weights import PackWeights
+
+Floats = NDArray[np.float32]
+QUANTIZATION_KEYS = ("quantization", "quantization_config")
+
+# Small enough that a chunk's temporaries stay in the processor's cache.
+_CHUNK_VALUES = 1 << 18
+# Weights can be worked on without text, and a GGUF file beside them does no harm.
+_TOLERATED = (
+    ModelPackIssueCode.MISSING_TOKENIZER,
+    ModelPackIssueCode.MISSING_CHAT_TEMPLATE,
+    ModelPackIssueCode.MIXED_WEIGHT_FORMATS,
+)
+
+
+@dataclass(frozen=True)
+class DenseTensor:
+    """A tensor held as it is stored, and widened only a few rows at a time."""
+
+    shape: tuple[int, ...]
+    parts: list[mx.Array]  # the values, or a quantised layer's codes, scales and biases
+    quantization: QuantizationConfig | None = None
+
+    def chunks(self) -> Iterator[Floats]:
+        """Consecutive `[rows, last dimension]` blocks. Tensors of one shape are cut alike."""
+        rows, width = math.prod(self.shape[:-1]), math.prod(self.shape[-1:])
+        parts = [part.reshape(rows, math.prod(part.shape[-1:])) for part in self.parts]
+        step = max(_CHUNK_VALUES // max(width, 1), 1)
+        for start in range(0, rows, step):
+            values, *factors = (part[start : start + step] for part in parts)
+            if self.quantization is not None:
+                # With 16-bit scales, MLX would round the result to 16 bits as well.
+                scales, biases = (factor.astype(mx.DTYPE_FLOAT32) for factor in factors)
+                group_size, bits = self.quantization.group_size, self.quantization.bits
+                values = mx.dequantize(values, scales, biases, group_size, bits)
+            yield values.astype(mx.DTYPE_FLOAT32).numpy()
+
+    def whole(self) -> Floats:
+        """All of the values at once."""
+        return np.concatenate(list(self.chunks())).reshape(self.shape)
+
+
+class SourceModel:
+    """A validated safetensors pack. In `specs`, a quantised layer is one floating `.weight`."""
+
+    def __init__(self, name_or_path: StrPath) -> None:
+        self.pack = checked(inspect_model_pack(resolve_model(name_or_path)), _TOLERATED)
+        self.root = Path(self.pack.root)
+        self.weights = PackWeights(self.root)
+        self.raw_config = read_json(self.root / CONFIG_FILE)
+        self.multimodal = bool(self.raw_config.get("text_config"))
+        self.specs = dict(self.weights.specs)
+        self.quantized: dict[str, QuantizationConfig] = {}
+        sections = (self.raw_config, self.raw_config.get("text_config") or {})
+        declared = any(section.get(key) for section in sections for key in QUANTIZATION_KEYS)
+        # Reading the config also refuses GPTQ, FP8 and other schemes that we cannot decode.
+        self.quantization = self.config.quantization if declared else None
+        for name in self.weights.specs:
+            if name.endswith(".scales"):
+                self._join_quantized(name.removesuffix(".scales"))
+        self.stored_names = {canonical_name(name): name for name in self.specs}
+
+    @cached_property
+    def config(self) -> DecoderConfig:
+        """The parsed config, which dense weights alone do not need."""
+        return load_config(self.root)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each tensor's dense shape, by canonical name."""
+        return {name: tuple(self.specs[stored].shape) for name, stored in self.stored_names.items()}
+
+    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of the `.weight` tensors, by the layer keys that adapters use."""
+        shapes = self.shapes()
+        return {
+            name.removesuffix(".weight"): shapes[name]
+            for name in shapes
+            if name.endswith(".weight")
+        }
+
+    def read(self, stored: str) -> mx.Array:
+        """Read a tensor as it is stored."""
+        # Freed buffers of sizes that never recur would otherwise pile up in MLX's cache.
+        mx.clear_cache()
+        return self.weights.read(stored)
+
+    def load(self, name: str) -> DenseTensor:
+        """Read the tensor `name` of `specs`."""
+        stored = quantized_parts(name) if name in self.quantized else [name]
+        parts = [self.read(part) for part in stored]
+        return DenseTensor(tuple(self.specs[name].shape), parts, self.quantized.get(name))
+
+    def _join_quantized(self, layer: str) -> None:
+        names = quantized_parts(f"{layer}.weight")
+        settings = self.config.quantization_for(layer)
+        if settings is None or not all(name in self.specs for name in names):
+            raise ValueError(
+                f"{layer} in {self.root} has scales, but it lacks its weight, its biases "
+                f"or a quantization entry in {CONFIG_FILE}"
+            )
+        codes, scales = self.specs[names[0]], self.specs.pop(names[1])
+        del self.specs[names[2]]
+        width = math.prod(scales.shape[-1:]) * settings.group_size
+        dense = TensorSpec(scales.dtype, (*scales.shape[:-1], width))
+        if codes != quantized_specs(names[0], dense, settings)[names[0]]:
+            raise ValueError(
+                f"{layer} in {self.root} does not hold {settings.bits}-bit groups of "
+                f"{settings.group_size}, as {CONFIG_FILE} says it does"
+            )
+        self.specs[names[0]], self.quantized[names[0]] = dense, settings
+
+
+def quantized_parts(weight: str) -> list[str]:
+    """The names of the codes, scales and biases that stand for `<layer>.weight`."""
+    layer = weight.removesuffix(".weight")
+    return [weight, f"{layer}.scales", f"{layer}.biases"]
+
+
+def quantized_specs(
+    weight: str, dense: TensorSpec, settings: QuantizationConfig
+) -> dict[str, TensorSpec]:
+    """The three tensors that store `dense` in MLX's affine format."""
+    *leading, width = dense.shape
+    codes = TensorSpec(mx.DTYPE_UINT32, (*leading, width * settings.bits // 32))
+    factors = TensorSpec(dense.dtype, (*leading, width // settings.group_size))
+    return dict(zip(quantized_parts(weight), (codes, factors, factors), strict=True))

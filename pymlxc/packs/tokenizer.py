@@ -1,0 +1,284 @@
+"""A model's tokenizer, with the ids that Hugging Face's gives, and its chat format."""
+
+import hashlib
+import json
+import operator
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pymlxc.common.extras import require
+from pymlxc.common.records import StrPath, read_json, read_text
+from pymlxc.packs.chat_template import NATIVE_END_OF_TURN, native_chat, read_chat_template
+from pymlxc.packs.layout import (
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+)
+
+MAX_TOKENIZER_BYTES = 256 << 20
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# For a tokenizer.json that comes alone.
+_USUAL_TOKENS = {
+    "bos": ("<|begin_of_text|>", "<bos>", "<s>"),
+    "eos": ("<|eot_id|>", "<|im_end|>", "<end_of_turn>", "<eos>", "</s>", "<|endoftext|>"),
+}
+
+
+class Tokenizer:
+    """`tokenizer.json`, with the special tokens and chat template from the files beside it."""
+
+    def __init__(self, path: StrPath) -> None:
+        """`path` is a `tokenizer.json` or the folder that holds one."""
+        self.path = Path(path) / TOKENIZER_FILE if Path(path).is_dir() else Path(path)
+        self._backend = _load_backend(self.path)
+        self._settings = self._beside("special_tokens_map.json")
+        self._settings.update(self._beside(TOKENIZER_CONFIG_FILE))
+        self._add_configured_tokens()
+        self.chat_template = read_chat_template(self.path.parent)
+        added = self._backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._bos = self._special_id("bos")
+        self._eos = self._special_id("eos")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Token ids, with the BOS that the model expects unless `add_special_tokens` is false."""
+        return list(self._encode(text, add_special_tokens).ids)
+
+    def encode_with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """Token ids without added special tokens, and each one's span of characters in `text`."""
+        encoding = self._encode(text, add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def decode(self, tokens: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of token ids. Ids in the padding at the end of a model's head have none."""
+        ids = [operator.index(token) for token in tokens]
+        try:
+            return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        except OverflowError:
+            culprit = min(ids) if min(ids) < 0 else max(ids)
+            raise ValueError(f"token id {culprit} is out of range") from None
+
+    def decode_token(self, id: int) -> str:
+        """One token's text as it reads inside a sentence, its leading space included."""
+        anchor = self.encode("a", add_special_tokens=False)
+        return self.decode([*anchor, id]).removeprefix(self.decode(anchor))
+
+    def stream_decoder(self) -> "StreamDecoder":
+        """A decoder for tokens that arrive one at a time."""
+        return StreamDecoder(self)
+
+    def token_id(self, text: str) -> tuple[int, bool]:
+        """The id of a vocabulary entry, and whether there is one."""
+        found = self._backend.token_to_id(text)
+        return (0, False) if found is None else (found, True)
+
+    def id_token(self, id: int) -> str:
+        """The vocabulary entry of an id, such as `Ġthe`, or "" if there is none."""
+        return (self._backend.id_to_token(id) or "") if 0 <= id < 1 << 32 else ""
+
+    def bos_token(self) -> int:
+        """The id that begins a text, or 0 if there is none (see `has_bos_token`)."""
+        return self._bos or 0
+
+    def eos_token(self) -> int:
+        """The id that ends a text, or 0 if there is none (see `has_eos_token`)."""
+        return self._eos or 0
+
+    bos = bos_token
+    eos = eos_token
+
+    def has_bos_token(self) -> bool:
+        """Whether the tokenizer names a BOS token."""
+        return self._bos is not None
+
+    def has_eos_token(self) -> bool:
+        """Whether the tokenizer names an EOS token."""
+        return self._eos is not None
+
+    def vocabulary(self) -> dict[str, int]:
+        """Every token's id, added tokens included."""
+        return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def fingerprint(self) -> str:
+        """A hash of the token map: equal for two tokenizers whose ids mean the same."""
+        return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """The highest id plus one. A model's head may be wider."""
+        return max(self.vocabulary().values(), default=-1) + 1
+
+    @cached_property
+    def special_tokens(self) -> dict[str, str]:
+        """The named tokens, such as `{"eos_token": "</s>"}`, which chat templates refer to."""
+        found = {"bos_token": self._bos, "eos_token": self._eos}
+        texts = {name: self.id_token(index) for name, index in found.items() if index is not None}
+        for name, value in self._settings.items():
+            if name.endswith("_token") and (text := _token_text(value)):
+                texts[name] = text
+        return texts
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether the model brings a Jinja template of its own."""
+        return self.chat_template is not None
+
+    def render_chat(
+        self,
+        messages: Iterable[Any],
+        add_generation_prompt: bool = True,
+        tools: Sequence[Any] | None = None,
+        **variables: Any,
+    ) -> str:
+        """The whole prompt for a chat, BOS included: encode it without adding special tokens.
+
+        `variables`, such as `enable_thinking`, go to the template. A model without a template gets
+        the fixed one whose turn markers are in its vocabulary, or else plain lines.
+        """
+        if self.chat_template is not None:
+            variables = self.special_tokens | variables
+            return self.chat_template.render(messages, add_generation_prompt, tools, **variables)
+        if tools:
+            raise ValueError(f"tools need a chat template, and {self.path.parent} has none")
+        families = (name for name, end in NATIVE_END_OF_TURN.items() if self.token_id(end)[1])
+        text = native_chat(messages, next(families, ""), add_generation_prompt)
+        bos = self.id_token(self.bos()) if self.adds_bos else ""
+        return bos + text.removeprefix(bos)
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        """Whether the model expects BOS before plain text."""
+        return self.encode("", add_special_tokens=True)[:1] == [self._bos]
+
+    @cached_property
+    def end_of_turn_id(self) -> int | None:
+        """The added token with which the chat format ends the assistant's turn, if it does."""
+        reply = "Reply7f3a"
+        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
+        try:
+            ending = self.render_chat(chat, add_generation_prompt=False).partition(reply)[2]
+        except ValueError:
+            # A template that cannot run says so when it is used; plain text does not need it.
+            return None
+        first = self.encode(ending.lstrip(), add_special_tokens=False)[:1]
+        return first[0] if first and first[0] in self.added_ids else None
+
+    def stop_ids(self) -> list[int]:
+        """The ids that end generation: EOS, those in the model's configs, and the end of a turn."""
+        ids = [self._eos]
+        for name in (GENERATION_CONFIG_FILE, CONFIG_FILE):
+            ids += self._configured_ids(name, "eos_token_id")
+        ids.append(self.end_of_turn_id)
+        return [index for index in dict.fromkeys(ids) if index is not None]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> Any:
+        if not isinstance(text, str):
+            raise TypeError(f"expected text to encode, got {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(
+                f"the text holds half of a surrogate pair at character {error.start}"
+            ) from None
+        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+
+    def _beside(self, name: str) -> dict[str, Any]:
+        path = self.path.parent / name
+        return read_json(path) if path.exists() else {}
+
+    def _configured_ids(self, name: str, key: str) -> list[int]:
+        config = self._beside(name)
+        value = config.get(key, (config.get("text_config") or {}).get(key))
+        values = value if isinstance(value, list) else [value]
+        if not all(index is None or type(index) is int for index in values):
+            raise ValueError(f"{key} in {self.path.parent / name} must hold ids, got {value!r}")
+        return [index for index in values if index is not None and index >= 0]
+
+    def _add_configured_tokens(self) -> None:
+        """Some models list added tokens only in tokenizer_config.json; transformers adds them."""
+        make_token = require("tokenizers", "llm").AddedToken
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        try:
+            entries = self._settings.get("added_tokens_decoder") or {}
+            for index in sorted(entries, key=int):
+                entry = entries[index]
+                if entry["content"] not in known:
+                    flags = {flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
+                    self._backend.add_tokens([make_token(entry["content"], **flags)])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"added_tokens_decoder in {self.path.parent / TOKENIZER_CONFIG_FILE} is malformed"
+            ) from error
+
+    def _special_id(self, role: str) -> int | None:
+        if f"{role}_token" in self._settings:
+            names: Sequence[str] = [_token_text(self._settings[f"{role}_token"])]
+        elif configured := self._configured_ids(CONFIG_FILE, f"{role}_token_id"):
+            return configured[0]
+        else:
+            names = _USUAL_TOKENS[role]
+        return next((index for index, found in map(self.token_id, names) if found), None)
+
+
+class StreamDecoder:
+    """Decodes token by token, holding back the bytes of a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # A token's text depends on the one before it, so the last ones given out stay as context.
+        self._context: list[int] = []
+        self._held: list[int] = []
+
+    def push(self, token: int) -> str:
+        """Take the next token and return the text that it completes, which may be ""."""
+        if token in self._tokenizer.special_ids or not self._tokenizer.id_token(token):
+            return ""
+        self._held.append(token)
+        text = self._held_text()
+        return "" if text.endswith(_INCOMPLETE) else self._release(text)
+
+    def flush(self) -> str:
+        """Return what is still held at the end; an unfinished character reads as U+FFFD."""
+        return self._release(self._held_text()) if self._held else ""
+
+    def _held_text(self) -> str:
+        before = self._tokenizer.decode(self._context)
+        text = self._tokenizer.decode(self._context + self._held)
+        if text.startswith(before):
+            return text[len(before) :]
+        # With byte fallback, one stray byte spoils the characters before it as well.
+        return self._tokenizer.decode(self._held)
+
+    def _release(self, text: str) -> str:
+        self._context, self._held = self._held, []
+        return text
+
+
+def load_tokenizer(path: StrPath) -> Tokenizer:
+    """Load a `tokenizer.json`, given as the file or as its folder."""
+    return Tokenizer(path)
+
+
+def _load_backend(path: Path) -> Any:
+    if not path.exists():
+        raise FileNotFoundError(f"there is no tokenizer at {path}; text needs a {TOKENIZER_FILE}")
+    tokenizers = require("tokenizers", "llm")
+    text = read_text(path, MAX_TOKENIZER_BYTES)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises nothing more specific
+        raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
+    # Settings left over from someone's training run would cut or pad every text.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _token_text(value: Any) -> str:
+    text = value.get("content") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else ""
