@@ -24,7 +24,7 @@ def train(model: mlx.Model, steps: int) -> mlx.LoRAAdapter:
     params = adapter.all_trainable_params()
     # Without its indices, value_and_grad would differentiate the first matrix only.
     grad = mlx.value_and_grad(loss_fn, *range(len(params)))
-    optimizer = mlx.new_adamw(2e-3)
+    optimizer = mlx.new_adamw(1e-3)
     for step in range(1, steps + 1):
         (loss,), grads = grad.apply(*params)
         params = optimizer.step(params, grads)

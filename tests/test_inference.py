@@ -1,4 +1,5 @@
 import json
+import struct
 import threading
 
 import numpy as np
@@ -137,7 +138,8 @@ def test_discovery_finds_models_and_passes_over_the_rest(tmp_path):
         "a/deep/config.json": json.dumps(quantised),
         "a/deep/1.safetensors": "",
         "a/deep/2.safetensors": "",
-        "b/model.gguf": "",
+        "b/notes.txt": "",
+        "c/damaged.gguf": "",
         "adapter/adapter.safetensors": "",
         "broken/config.json": "{",
         "broken/model.safetensors": "",
@@ -146,9 +148,12 @@ def test_discovery_finds_models_and_passes_over_the_rest(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
+    name, value = b"general.architecture", b"qwen2"
+    header = struct.pack("<4sIQQQ20sIQ5s", b"GGUF", 3, 0, 1, 20, name, 8, 5, value)
+    (tmp_path / "b" / "model.gguf").write_bytes(header)
     (tmp_path / "a" / "loop").symlink_to(tmp_path)
     dense = mlx.DiscoveredModel(str(tmp_path / "a" / "deep"), "gemma3", 4, 64, 2, "safetensors")
-    gguf = mlx.DiscoveredModel(str(tmp_path / "b"), num_files=1, format="gguf")
+    gguf = mlx.DiscoveredModel(str(tmp_path / "b"), "qwen2", num_files=1, format="gguf")
     assert mlx.discover_models(tmp_path) == [dense, gguf]
     assert list(inference.discover(tmp_path / "a" / "deep")) == [dense]
     assert list(inference.discover(tmp_path / "b")) == mlx.discover_models(tmp_path / "none") == []

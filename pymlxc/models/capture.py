@@ -53,7 +53,7 @@ def restore(decoder: Decoder, snapshot: KVSnapshot) -> Context:
     capacities = decoder.cache_capacities(decoder.context_limit)
     with mx.using_device(decoder.device):
         for index, (cache, capacity) in enumerate(zip(caches, capacities, strict=True)):
-            needed = min(offset, capacity or offset)
+            needed = min(offset, capacity - 1) if capacity else offset
             pair = _cache_contents(decoder, snapshot, index, needed, offset)
             keys, values = (mx.from_numpy(part).astype(decoder.dtype) for part in pair)
             cache.restore(keys, values, offset)
@@ -102,7 +102,7 @@ def _check_outline(decoder: Decoder, snapshot: KVSnapshot) -> None:
 def _cache_contents(
     decoder: Decoder, snapshot: KVSnapshot, index: int, needed: int, offset: int
 ) -> NDArray[np.float32]:
-    """The last `needed` keys and values of one cache: [2, 1, heads, needed, D]."""
+    """One cache's keys and values, over at least `needed` positions: [2, 1, heads, L, D]."""
     layer = decoder.config.layers[index]
     entry = next((entry for entry in snapshot.layers if entry.cache_index == index), None)
     if entry is None:
@@ -120,8 +120,7 @@ def _cache_contents(
             f"cache {index} of the snapshot holds {length} positions and this model attends to "
             f"{needed}; it was taken with a shorter window or context length"
         )
-    stacked = np.asarray(tensors, np.float32).reshape(2, 1, -1, length, layer.head_dim)
-    return stacked[..., length - needed :, :]
+    return np.asarray(tensors, np.float32).reshape(2, 1, layer.num_kv_heads, length, layer.head_dim)
 
 
 def _logits(decoder: Decoder, snapshot: KVSnapshot) -> NDArray[np.float32]:

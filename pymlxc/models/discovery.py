@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs.config import architecture_of
+from pymlxc.packs.gguf.info import read_gguf_info
 from pymlxc.packs.layout import CONFIG_FILE, files_ending, weight_files
 from pymlxc.packs.settings import Settings
 
@@ -58,5 +59,9 @@ def _describe(folder: Path) -> DiscoveredModel | None:
         kind = architecture_of(raw)
         return DiscoveredModel(str(folder), kind, bits, group, len(files), "safetensors")
     if files := files_ending(folder, ".gguf"):
-        return DiscoveredModel(str(folder), architecture_of(raw), 0, 0, len(files), "gguf")
+        info = read_gguf_info(files[0])
+        kind = architecture_of(raw) or info.architecture
+        return DiscoveredModel(
+            str(folder), kind, info.quant_bits, info.quant_group, len(files), "gguf"
+        )
     return None

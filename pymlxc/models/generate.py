@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +41,18 @@ class Context:
     def advance(self, ids: Array) -> None:
         """Read one more token [rows, 1] in each row. Nothing is evaluated."""
         self.logits = self.decoder.next_logits(ids, self.caches, self.starts)
+
+    @contextmanager
+    def whole_step(self) -> Iterator[None]:
+        """Take back a token that was only partly read when an error or Ctrl-C came."""
+        length, logits = self.length, self.logits
+        try:
+            yield
+        except BaseException:
+            for cache in self.caches:
+                cache.trim(cache.offset() - length)
+            self.logits = logits
+            raise
 
     def select(self, rows: Array) -> None:
         """Go on with these rows, which may repeat."""
@@ -112,7 +124,7 @@ def decode(
         following = chooser.choose(context.logits, context.length)
     for _ in range(config.max_tokens):
         check_cancel(cancel)
-        with mx.using_device(decoder.device):
+        with mx.using_device(decoder.device), context.whole_step():
             chosen = following
             mx.eval_async(chosen)
             # The next step's graph is built while this one runs. It costs nothing if never needed.

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -102,6 +103,22 @@ def test_an_abandoned_stream_leaves_what_it_yielded(model):
     with pytest.raises(RuntimeError, match="changed while"):
         next(stream)
     assert_logits_of_a_full_pass(session, model)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_ctrl_c_within_a_forward_pass_loses_nothing(pack, architecture, monkeypatch):
+    model = mlx.load_model(pack(architecture))
+    session = started(model)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        # The first layer's cache has the token by then, and the second layer's does not.
+        patch.setattr(
+            model.internal().layers[0].mlp, "forward", Mock(side_effect=KeyboardInterrupt)
+        )
+        session.generate()
+    expected = greedy_by_full_passes(model, PROMPT, 3)
+    for survivor in (model.new_session_from_kv(session.capture_kv()), session):
+        assert ids_of(survivor.generate_stream(max_tokens=3)) == expected
+        assert_logits_of_a_full_pass(survivor, model)
 
 
 def test_the_stop_token_joins_the_session_but_not_the_text(tmp_path):

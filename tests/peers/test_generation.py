@@ -70,7 +70,7 @@ def test_the_real_model_chats_as_in_transformers(real):
         logits = theirs(torch.tensor(prompts[:1])).logits.numpy()
     ours = logits_of(real, prompts[0])
     print(f"largest difference {np.abs(ours - logits).max():.1e}")
-    np.testing.assert_allclose(ours, logits, atol=1e-3, rtol=0)
+    np.testing.assert_allclose(ours, logits, atol=3e-4, rtol=0)
 
 
 def test_a_hand_written_loop_teaches_the_real_model_a_fact(real):
@@ -83,7 +83,7 @@ def test_a_hand_written_loop_teaches_the_real_model_a_fact(real):
         adapter.set_all_params(params)
         return [mlx.cross_entropy_loss(net.forward(tokens, net.new_cache()), targets)]
 
-    grad, optimizer = mlx.value_and_grad(loss_fn, *range(len(params))), mlx.new_adamw(2e-3)
+    grad, optimizer = mlx.value_and_grad(loss_fn, *range(len(params))), mlx.new_adamw(1e-3)
     for _ in range(20):
         params = optimizer.step(params, grad.apply(*params)[1])
     adapter.set_all_params(params)
