@@ -1,5 +1,6 @@
 """Progress bars on stderr, drawn by tqdm when it is installed."""
 
+import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +54,6 @@ def progress_bar(
 
 def _find_tqdm() -> Any:
     try:
-        from tqdm import tqdm
+        return importlib.import_module("tqdm").tqdm
     except ImportError:
         return None
-    return tqdm

@@ -11,12 +11,10 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
 from pymlxc.models.decoder import Decoder
-from pymlxc.nn.chunked import chunked_rows
-from pymlxc.nn.loss import token_cross_entropy
+from pymlxc.nn.loss import linear_token_cross_entropy
 
 # exp(20) is 5e8, so a gradient's squared norm still fits float32.
 _MAX_LOG_RATIO = 20.0
-_LOGITS_IN_A_CHUNK = 1 << 24
 
 
 class TokenTerms(NamedTuple):
@@ -27,22 +25,14 @@ class TokenTerms(NamedTuple):
     clipped: Array
 
 
-def token_log_probs(logits: Array, targets: Array, temperature: float) -> Array:
-    """logits [N, V], targets [N] -> log-probabilities [N] at the temperature of sampling."""
-    return -token_cross_entropy(logits.astype(mx.DTYPE_FLOAT32) / temperature, targets)
-
-
 def batch_log_probs(
     decoder: Decoder, batch: TokenBatch, temperature: float, checkpoint: bool = False
 ) -> Array:
-    """The log-probabilities [N] of a batch's targets, without ever holding all its logits."""
-
-    def of_chunk(arrays: list[Array]) -> Array:
-        hidden, targets = arrays
-        return token_log_probs(decoder.logits(hidden), targets, temperature)
-
-    rows = max(_LOGITS_IN_A_CHUNK // decoder.config.vocab_size, 1)
-    return chunked_rows(of_chunk, [decoder.hidden_states(batch, checkpoint), batch.targets], rows)
+    """The log-probabilities [N] of a batch's targets, at the temperature of sampling."""
+    # The head has no bias, so dividing its input and its soft cap divides the logits.
+    hidden = decoder.hidden_states(batch, checkpoint) / temperature
+    softcap = decoder.logit_softcap / temperature
+    return -linear_token_cross_entropy(hidden, decoder.head, batch.targets, softcap)
 
 
 def token_terms(

@@ -64,7 +64,8 @@ def read_prompts(
     """The first `limit` samples (0 for all) of a dataset. Those without a prompt are left out."""
     if isinstance(data, str | os.PathLike):
         data = split_file(data, split)
-    usable, empty = [], []
+    usable: list[GRPOSample] = []
+    empty: list[GRPOSample] = []
     for number, sample in enumerate(islice(_stream(data, limit, encoding), limit or None), 1):
         named = sample if sample.origin else replace(sample, origin=f"sample {number}")
         has_prompt = sample.prompt.strip() or sample.messages or len(sample.ids)
@@ -159,20 +160,30 @@ def _read_answer(fields: Mapping[str, Any], sample: GRPOSample) -> None:
     prompts = {*_PROMPT_KEYS, *CHAT_FORMATS, *TOKEN_KEYS, "tools"}
     texts = {key: _column_text(value, key) for key, value in fields.items() if key not in prompts}
     sample.meta = {key: text for key, text in texts.items() if text}
-    sample.reference_answer = sample.reference_answer or first_text(sample.meta, _RESPONSE_KEYS)
-    reasoning, answer = split_answer(sample.meta.get("answer") or sample.reference_answer)
-    sample.expected_answer = sample.meta.get("expected_answer") or answer
-    sample.reasoning = first_text(sample.meta, _REASONING_KEYS) or reasoning
+    sample.reference_answer = sample.reference_answer or _one_text(fields, _RESPONSE_KEYS)
+    reasoning, answer = split_answer(_one_text(fields, ("answer",)) or sample.reference_answer)
+    sample.expected_answer = _one_text(fields, ("expected_answer",)) or answer
+    sample.reasoning = _one_text(fields, _REASONING_KEYS) or reasoning
+
+
+def _one_text(fields: Mapping[str, Any], keys: tuple[str, ...]) -> str:
+    """Empty for a list of answers, which only a reward function of the user's can interpret."""
+    try:
+        return first_text(fields, keys)
+    except DataError:
+        return ""
 
 
 def _column_text(value: Any, key: str) -> str:
-    """Text as it is, and a list or an object that is not text as JSON, for a reward to parse."""
+    """Text and numbers as text, and a list or an object as JSON, for a reward to parse."""
     if is_missing(value):
         return ""
-    try:
+    if isinstance(value, str | int | float):
         return as_text(value, key)
-    except DataError:
-        return json.dumps(plain(value), ensure_ascii=False, default=str)
+    value = plain(value)
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str) if value else ""
+    return str(value)
 
 
 def _prompt_ids(ids: list[int], weights: list[float]) -> list[int]:

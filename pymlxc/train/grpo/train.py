@@ -75,6 +75,7 @@ class PolicyRun:
             on_checkpoint=self._add_metadata,
         )
         # The result is brought up to date before the caller's handlers run.
+        trainer.on("batchStart", lambda event: self._step_groups.clear())
         trainer.on("batchEnd", self._after_step).on_all(events)
         policy = runner.policy_info() if runner.policy_info else decoder.info()
         self._result = GRPOResult(policy=policy, config=config, adapter=trainer.adapter)
@@ -133,11 +134,10 @@ class PolicyRun:
         return groups
 
     def _after_step(self, event: TrainingEvent) -> None:
-        groups, self._step_groups = self._step_groups, []
-        self._result.updates += groups
+        self._result.updates += self._step_groups
         self._catch_up()
         if self._runner.apply_update is not None:
-            for group in groups:
+            for group in self._step_groups:
                 self._runner.apply_update(group)
         if self._config.eval_every and self._trainer.step % self._config.eval_every == 0:
             record_evaluation(self._runner, self._result)
@@ -185,7 +185,7 @@ class PolicyRun:
         )
         metadata = new_grpo_checkpoint_metadata(final, self._config, self._result, whole_step)
         if self._runner.save_checkpoint is not None:
-            last = (self._step_groups or self._result.updates or [whole_step])[-1]
+            last = (self._step_groups or [whole_step])[-1]
             self._runner.save_checkpoint(GRPOCheckpointContext(os.fspath(staging), last, metadata))
         save_grpo_checkpoint_metadata(staging, metadata)
         self._saved[final] = metadata

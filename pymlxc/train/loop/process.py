@@ -66,8 +66,9 @@ class Process(ABC, Generic[Batch]):
         self._bar = ProgressBar()
         self._emitter = Emitter(PROCESS_EVENTS)
         self._emitter.add_all(events)
-        self._stop_wanted = False
+        self._stop_wanted = self._resume_wanted = self._signalled = False
         self._running = threading.Lock()
+        self._owner: int | None = None  # the thread that is running the loop
         self._epoch_open = False
         self._remaining: Iterator[Batch] | None = None
         # A batch stays here until it is trained, so that a resume after an error retries it.
@@ -103,7 +104,7 @@ class Process(ABC, Generic[Batch]):
         return self.max_steps is not None and self.step >= self.max_steps
 
     def _should_stop(self) -> bool:
-        return self._stop_wanted or (self._cancel is not None and self._cancel.is_set())
+        return self._stop_wanted or self._is_interrupted()
 
     @property
     def step(self) -> int:
@@ -125,24 +126,41 @@ class Process(ABC, Generic[Batch]):
         self._stop_wanted = True
 
     def resume(self: Self) -> Self:
-        """Go on from the next batch, until the end or the next stop."""
-        if not self._running.locked():
+        """Go on from the next batch, until the end or the next stop.
+
+        From a handler, it takes back the stop and returns at once.
+        """
+        if self._owner == threading.get_ident():
+            self._stop_wanted = False
+            self._resume_wanted = self.stopped
+            return self
+        with self._running:
             self._stop_wanted = False
         return self.run()
 
     def run(self: Self) -> Self:
         """Train until the end or a stop. Ctrl-C, SIGTERM and `cancel` stop first, then act."""
-        if not self._running.acquire(blocking=False):
+        if self._owner == threading.get_ident():
             raise RuntimeError("this training process is already running")
-        try:
-            if not self.finished:
-                with deferred_signals(self.stop):
+        with self._running, deferred_signals(self._on_signal):
+            self._owner = threading.get_ident()
+            self._resume_wanted = True
+            try:
+                while self._resume_wanted and not self.finished:
+                    self._resume_wanted = False
                     self._run_with_events()
-        finally:
-            self._running.release()
+                    self._resume_wanted &= not self._is_interrupted()
+            finally:
+                self._owner, self._signalled = None, False
         if self.stopped:
             check_cancel(self._cancel)
         return self
+
+    def _on_signal(self) -> None:
+        self._signalled = True
+
+    def _is_interrupted(self) -> bool:
+        return self._signalled or (self._cancel is not None and self._cancel.is_set())
 
     def _seek(self, position: Position) -> None:
         """Start from a saved position."""

@@ -1,3 +1,4 @@
+import signal
 import threading
 
 import numpy as np
@@ -269,6 +270,32 @@ def test_another_thread_can_stop_the_process():
         thread.join()
 
     assert train(epochs=50, events={"batchStart": from_thread}).step == 1
+
+
+def test_a_stop_handler_may_resume():
+    stops = []
+    events = {
+        "batchEnd": lambda event: event.process.stop(),
+        "stop": [stops.append, lambda event: event.process.resume()],
+    }
+    assert_close(train(events=events).model_parameters, by_numpy(EPOCH))
+    assert [event.step for event in stops] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("presses", "trained"), [(1, 1), (2, 0)])
+def test_ctrl_c_waits_for_the_batch_unless_it_is_pressed_twice(presses, trained):
+    def press(event):
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    job, previous = make_job(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(job, events={"batchStart": press, "stop": lambda event: event.process.resume()})
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert_close(job.process.model_parameters, by_numpy(EPOCH[:trained]))
 
 
 def test_five_thousand_steps_leave_nothing_behind():
