@@ -7,7 +7,6 @@ from pathlib import Path
 
 from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report, Subparsers, add_command
-from pymlxc.common.atomic import write_json
 from pymlxc.common.writable import check_writable
 
 
@@ -41,7 +40,7 @@ def run(args: argparse.Namespace) -> Report:
         check_writable(Path(args.report).parent)
     report = run_model_eval(flags.load_model_from(args), dataset, config, progress=args.progress)
     if args.report:
-        write_json(args.report, report)
+        report.save(args.report)
     metrics = report.metrics
     values = {"loss": metrics.loss, "perplexity": metrics.perplexity, "tokens": metrics.tokens}
     counts = datasets.data_values(report.data) if report.data else {}

@@ -73,13 +73,13 @@ BatchBuilder = Callable[[SFTDataset, DatasetBatchConfig], Sequence[SFTBatch]]
 
 
 def build_dataset_batches(
-    tokenizer: Tokenizer | None, dataset: Data, config: DatasetBatchConfig | None = None
+    tokenizer: Tokenizer | None, dataset: Data, cfg: DatasetBatchConfig | None = None
 ) -> list[SFTBatch]:
     """Tokenise a dataset into batches, in its own order. A short last batch is kept."""
-    config = config or DatasetBatchConfig()
-    ordering = config.ordering()
-    encoder = SampleEncoder(tokenizer, config.no_eos)
-    return to_batches(encode_samples(read_samples(dataset), encoder, config.max_seq_len), ordering)
+    cfg = cfg or DatasetBatchConfig()
+    ordering = cfg.ordering()
+    encoder = SampleEncoder(tokenizer, cfg.no_eos)
+    return to_batches(encode_samples(read_samples(dataset), encoder, cfg.max_seq_len), ordering)
 
 
 def runner_batches(

@@ -73,19 +73,19 @@ def new_jsonl_dataset(samples: Iterable[SFTSample]) -> JSONLDataset:
     return JSONLDataset(samples)
 
 
-def load_jsonl_dataset(reader: DataSource, config: DatasetConfig | None = None) -> JSONLDataset:
+def load_jsonl_dataset(reader: DataSource, cfg: DatasetConfig | None = None) -> JSONLDataset:
     """Read an open file or a path. Unlike `load_dataset`, it accepts an empty one."""
-    return JSONLDataset(_stream(reader, config or DatasetConfig()))
+    return JSONLDataset(_stream(reader, cfg or DatasetConfig()))
 
 
 def load_dataset(
-    source: Data, config: DatasetConfig | None = None, *, split: str = "train"
+    source: Data, cfg: DatasetConfig | None = None, *, split: str = "train"
 ) -> JSONLDataset:
     """Read a JSONL, JSON, CSV or TSV file, a folder's `split`, or any iterable of rows.
 
     A broken or ambiguous row raises `DataError` with its file, its line and the cause.
     """
-    return JSONLDataset(read_samples(source, config, split=split))
+    return JSONLDataset(read_samples(source, cfg, split=split))
 
 
 def read_samples(

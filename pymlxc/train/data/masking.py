@@ -5,6 +5,7 @@ the generation prompt ends and stops after its end-of-turn token, which is exact
 the model will have to produce. Nothing is searched for, so a reply may repeat the user's words.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
@@ -12,7 +13,7 @@ from typing import Any
 
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.messages import ChatMessage, is_reply
-from pymlxc.train.data.record import DataError
+from pymlxc.train.data.record import DataError, DataWarning
 
 Tools = list[dict[str, Any]] | None
 #: (messages, add_generation_prompt, tools) -> text
@@ -37,6 +38,7 @@ class ReplyFinder:
 
     def __init__(self, render: Render, tokenizer: Tokenizer) -> None:
         self._render = render
+        self._warned = False
         question = [{"role": "user", "content": "Hello"}]
         _, found, ending = render([*question, _MARKED_REPLY], False, None).rpartition(_MARK)
         if not found:
@@ -67,7 +69,7 @@ class ReplyFinder:
         return texts
 
     def _up_to(self, before: list[ChatMessage], reply: ChatMessage, tools: Tools) -> MarkedText:
-        whole = self._render([*before, reply], False, tools)
+        whole = self._with_reasoning(before, reply, tools)
         ends_as_usual = whole.endswith(self._after_turn)
         text = whole.removesuffix(self._after_turn) if ends_as_usual else whole.rstrip()
         start = self._start(text, before, tools)
@@ -76,6 +78,23 @@ class ReplyFinder:
         if "tool_calls" in reply:
             self._check_calls_are_written(reply["tool_calls"], text[start:])
         return MarkedText(text, [(start, len(text))])
+
+    def _with_reasoning(self, before: list[ChatMessage], reply: ChatMessage, tools: Tools) -> str:
+        whole = self._render([*before, reply], False, tools)
+        thought, closed, _ = reply["content"].partition("</think>")
+        if closed and thought.removeprefix("<think>").strip() not in whole:
+            # Some templates cut <think> blocks out of every turn, although the model writes them.
+            marked = self._render([*before, {**reply, "content": _MARK}], False, tools)
+            return marked.replace(_MARK, reply["content"])
+        if reply.get("reasoning_content", "") not in whole and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "the chat template does not write 'reasoning_content', so it is not trained; "
+                "put the reasoning in 'content' to train it",
+                DataWarning,
+                stacklevel=2,
+            )
+        return whole
 
     def _start(self, text: str, before: list[ChatMessage], tools: Tools) -> int:
         if before and self._has_cue:
@@ -87,7 +106,8 @@ class ReplyFinder:
         if not found:
             raise DataError(_NOT_FOUND)
         start = len(commonprefix([header, text]))  # noqa: RUF071 (these are not paths)
-        if before and before[-1]["content"] in header[start:] and before[-1]["content"]:
+        asked = before[-1]["content"] if before else ""
+        if asked in header[start:] and asked not in header[:start]:
             raise DataError("the chat template writes the prompt differently for different replies")
         return start
 

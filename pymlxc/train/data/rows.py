@@ -114,8 +114,8 @@ def _encode(
         rows = encoder.encode(sample)
     except (ValueError, OverflowError) as error:
         raise DataError(f"{origin}: {error}") from error
-    for row in rows:
-        outside = row.ids[(row.ids < 0) | (row.ids >= vocab_size)] if vocab_size else ()
+    for row in rows if vocab_size else ():
+        outside = row.ids[(row.ids < 0) | (row.ids >= vocab_size)]
         if len(outside):
             raise DataError(
                 f"{origin}: token id {outside[0]} is outside the model's {vocab_size:,} tokens"

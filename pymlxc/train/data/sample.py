@@ -44,11 +44,11 @@ class SFTSample:
     origin: str = field(default="", compare=False, repr=False)
 
 
-def format_chat_messages(messages: Sequence[Any], config: ChatTemplateConfig | None = None) -> str:
+def format_chat_messages(messages: Sequence[Any], cfg: ChatTemplateConfig | None = None) -> str:
     """Write `Message`s or dicts in one of go-mlx's fixed templates."""
-    config = config or ChatTemplateConfig()
+    cfg = cfg or ChatTemplateConfig()
     turns = read_messages(list(messages), "messages")
-    return fixed_chat(turns, config, not config.no_generation_prompt)
+    return fixed_chat(turns, cfg, not cfg.no_generation_prompt)
 
 
 def fixed_chat(messages: Sequence[Mapping[str, Any]], config: ChatTemplateConfig, cue: bool) -> str:

@@ -22,15 +22,15 @@ def distillation_batch_loss(
     teacher: DistillLogits,
     student: DistillLogits,
     mask: Sequence[Sequence[float]] | NDArray[Any] | None = None,
-    config: DistillConfig | None = None,
+    cfg: DistillConfig | None = None,
 ) -> DistillLoss:
     """The mean soft loss over the positions whose mask is above 0, or over all without a mask.
 
     With `p = softmax(teacher / T)` and `q = softmax(student / T)`, the soft cross-entropy is
     `-sum(p log q)` and KL is that less the teacher's entropy. There is no T^2 factor.
     """
-    config = replace(config or DistillConfig())
-    config.check()
+    cfg = replace(cfg or DistillConfig())
+    cfg.check()
     teacher_rows, student_rows = _rows(teacher), _rows(student)
     if len(teacher_rows) != len(student_rows):
         raise ValueError(
@@ -44,8 +44,8 @@ def distillation_batch_loss(
         step = max(1, _CHUNK_VALUES // max(1, taught.shape[1]))
         for start in range(0, len(chosen), step):
             part = chosen[start : start + step]
-            log_p = _log_softmax(taught[part], config.temperature, "teacher")
-            log_q = _log_softmax(learnt[part], config.temperature, "student")
+            log_p = _log_softmax(taught[part], cfg.temperature, "teacher")
+            log_q = _log_softmax(learnt[part], cfg.temperature, "student")
             p = np.exp(log_p)
             cross -= float((p * log_q).sum())
             entropy -= float((p * log_p).sum())
@@ -54,8 +54,8 @@ def distillation_batch_loss(
         raise ValueError("the mask selects no position of the logits")
     cross, entropy = cross / tokens, entropy / tokens
     kl = 0.0 if -_ROUNDING < cross - entropy < 0 else cross - entropy
-    value = kl if config.loss == DISTILL_LOSS_KL else cross
-    return DistillLoss(value, kl, cross, entropy, tokens, config.temperature, config.loss)
+    value = kl if cfg.loss == DISTILL_LOSS_KL else cross
+    return DistillLoss(value, kl, cross, entropy, tokens, cfg.temperature, cfg.loss)
 
 
 def _rows(logits: Any) -> Sequence[Any]:

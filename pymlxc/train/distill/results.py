@@ -121,7 +121,7 @@ class DistillResult:
 
 def new_distill_checkpoint_metadata(
     path: StrPath,
-    config: DistillConfig,
+    cfg: DistillConfig,
     result: DistillResult | None,
     loss: DistillLoss,
     epoch: int,
@@ -131,7 +131,7 @@ def new_distill_checkpoint_metadata(
     metrics = result.metrics
     return DistillCheckpointMetadata(
         path=os.fspath(path),
-        resume_path=result.resume_path or os.fspath(config.resume_path),
+        resume_path=result.resume_path or os.fspath(cfg.resume_path),
         step=metrics.steps,
         epoch=epoch,
         samples=metrics.samples,
@@ -140,9 +140,9 @@ def new_distill_checkpoint_metadata(
         kl=loss.kl,
         soft_cross_entropy=loss.soft_cross_entropy,
         teacher_entropy=loss.teacher_entropy,
-        temperature=config.temperature,
-        loss_kind=config.loss,
-        batch=config.batch,
+        temperature=cfg.temperature,
+        loss_kind=cfg.loss,
+        batch=cfg.batch,
         teacher=result.teacher,
         student=result.student,
         teacher_cache_hits=metrics.teacher_cache_hits,

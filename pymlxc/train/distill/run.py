@@ -36,7 +36,7 @@ def new_model_distill_runner(teacher: Any, student: Any) -> DistillRunner:
 def run_knowledge_distillation(
     runner: DistillRunner,
     dataset: Data,
-    config: DistillConfig | None = None,
+    cfg: DistillConfig | None = None,
     *,
     valid: Data | None = None,
     events: Handlers | None = None,
@@ -44,21 +44,21 @@ def run_knowledge_distillation(
     progress: bool = False,
     **settings: Any,
 ) -> DistillResult:
-    """Distil over a dataset's replies. Other keywords override the fields of `config`.
+    """Distil over a dataset's replies. Other keywords override the fields of `cfg`.
 
     A runner from `new_model_distill_runner` trains, and validates on `valid`. Any other runner
     gets each batch's loss through its `apply_loss`, and changes the weights itself.
     """
     began = time.perf_counter()
-    config = apply_options(config or DistillConfig(), (), settings)
-    config.check()
+    cfg = apply_options(cfg or DistillConfig(), (), settings)
+    cfg.check()
     if runner.models is not None:
-        run = ModelRun(runner, runner.models, config, dataset, valid, events, cancel, progress)
+        run = ModelRun(runner, runner.models, cfg, dataset, valid, events, cancel, progress)
         result = run.run()
     elif valid is not None:
         raise ValueError("valid needs new_model_distill_runner; other runners use evaluate")
     else:
-        result = CallbackRun(runner, config).run(dataset, events, cancel, progress)
+        result = CallbackRun(runner, cfg).run(dataset, events, cancel, progress)
     result.duration = time.perf_counter() - began
     return result
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from pymlxc.common.atomic import write_json
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
 from pymlxc.models.interfaces import ModelInfo
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
@@ -95,3 +96,7 @@ class EvalReport:
     quality: EvalQualityReport = field(default_factory=EvalQualityReport)
     duration: float = field(default=0.0, metadata=DURATION | OMITEMPTY)
     data: DataReport | None = field(default=None, metadata=OMITEMPTY)
+
+    def save(self, path: StrPath) -> None:
+        """Write the report as JSON, under go-mlx's keys."""
+        write_json(path, self)

@@ -73,7 +73,7 @@ def new_model_eval_runner(model: Any) -> EvalRunner:
 def run_model_eval(
     model: Any,
     dataset: Data,
-    config: EvalConfig | None = None,
+    cfg: EvalConfig | None = None,
     *,
     cancel: threading.Event | None = None,
     progress: bool = False,
@@ -81,36 +81,36 @@ def run_model_eval(
 ) -> EvalReport:
     """Evaluate a model, with whatever adapter it has, on a dataset or a folder's valid file.
 
-    Other keywords override the fields of `config`.
+    Other keywords override the fields of `cfg`.
     """
-    config = apply_options(config or EvalConfig(), (), settings)
+    cfg = apply_options(cfg or EvalConfig(), (), settings)
     with bounded_cache(0, pads(training_model(model))):
         runner = new_model_eval_runner(model)
-        return run_dataset_eval(runner, dataset, config, cancel=cancel, progress=progress)
+        return run_dataset_eval(runner, dataset, cfg, cancel=cancel, progress=progress)
 
 
 def run_dataset_eval(
     runner: EvalRunner,
     dataset: Data,
-    config: EvalConfig | None = None,
+    cfg: EvalConfig | None = None,
     *,
     cancel: threading.Event | None = None,
     progress: bool = False,
 ) -> EvalReport:
     """Evaluate through a runner. Each batch weighs as its tokens, so batch size has no effect."""
     began = time.perf_counter()
-    config = config or EvalConfig()
-    check_count("max_samples", config.max_samples)
+    cfg = cfg or EvalConfig()
+    check_count("max_samples", cfg.max_samples)
     if runner.evaluate_batch is None:
         raise ValueError("the eval runner needs evaluate_batch")
-    if config.adapter_path and runner.load_adapter is None:
+    if cfg.adapter_path and runner.load_adapter is None:
         raise ValueError("the eval runner needs load_adapter to use adapter_path")
-    samples = read_samples(dataset, split="valid", limit=config.max_samples)
-    batches = runner_batches(runner.build_batches, runner.tokenizer, samples, config.batch)
+    samples = read_samples(dataset, split="valid", limit=cfg.max_samples)
+    batches = runner_batches(runner.build_batches, runner.tokenizer, samples, cfg.batch)
 
     loaded = None
-    if config.adapter_path and runner.load_adapter is not None:
-        loaded = runner.load_adapter(config.adapter_path)
+    if cfg.adapter_path and runner.load_adapter is not None:
+        loaded = runner.load_adapter(cfg.adapter_path)
     info = runner.info() if runner.info else ModelInfo()
     info = replace(info, adapter=loaded or info.adapter)
 
@@ -119,9 +119,9 @@ def run_dataset_eval(
     return EvalReport(
         model_info=info,
         adapter=info.adapter,
-        config=config,
+        config=cfg,
         metrics=metrics,
-        quality=check_quality(EvalQualityContext(config, samples, metrics, info, info.adapter)),
+        quality=check_quality(EvalQualityContext(cfg, samples, metrics, info, info.adapter)),
         duration=time.perf_counter() - began,
         data=batches.report if isinstance(batches, BatchList) else None,
     )

@@ -51,23 +51,23 @@ class SFTConfig(RunSettings):
             raise TypeError(f"eval_prompts must be a list of texts, got {prompts!r:.60}")
 
 
-def sft_effective_batch_size(config: SFTConfig) -> int:
+def sft_effective_batch_size(cfg: SFTConfig) -> int:
     """The sequences in one optimiser step."""
-    return max(config.batch_size, 1) * max(config.gradient_accumulation_steps, 1)
+    return max(cfg.batch_size, 1) * max(cfg.gradient_accumulation_steps, 1)
 
 
 def build_sft_batches(
-    tokenizer: Tokenizer | None, dataset: Data, config: SFTConfig | None = None
+    tokenizer: Tokenizer | None, dataset: Data, cfg: SFTConfig | None = None
 ) -> list[SFTBatch]:
     """Batches of `batch_size` rows in the dataset's order, never packed."""
-    batching = replace((config or SFTConfig()).batching(), sequence_packing=False)
+    batching = replace((cfg or SFTConfig()).batching(), sequence_packing=False)
     return build_dataset_batches(tokenizer, dataset, batching)
 
 
 def build_sft_training_batches(
-    tokenizer: Tokenizer | None, dataset: Data, config: SFTConfig | None = None
+    tokenizer: Tokenizer | None, dataset: Data, cfg: SFTConfig | None = None
 ) -> list[SFTBatch]:
     """One batch for each optimiser step, in the dataset's order, packed if the config says so."""
-    config = config or SFTConfig()
-    batching = replace(config.batching(), batch_size=sft_effective_batch_size(config))
+    cfg = cfg or SFTConfig()
+    batching = replace(cfg.batching(), batch_size=sft_effective_batch_size(cfg))
     return build_dataset_batches(tokenizer, dataset, batching)

@@ -123,34 +123,34 @@ class SFTResult:
     data: DataReport = field(default_factory=DataReport)
     valid_data: DataReport | None = None
 
-    def metrics(self, config: SFTConfig) -> SFTMetrics:
-        """A summary of the run that `config` described."""
+    def metrics(self, cfg: SFTConfig) -> SFTMetrics:
+        """A summary of the run that `cfg` described."""
         return SFTMetrics(
             steps=self.steps,
             optimizer_steps=self.optimizer_steps or self.steps,
             epochs=self.epochs,
             samples=self.samples,
             last_loss=self.last_loss,
-            learning_rate=config.peak_learning_rate(),
-            batch_size=max(config.batch_size, 1),
-            gradient_accumulation_steps=max(config.gradient_accumulation_steps, 1),
-            effective_batch_size=sft_effective_batch_size(config),
+            learning_rate=cfg.peak_learning_rate(),
+            batch_size=max(cfg.batch_size, 1),
+            gradient_accumulation_steps=max(cfg.gradient_accumulation_steps, 1),
+            effective_batch_size=sft_effective_batch_size(cfg),
             checkpoint_count=len(self.checkpoints),
             evaluation_count=len(self.evaluations),
         )
 
 
 def new_sft_checkpoint_metadata(
-    path: StrPath, model: str, config: SFTConfig, result: SFTResult | None, epoch: int
+    path: StrPath, model: str, cfg: SFTConfig, result: SFTResult | None, epoch: int
 ) -> SFTCheckpointMetadata:
     """The metadata of a checkpoint at `path`, for a run that has got as far as `result`."""
     result = result or SFTResult()
-    metrics, adamw = result.metrics(config), config.adamw
-    lora = result.adapter.config if result.adapter else config.lora
+    metrics, adamw = result.metrics(cfg), cfg.adamw
+    lora = result.adapter.config if result.adapter else cfg.lora
     return SFTCheckpointMetadata(
         path=os.fspath(path),
         adapter_path=os.fspath(path),
-        resume_path=result.resume_path or os.fspath(config.resume_path),
+        resume_path=result.resume_path or os.fspath(cfg.resume_path),
         model=model,
         step=metrics.steps,
         optimizer_step=metrics.optimizer_steps,
@@ -161,9 +161,9 @@ def new_sft_checkpoint_metadata(
         batch_size=metrics.batch_size,
         gradient_accumulation_steps=metrics.gradient_accumulation_steps,
         effective_batch_size=metrics.effective_batch_size,
-        max_seq_len=config.max_seq_len,
-        sequence_packing=config.sequence_packing,
-        eval_prompts=list(config.eval_prompts),
+        max_seq_len=cfg.max_seq_len,
+        sequence_packing=cfg.sequence_packing,
+        eval_prompts=list(cfg.eval_prompts),
         lora=SFTLoRAMetadata(
             lora.rank,
             lora.alpha,
@@ -180,10 +180,10 @@ def new_sft_checkpoint_metadata(
 
 
 def new_sft_artifact_metadata(
-    path: StrPath, model: str, config: SFTConfig, result: SFTResult | None
+    path: StrPath, model: str, cfg: SFTConfig, result: SFTResult | None
 ) -> SFTCheckpointMetadata:
     """The metadata of a finished run's adapter at `path`."""
-    return new_sft_checkpoint_metadata(path, model, config, result, result.epochs if result else 0)
+    return new_sft_checkpoint_metadata(path, model, cfg, result, result.epochs if result else 0)
 
 
 def save_sft_checkpoint_metadata(path: StrPath, metadata: SFTCheckpointMetadata) -> None:
@@ -196,10 +196,10 @@ def load_sft_checkpoint_metadata(path: StrPath) -> SFTCheckpointMetadata:
     return load_metadata(path, METADATA_FILE, SFTCheckpointMetadata)
 
 
-def apply_sft_resume_metadata(result: SFTResult, config: SFTConfig) -> None:
-    """Note in `result` the checkpoint that `config.resume_path` names, if it names one."""
-    if config.resume_path:
-        note_resume(result, Path(config.resume_path))
+def apply_sft_resume_metadata(result: SFTResult, cfg: SFTConfig) -> None:
+    """Note in `result` the checkpoint that `cfg.resume_path` names, if it names one."""
+    if cfg.resume_path:
+        note_resume(result, Path(cfg.resume_path))
 
 
 def note_resume(result: SFTResult, source: Path) -> None:

@@ -34,7 +34,7 @@ from pymlxc.train.sft.results import (
 def train_sft(
     model: Any,
     dataset: Data,
-    config: SFTConfig | None = None,
+    cfg: SFTConfig | None = None,
     *,
     valid: Data | None = None,
     events: Handlers | None = None,
@@ -45,18 +45,16 @@ def train_sft(
     """Train the model's LoRA adapter, or a new one, on a dataset's replies.
 
     `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
-    Other keywords override the fields of `config`. The adapter stays on the model.
+    Other keywords override the fields of `cfg`. The adapter stays on the model.
     """
-    config = apply_options(config or SFTConfig(), (), settings)
-    config.check()
-    if config.save_path:
-        target = Path(config.save_path)
+    cfg = apply_options(cfg or SFTConfig(), (), settings)
+    cfg.check()
+    if cfg.save_path:
+        target = Path(cfg.save_path)
         check_writable(target.parent if target.suffix == ".safetensors" else target)
     decoder = training_model(model)
-    feed = make_feed(
-        decoder, dataset, valid, config.batching(), config, cancel=cancel, progress=progress
-    )
-    return _Run(decoder, config, feed, events, cancel, progress).finish()
+    feed = make_feed(decoder, dataset, valid, cfg.batching(), cfg, cancel=cancel, progress=progress)
+    return _Run(decoder, cfg, feed, events, cancel, progress).finish()
 
 
 class NextTokenObjective(Objective[TokenRow]):

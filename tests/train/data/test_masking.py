@@ -4,7 +4,14 @@ from itertools import groupby
 
 import pytest
 
-from pymlxc.train.data import ChatTemplateConfig, DataError, DatasetConfig, SFTSample, load_dataset
+from pymlxc.train.data import (
+    ChatTemplateConfig,
+    DataError,
+    DatasetConfig,
+    DataWarning,
+    SFTSample,
+    load_dataset,
+)
 from pymlxc.train.data.encoding import SampleEncoder
 from support import tiny
 from support.chats import FORGETFUL, TEMPLATES, WITH_TOOLS, chat, make_tokenizer
@@ -63,6 +70,20 @@ def test_a_rewritten_turn_is_trained_as_it_would_be_generated(tmp_path):
     assert trained(tokenizer, row) == expected
     _, later = encode(tokenizer, row)
     assert text_of(tokenizer, later.ids).startswith(tokenizer.render_chat(row["messages"][:5]))
+
+
+def test_reasoning_survives_a_template_that_cuts_it_from_every_turn(tmp_path):
+    cutting = TEMPLATES["longer_cue"].replace("['content']", "['content'].split('</think>')[-1]")
+    row = chat("q1", "<think>\nr1</think>a1", "q2", "<think>\nr2</think>a2")
+    expected = ["r1</think>a1<|im_end|>", "r2</think>a2<|im_end|>"]
+    assert trained(make_tokenizer(tmp_path, cutting), row) == expected
+
+
+def test_reasoning_that_the_template_has_no_place_for_is_not_lost_silently(tmp_path):
+    row = chat("a", "b")
+    row["messages"][1]["thinking"] = "hmm"
+    with pytest.warns(DataWarning, match="does not write 'reasoning_content'"):
+        assert trained(make_tokenizer(tmp_path), row) == ["b<|im_end|>"]
 
 
 TOOL_CHAT = {
