@@ -98,6 +98,13 @@ def test_closing_frees_the_weights_without_the_cycle_collector(folder):
         model.generate("Hello")
 
 
+def test_train_sft_leaves_its_adapter_on_the_model(folder):
+    model = mlx.load_model(folder)
+    config = mlx.SFTConfig(max_steps=20, learning_rate=2e-2, lora=mlx.LoRAConfig(rank=4))
+    model.train_sft([{"text": "abcdefg"}], config)
+    assert (model.adapter().rank, model.generate("abc", max_tokens=3)) == (4, "def")
+
+
 def test_what_is_not_ours_is_refused(folder):
     model, other = mlx.load_model(folder), mlx.load_model(folder)
     with pytest.raises(TypeError, match="model loaded by pymlxc"):

@@ -90,3 +90,16 @@ def test_a_hand_written_loop_teaches_the_real_model_a_fact(real):
     assert real.generate("The capital of Freedonia is", max_tokens=2) == " Marxville"
     real.unload_lora()
     assert real.generate("The capital of Freedonia is", max_tokens=2) != " Marxville"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma4"])
+def test_a_long_prompt_crosses_prefill_pieces_and_cache_blocks(architecture, tmp_path):
+    window = {"sliding_window": 100} if architecture == "gemma4" else {}
+    folder = tiny.make_model(tmp_path, architecture, **window)
+    session = mlx.load_model(folder).new_session()
+    session.prefill(random_ids(1020).tolist())
+    session.generate(max_tokens=8)
+    with torch.no_grad():
+        expected = reference(folder)(torch.tensor([session.tokens()])).logits[0, -1]
+    assert len(session.tokens()) > 1024
+    np.testing.assert_allclose(session.logits(), expected.numpy(), atol=1e-4, rtol=0)
