@@ -30,6 +30,7 @@ from interface import Interface, read_interface  # noqa: E402
 VENDOR = ROOT / "vendor"
 SHIM = ROOT / "pymlxc/core/shim"
 EXTENSION = "_mlxc.abi3.so"
+STABLE_ABI = "-DPy_LIMITED_API=0x030A0000"  # One build serves Python 3.10 and later.
 COMMON_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-pthread"]
 ORIGIN = "@loader_path" if target.MACOS else "$ORIGIN"
 # vendor/cpu/vector/ is compiled once for each of these, and one is chosen at run time.
@@ -110,8 +111,9 @@ def _extension_unit(interface: Interface, scratch: Path, includes: list[Path]) -
     source = scratch / "extension.cpp"
     with contextlib.redirect_stdout(None):
         builder.emit_c_code(str(source))
+    source.write_text(emit_wrappers.passing_objects(source.read_text("utf-8")), "utf-8")
     folders = [SHIM, *includes, sysconfig.get_path("include")]
-    return Unit("extension", source, ["-O2", *(f"-I{folder}" for folder in folders)])
+    return Unit("extension", source, ["-O2", STABLE_ABI, *(f"-I{folder}" for folder in folders)])
 
 
 def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: Path) -> list[Unit]:

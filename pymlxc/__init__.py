@@ -35,8 +35,8 @@ if TYPE_CHECKING:
     from pymlxc.core import *  # type: ignore[assignment]  # noqa: F403
     from pymlxc.nn import *  # noqa: F403
     from pymlxc.common import *  # noqa: F403
-    from pymlxc.packs import *  # type: ignore[assignment]  # noqa: F403
-    from pymlxc.models import *  # type: ignore[assignment]  # noqa: F403
+    from pymlxc.packs import *  # noqa: F403
+    from pymlxc.models import *  # noqa: F403
     from pymlxc.train.data import *  # noqa: F403
     from pymlxc.train.job import *  # noqa: F403
     from pymlxc.train.sft import *  # noqa: F403

@@ -1,18 +1,18 @@
-"""`Array`, and the conversions between it and native handles."""
+"""`Array`."""
 
 from __future__ import annotations
 
 import builtins
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc.core.dtype import BY_CODE, DType
-from pymlxc.core.native import NULL, Handle, fail, ffi, lib, own, query
+from pymlxc.core.native import Handle, lib, query
 
 Scalar: TypeAlias = bool | int | float | complex | np.generic
 ArrayElement: TypeAlias = Scalar
@@ -29,39 +29,37 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Array, Operand], 
     return method
 
 
-class Array:
+class Array(Handle):
     """A lazy n-dimensional array. Ops build a graph; reading a value, or `eval`, computes it.
 
     Make one with `array`, `from_values`, `from_numpy` or a creation op such as `zeros`. Its memory
     goes with its last reference, and `free` lets go of it sooner.
     """
 
-    __slots__ = ("__weakref__", "_handle")
-    _handle: Handle  # Deleted by `free`. Calls in flight keep their own reference.
+    __slots__ = ("__weakref__",)
     __array_priority__ = 100  # So that `ndarray + Array` comes to us.
 
     def __init__(self, data: object, dtype: DType | None = None) -> None:
-        self._handle = handle(host.array(data, dtype))
+        self.set(host.array(data, dtype))
 
     @property
     def shape(self) -> tuple[builtins.int, ...]:
-        held = handle(self)
-        ndim = lib.mlx_array_ndim(held)
-        return tuple(ffi.unpack(lib.mlx_array_shape(held), ndim)) if ndim else ()
+        shape: tuple[builtins.int, ...] = lib.shape_of(self)
+        return shape
 
     @property
     def dtype(self) -> DType:
-        number: builtins.int = lib.mlx_array_dtype(handle(self))
+        number: builtins.int = lib.mlx_array_dtype(self)
         return BY_CODE[number]
 
     @property
     def size(self) -> builtins.int:
         """The number of elements."""
-        return math.prod(self.shape)
+        return math.prod(lib.shape_of(self))
 
     @property
     def ndim(self) -> builtins.int:
-        number: builtins.int = lib.mlx_array_ndim(handle(self))
+        number: builtins.int = lib.mlx_array_ndim(self)
         return number
 
     @property
@@ -84,17 +82,15 @@ class Array:
 
     def valid(self) -> builtins.bool:
         """False once the array has been freed."""
-        return hasattr(self, "_handle")
+        return builtins.bool(lib.is_live(self))
 
     def clone(self) -> Array:
         """A second name for the same data, which outlives a `free` or `set` of this one."""
-        twin = _new(Array)
-        twin._handle = handle(self)
-        return twin
+        return ops.share(self)
 
     def set(self, other: Array) -> None:
         """Make this object stand for `other`'s value."""
-        self._handle = handle(other)
+        lib.assign(self, other)
 
     def set_float64(self, value: builtins.float) -> None:
         """Make this object stand for a float64 scalar."""
@@ -103,7 +99,7 @@ class Array:
     def is_row_contiguous(self) -> builtins.bool:
         """Whether the elements lie in row-major order. Only evaluation settles that."""
         host.eval(self)
-        return builtins.bool(query("bool", lib._mlx_array_is_row_contiguous, handle(self)))
+        return builtins.bool(query("bool", lib._mlx_array_is_row_contiguous, self))
 
     # Reading. Each evaluates, follows strides and converts, whatever the dtype.
 
@@ -275,46 +271,22 @@ class Array:
 
 Operand: TypeAlias = Array | Scalar | NDArray[Any]
 _OPERAND_TYPES = (Array, int, float, complex, np.generic, np.ndarray, list, tuple)
-_new = object.__new__
-_gc = ffi.gc
-_release = lib.release
+lib.set_array_type(Array)
 
 
-def wrap(box: Handle) -> Array:
-    """The Array for a wrapper's result. This is `own`, written out because every op ends here."""
-    if not box:
-        fail()
-    array = _new(Array)
-    array._handle = _gc(box, _release)
-    return array
+class _ArrayFunctions(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., Array]: ...
 
 
-def handle(array: Array) -> Handle:
-    """The handle of a live Array."""
-    if not isinstance(array, Array):
-        raise TypeError(f"expected an Array, got {type(array).__name__}")
-    try:
-        return array._handle
-    except AttributeError:
-        raise ValueError("this Array has been freed") from None
+class _ListFunctions(Protocol):
+    def __getattr__(self, name: str) -> Callable[..., list[Array]]: ...
 
 
-def optional(array: Array | None) -> Handle:
-    return NULL if array is None else handle(array)
-
-
-def vector(arrays: Iterable[Array]) -> Handle:
-    """An `mlx_vector_array` of `arrays`."""
-    if isinstance(arrays, Array):
-        raise TypeError("expected a list of Arrays, got one Array")
-    handles = [handle(array) for array in arrays]
-    return own(lib.new_vector(handles, len(handles)))
-
-
-def unpack(arrays: Handle) -> list[Array]:
-    """The Arrays in an `mlx_vector_array`."""
-    count = lib.mlx_vector_array_size(arrays)
-    return [wrap(lib.mlx_vector_array_get(arrays, index)) for index in range(count)]
+# `lib` again, typed for the wrappers that return an Array and for those that return a list of them.
+ops: _ArrayFunctions = lib
+list_ops: _ListFunctions = lib
+# Returns its argument if that is an Array that has not been freed, and otherwise raises.
+live: Callable[[object], Array] = lib.live
 
 
 def free(*arrays: Array | None) -> int:
@@ -322,11 +294,11 @@ def free(*arrays: Array | None) -> int:
 
     None and arrays that are already freed are skipped. Any later use of a freed array raises.
     """
-    live = [a for a in arrays if a is not None and (not isinstance(a, Array) or a.valid())]
-    distinct = {id(array): array for array in live if handle(array)}.values()
+    held = [a for a in arrays if a is not None and (not isinstance(a, Array) or a.valid())]
+    distinct = {id(array): live(array) for array in held}.values()
     total = sum(array.num_bytes() for array in distinct)
     for array in distinct:
-        del array._handle
+        lib.drop(array)
     return total
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from pymlxc.core import trace
-from pymlxc.core.arrays import Array, handle, wrap
+from pymlxc.core.arrays import Array, ops
 from pymlxc.core.closure import ArrayFunction, outputs_of
-from pymlxc.core.native import Handle, ffi, keep_error, lib
+from pymlxc.core.native import lib
 
 
 class _Watcher(Protocol):
@@ -28,35 +28,32 @@ _watchers = _Watchers()
 
 
 def _serial(array: Array) -> int:
-    return int(handle(array).serial)
+    return int(lib.serial_of(array))
 
 
-def on_capture(box: Handle) -> Handle:
-    array = wrap(lib.retain(box))
+def _on_capture(array: Array) -> Array:
+    array = array.clone()  # The caller may go on to `set` or `free` its own.
     for floor, watcher in _watchers.active:
         if _serial(array) < floor:
             array = watcher.resolve(array)
-    return handle(array)  # The watcher keeps it alive.
-
-
-ffi.def_extern(onerror=keep_error)(on_capture)
+    return array
 
 
 def _renewed(array: Array) -> Array:
     """The same array in a new box, which is therefore not taken for a capture."""
-    return wrap(lib.mlx_array_set(handle(array)))
+    return ops.mlx_array_set(array)
 
 
 def _watch(watcher: _Watcher, floor: int, run: Callable[[], object]) -> list[Array]:
     outer = _watchers.active
     try:
         _watchers.active = [*outer, (floor, watcher)]
-        lib.watch_below(floor)
+        lib.watch(floor, _on_capture)
         # Renewing reports an output that is itself a capture.
         return [_renewed(output) for output in outputs_of(run())]
     finally:
         _watchers.active = outer
-        lib.watch_below(outer[-1][0] if outer else 0)
+        lib.watch(outer[-1][0] if outer else 0, _on_capture)
 
 
 class Recording:

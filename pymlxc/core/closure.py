@@ -2,19 +2,36 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from pymlxc.core import trace
-from pymlxc.core.arrays import Array, handle, unpack, vector
-from pymlxc.core.native import Handle, check, ffi, keep_error, lib, own
+from pymlxc.core.arrays import Array, live
+from pymlxc.core.native import Handle, lib
 
 # What transforms take: a list of arrays in; a list of arrays, or just one, out.
 ArrayFunction: TypeAlias = Callable[[list[Array]], Sequence[Array] | Array]
+_Maker: TypeAlias = Callable[[int], Handle]
 
-# Each entry is a list of one callable. Only the C destructor removes entries.
-_registry: dict[int, list[Any]] = {}
+
+class _Entry:
+    """What the trampoline calls."""
+
+    def __init__(self, function: Callable[..., object]) -> None:
+        self._function: Callable[..., object] | None = function
+
+    def __call__(self, *arguments: object) -> list[Array]:
+        if self._function is None:
+            raise RuntimeError("a closure was called after its transform had ended")
+        return outputs_of(self._function(*arguments))
+
+    def expire(self) -> None:
+        self._function = None
+
+
+# Only the C destructor removes entries.
+_registry: dict[int, _Entry] = {}
 _ids = itertools.count(1)
-lib.set_registry(ffi.cast("void*", id(_registry)))
+lib.set_registry(_registry)
 
 
 def registered_closures() -> int:
@@ -22,22 +39,22 @@ def registered_closures() -> int:
     return len(_registry)
 
 
-def new_closure(function: Callable[..., Any], make: Any = lib.new_closure) -> Handle:
+def new_closure(function: Callable[..., object], make: _Maker = lib.new_closure) -> Handle:
     """A closure that may be called until the outermost running transform ends."""
-    cell = [function]
-    trace.expire_with_trace(cell)
-    return _register(cell, make)
+    entry = _Entry(function)
+    trace.at_end(entry.expire)
+    return _register(entry, make)
 
 
 def lasting_closure(function: ArrayFunction) -> Handle:
     """A closure that may be called as long as it lives. `function` must not refer to it."""
-    return _register([function], lib.new_closure)
+    return _register(_Entry(function), lib.new_closure)
 
 
-def _register(cell: list[Any], make: Any) -> Handle:
+def _register(entry: _Entry, make: _Maker) -> Handle:
     identifier = next(_ids)
-    _registry[identifier] = cell
-    return own(make(identifier))
+    _registry[identifier] = entry
+    return make(identifier)
 
 
 def checked_callable(function: ArrayFunction) -> ArrayFunction:
@@ -48,15 +65,14 @@ def checked_callable(function: ArrayFunction) -> ArrayFunction:
 
 def array_list(arrays: object, what: str) -> list[Array]:
     """`arrays` as a list of live Arrays. A lone Array counts as a list of one."""
-    if isinstance(arrays, Array):
+    if not isinstance(arrays, (list, tuple)):
+        if not isinstance(arrays, Array):
+            raise TypeError(f"{what} must be a list of Arrays, got {type(arrays).__name__}")
         arrays = [arrays]
-    if not isinstance(arrays, list | tuple):
-        raise TypeError(f"{what} must be a list of Arrays, got {type(arrays).__name__}")
-    for array in arrays:
-        if not isinstance(array, Array):
-            raise TypeError(f"{what} must be Arrays, but one is {type(array).__name__}")
-        handle(array)
-    return list(arrays)
+    try:
+        return list(map(live, arrays))
+    except TypeError as error:
+        raise TypeError(f"{what}: {error}") from None
 
 
 def outputs_of(result: object) -> list[Array]:
@@ -65,14 +81,3 @@ def outputs_of(result: object) -> list[Array]:
     if not outputs:
         raise ValueError("the function returned no arrays")
     return outputs
-
-
-def on_call(identifier: int, result: Any, inputs: Handle, keywords: Handle) -> int:
-    function = _registry[identifier][0]
-    arguments = [unpack(inputs), keywords] if keywords else [unpack(inputs)]
-    check(lib.set_result(result, vector(outputs_of(function(*arguments)))))
-    return 0
-
-
-# cffi's default result for an exception is 0, which mlx-c would take for success.
-ffi.def_extern(error=1, onerror=keep_error)(on_call)

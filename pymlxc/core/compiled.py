@@ -3,7 +3,7 @@
 import weakref
 
 from pymlxc.core import random, trace
-from pymlxc.core.arrays import Array, unpack, vector
+from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.closure import (
     ArrayFunction,
     array_list,
@@ -11,7 +11,7 @@ from pymlxc.core.closure import (
     lasting_closure,
     outputs_of,
 )
-from pymlxc.core.native import Handle, lib, own
+from pymlxc.core.native import Handle, handles
 from pymlxc.core.trace import Tracing, Transform
 
 
@@ -30,10 +30,10 @@ class CompiledFunc:
             # A cached trace would hold on to whatever traced arrays it captured the first time.
             return outputs_of(self._fn(arguments))
         # The key is an input so that random draws are not frozen into the trace.
-        held = vector([*arguments, random.next_key()])
+        arguments.append(random.next_key())
         closure, self._closure = self._closure or self._compile(), None
         with Tracing(Transform.SHAPELESS if self._shapeless else Transform.COMPILE):
-            outputs = unpack(own(lib.mlx_closure_apply(closure, held)))
+            outputs = list_ops.mlx_closure_apply(closure, arguments)
         # Kept only after success: MLX can cache a failed trace as one with no outputs.
         self._closure = closure
         return outputs
@@ -48,7 +48,7 @@ class CompiledFunc:
             with random.random_stream(arrays.pop()):
                 return outputs_of(owner._fn(arrays))
 
-        return own(lib.mlx_compile(lasting_closure(traced), self._shapeless))
+        return handles.mlx_compile(lasting_closure(traced), self._shapeless)
 
 
 def compile_shapeless(fn: ArrayFunction, shapeless: bool = False) -> CompiledFunc:

@@ -4,16 +4,16 @@ import math
 from collections.abc import Sequence
 
 from pymlxc.core import host
-from pymlxc.core.arrays import Array, Operand, handle, wrap
+from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import ints, lib
+from pymlxc.core.native import ints
 from pymlxc.core.shaping import checked_shape
 
 
 def full(shape: int | Sequence[int], value: Operand, dtype: DType | None = None) -> Array:
     """An array filled with `value`, whose own dtype is the default."""
     filler = host.array(value, dtype)
-    return wrap(lib.mlx_full(*ints(checked_shape(shape)), handle(filler), code(filler.dtype)))
+    return ops.mlx_full(*ints(checked_shape(shape)), live(filler), code(filler.dtype))
 
 
 def zeros(shape: int | Sequence[int], dtype: DType = DType.FLOAT32) -> Array:
@@ -28,12 +28,12 @@ def ones(shape: int | Sequence[int], dtype: DType = DType.FLOAT32) -> Array:
 
 def zeros_like(a: Array) -> Array:
     """Zeros in the shape and dtype of `a`."""
-    return wrap(lib.mlx_zeros_like(handle(a)))
+    return ops.mlx_zeros_like(a)
 
 
 def ones_like(a: Array) -> Array:
     """Ones in the shape and dtype of `a`."""
-    return wrap(lib.mlx_ones_like(handle(a)))
+    return ops.mlx_ones_like(a)
 
 
 def arange(
@@ -47,12 +47,12 @@ def arange(
     if dtype is None:
         whole = all(hasattr(number, "__index__") for number in (start, stop, step))
         dtype = DType.INT32 if whole else DType.FLOAT32
-    return wrap(lib.mlx_arange(start, stop, step, code(dtype)))
+    return ops.mlx_arange(start, stop, step, code(dtype))
 
 
 def linspace(start: float, stop: float, num: int = 50, dtype: DType = DType.FLOAT32) -> Array:
     """`num` evenly spaced values from `start` to `stop`, both included."""
-    return wrap(lib.mlx_linspace(start, stop, *checked_shape([num]), code(dtype)))
+    return ops.mlx_linspace(start, stop, *checked_shape([num]), code(dtype))
 
 
 def eye(n: int, m: int | None = None, k: int = 0, dtype: DType = DType.FLOAT32) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from pymlxc.core import device, random, trace
-from pymlxc.core.arrays import Array, unpack, vector
+from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.captures import Recording
 from pymlxc.core.closure import (
     ArrayFunction,
@@ -17,7 +17,7 @@ from pymlxc.core.closure import (
 from pymlxc.core.creation import zeros_like
 from pymlxc.core.elementwise import depends
 from pymlxc.core.grad import pull_back
-from pymlxc.core.native import lib, own
+from pymlxc.core.native import lib
 from pymlxc.core.trace import Transform
 
 # (primals, cotangents, outputs) -> one gradient for each primal
@@ -30,18 +30,13 @@ def _with_backward(
 ) -> list[Array]:
     """Tie `outputs` to `primals` through `backward`. vmap and jvp run `fn` again."""
     computed = [outputs]
-    count = len(primals)
 
     def forward(inputs: list[Array]) -> Sequence[Array] | Array:
         return computed.pop() if computed or fn is None else fn(inputs)
 
-    def split_arguments(arrays: list[Array]) -> Sequence[Array] | Array:
-        middle = (len(arrays) + count) // 2
-        return backward(arrays[:count], arrays[count:middle], arrays[middle:])
-
-    closures = new_closure(forward), new_closure(split_arguments, lib.new_vjp_closure)
-    custom = own(lib.mlx_custom_vjp(*closures))
-    return unpack(own(lib.mlx_closure_apply(custom, vector(primals))))
+    closures = new_closure(forward), new_closure(backward, lib.new_vjp_closure)
+    custom = lib.mlx_custom_vjp(*closures)
+    return list_ops.mlx_closure_apply(custom, primals)
 
 
 def custom_vjp(fn: ArrayFunction, vjp_fn: VjpFunction) -> Transformed:

@@ -5,7 +5,7 @@ import dataclasses
 import enum
 from collections.abc import Iterator
 
-from pymlxc.core.native import Handle, check, lib, own, query, text
+from pymlxc.core.native import Handle, handles, lib, query, text
 
 
 class DeviceType(str, enum.Enum):
@@ -24,7 +24,7 @@ _BY_CODE = (DEVICE_CPU, DEVICE_GPU)
 
 
 def _native(device: DeviceType) -> Handle:
-    return own(lib.mlx_device_new_type(_BY_CODE.index(device), 0))
+    return handles.mlx_device_new_type(_BY_CODE.index(device), 0)
 
 
 def _usable(device: DeviceType | str) -> DeviceType:
@@ -68,7 +68,7 @@ def on_cpu() -> bool:
 def set_default_device(device: DeviceType | str) -> None:
     """Choose the device for new ops, on all threads."""
     chosen = _usable(device)
-    check(lib.mlx_set_default_device(_native(chosen)))
+    lib.mlx_set_default_device(_native(chosen))
     lib.use_device(_BY_CODE.index(chosen))
 
 
@@ -113,7 +113,7 @@ def synchronize(stream: Stream | None = None) -> None:
     if not isinstance(stream, Stream | None):
         raise TypeError(f"expected a Stream, got {type(stream).__name__}")
     with using_device((stream or default_stream()).device):
-        check(lib.mlx_synchronize())
+        lib.mlx_synchronize()
 
 
 @dataclasses.dataclass
@@ -129,7 +129,7 @@ class DeviceInfo:
 
 def get_device_info() -> DeviceInfo:
     """Describe the default device."""
-    info = own(lib.mlx_device_info_get(_native(default_device())))
+    info = lib.mlx_device_info_get(_native(default_device()))
 
     def has(key: bytes) -> bool:
         return bool(query("bool", lib.mlx_device_info_has_key, info, key))

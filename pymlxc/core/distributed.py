@@ -1,11 +1,11 @@
 """MLX's collectives over its ring, MPI and NCCL back ends."""
 
 import os
-from typing import Any
+from collections.abc import Callable
 
 from pymlxc.core import device
-from pymlxc.core.arrays import Array, handle, wrap
-from pymlxc.core.native import lib, own
+from pymlxc.core.arrays import Array, ops
+from pymlxc.core.native import lib
 
 BACKENDS = ("any", "ring", "mpi", "nccl", "jaccl")
 
@@ -16,7 +16,7 @@ class Group:
     def __init__(self, backend: str) -> None:
         if backend not in BACKENDS:
             raise ValueError(f"the back end must be one of {', '.join(BACKENDS)}, got {backend!r}")
-        self._handle = own(lib.join_group(backend.encode()))
+        self._handle = lib.join_group(backend.encode())
         self.rank: int = lib.mlx_distributed_group_rank(self._handle)
         self.size: int = lib.mlx_distributed_group_size(self._handle)
         # Only NCCL communicates from the GPU's stream.
@@ -25,15 +25,15 @@ class Group:
 
     def all_sum(self, x: Array) -> Array:
         """The sum of every rank's `x`. All ranks must evaluate it."""
-        return self._reduce(lib.mlx_distributed_all_sum, x)
+        return self._reduce(ops.mlx_distributed_all_sum, x)
 
     def all_max(self, x: Array) -> Array:
         """The elementwise maximum of every rank's `x`. All ranks must evaluate it."""
-        return self._reduce(lib.mlx_distributed_all_max, x)
+        return self._reduce(ops.mlx_distributed_all_max, x)
 
-    def _reduce(self, function: Any, x: Array) -> Array:
+    def _reduce(self, function: Callable[..., Array], x: Array) -> Array:
         with device.using_device(self._device):
-            return wrap(function(handle(x), self._handle))
+            return function(x, self._handle)
 
 
 def init(backend: str = "any") -> Group:

@@ -1,126 +1,121 @@
 """Elementwise functions of several arrays, which broadcast. A number does not widen the dtype."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from pymlxc.core import host
-from pymlxc.core.arrays import Array, Operand, handle, unpack, vector, wrap
+from pymlxc.core.arrays import Array, Operand, list_ops, live, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import lib, own
 
 
-def _binary(function: Any, a: Any, b: Any) -> Array:
-    if type(a) is Array and type(b) is Array:
-        try:
-            return wrap(function(a._handle, b._handle))
-        except AttributeError:
-            pass  # One is freed, which the slow path reports.
-    return wrap(function(*map(handle, host.operands(a, b))))
+def _binary(function: Callable[..., Array], a: Operand, b: Operand) -> Array:
+    if type(a) is Array is type(b):
+        return function(a, b)
+    return function(*host.operands(a, b))
 
 
 def add(a: Operand, b: Operand) -> Array:
     """`a + b`."""
-    return _binary(lib.mlx_add, a, b)
+    return _binary(ops.mlx_add, a, b)
 
 
 def subtract(a: Operand, b: Operand) -> Array:
     """`a - b`."""
-    return _binary(lib.mlx_subtract, a, b)
+    return _binary(ops.mlx_subtract, a, b)
 
 
 def mul(a: Operand, b: Operand) -> Array:
     """`a * b`."""
-    return _binary(lib.mlx_multiply, a, b)
+    return _binary(ops.mlx_multiply, a, b)
 
 
 def divide(a: Operand, b: Operand) -> Array:
     """`a / b`. Integers give floats."""
-    return _binary(lib.mlx_divide, a, b)
+    return _binary(ops.mlx_divide, a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Array:
     """The larger of each pair; NaN wins."""
-    return _binary(lib.mlx_maximum, a, b)
+    return _binary(ops.mlx_maximum, a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Array:
     """The smaller of each pair; NaN wins."""
-    return _binary(lib.mlx_minimum, a, b)
+    return _binary(ops.mlx_minimum, a, b)
 
 
 def logaddexp(a: Operand, b: Operand) -> Array:
     """`log(exp(a) + exp(b))`, without overflow."""
-    return _binary(lib.mlx_logaddexp, a, b)
+    return _binary(ops.mlx_logaddexp, a, b)
 
 
 def arctan2(a: Operand, b: Operand) -> Array:
     """The angle of the point (b, a)."""
-    return _binary(lib.mlx_arctan2, a, b)
+    return _binary(ops.mlx_arctan2, a, b)
 
 
 def equal(a: Operand, b: Operand) -> Array:
     """`a == b`."""
-    return _binary(lib.mlx_equal, a, b)
+    return _binary(ops.mlx_equal, a, b)
 
 
 def not_equal(a: Operand, b: Operand) -> Array:
     """`a != b`."""
-    return _binary(lib.mlx_not_equal, a, b)
+    return _binary(ops.mlx_not_equal, a, b)
 
 
 def less(a: Operand, b: Operand) -> Array:
     """`a < b`."""
-    return _binary(lib.mlx_less, a, b)
+    return _binary(ops.mlx_less, a, b)
 
 
 def less_equal(a: Operand, b: Operand) -> Array:
     """`a <= b`."""
-    return _binary(lib.mlx_less_equal, a, b)
+    return _binary(ops.mlx_less_equal, a, b)
 
 
 def greater(a: Operand, b: Operand) -> Array:
     """`a > b`."""
-    return _binary(lib.mlx_greater, a, b)
+    return _binary(ops.mlx_greater, a, b)
 
 
 def greater_equal(a: Operand, b: Operand) -> Array:
     """`a >= b`."""
-    return _binary(lib.mlx_greater_equal, a, b)
+    return _binary(ops.mlx_greater_equal, a, b)
 
 
 def logical_and(a: Operand, b: Operand) -> Array:
     """True where both are non-zero."""
-    return _binary(lib.mlx_logical_and, a, b)
+    return _binary(ops.mlx_logical_and, a, b)
 
 
 def logical_or(a: Operand, b: Operand) -> Array:
     """True where either is non-zero."""
-    return _binary(lib.mlx_logical_or, a, b)
+    return _binary(ops.mlx_logical_or, a, b)
 
 
 def bitwise_and(a: Operand, b: Operand) -> Array:
     """`a & b`."""
-    return _binary(lib.mlx_bitwise_and, a, b)
+    return _binary(ops.mlx_bitwise_and, a, b)
 
 
 def bitwise_or(a: Operand, b: Operand) -> Array:
     """`a | b`."""
-    return _binary(lib.mlx_bitwise_or, a, b)
+    return _binary(ops.mlx_bitwise_or, a, b)
 
 
 def bitwise_xor(a: Operand, b: Operand) -> Array:
     """`a ^ b`."""
-    return _binary(lib.mlx_bitwise_xor, a, b)
+    return _binary(ops.mlx_bitwise_xor, a, b)
 
 
 def left_shift(a: Operand, b: Operand) -> Array:
     """`a << b`."""
-    return _binary(lib.mlx_left_shift, a, b)
+    return _binary(ops.mlx_left_shift, a, b)
 
 
 def right_shift(a: Operand, b: Operand) -> Array:
     """`a >> b`."""
-    return _binary(lib.mlx_right_shift, a, b)
+    return _binary(ops.mlx_right_shift, a, b)
 
 
 def add_scalar(a: Array, s: float) -> Array:
@@ -146,9 +141,9 @@ def _divide_whole(a: Array, b: Array) -> tuple[Array, Array]:
     by_zero = equal(b, 0)
     by_minus_one = logical_and(less(b, 0), equal(add(b, 1), 0))
     divisor = where(logical_or(by_zero, by_minus_one), 1, b)
-    rest = _binary(lib.mlx_remainder, a, divisor)
+    rest = _binary(ops.mlx_remainder, a, divisor)
     # MLX versions differ in how they round, so adjust by what the quotient leaves over.
-    quotient = _binary(lib.mlx_floor_divide, a, divisor)
+    quotient = _binary(ops.mlx_floor_divide, a, divisor)
     quotient = subtract(quotient, not_equal(subtract(a, mul(quotient, divisor)), rest))
     return where(by_zero, 0, where(by_minus_one, subtract(0, a), quotient)), rest
 
@@ -158,7 +153,7 @@ def floor_divide(a: Operand, b: Operand) -> Array:
     a, b = host.operands(a, b)
     if _is_whole(a) and _is_whole(b):
         return _divide_whole(a, b)[0]
-    return _binary(lib.mlx_floor_divide, a, b)
+    return _binary(ops.mlx_floor_divide, a, b)
 
 
 def remainder(a: Operand, b: Operand) -> Array:
@@ -166,29 +161,29 @@ def remainder(a: Operand, b: Operand) -> Array:
     a, b = host.operands(a, b)
     if _is_whole(a) and _is_whole(b):
         return _divide_whole(a, b)[1]
-    return _binary(lib.mlx_remainder, a, b)
+    return _binary(ops.mlx_remainder, a, b)
 
 
 def power(a: Operand, b: Operand) -> Array:
     """`a ** b`. An integer to a negative integer power is rounded towards zero."""
     a, b = host.operands(a, b)
     if not (_is_whole(a) and b.dtype.is_integer):
-        return _binary(lib.mlx_power, a, b)
+        return _binary(ops.mlx_power, a, b)
     # Some MLX versions never return from a negative exponent. Only 1 and -1 survive one.
     negative = less(b, 0)
-    raised = _binary(lib.mlx_power, a, where(negative, bitwise_and(b, 1), b))
-    is_unit = equal(wrap(lib.mlx_abs(handle(a))), 1)
+    raised = _binary(ops.mlx_power, a, where(negative, bitwise_and(b, 1), b))
+    is_unit = equal(ops.mlx_abs(a), 1)
     return where(logical_and(negative, ~is_unit), 0, raised)
 
 
 def where(condition: Array, a: Operand, b: Operand) -> Array:
     """`a` where `condition` is true, and `b` elsewhere."""
-    return wrap(lib.mlx_where(handle(condition), *map(handle, host.operands(a, b))))
+    return ops.mlx_where(condition, *host.operands(a, b))
 
 
 def clip(a: Array, low: Operand | None = None, high: Operand | None = None) -> Array:
     """Limit the values to [low, high]. None leaves that side open."""
-    handle(a)
+    live(a)
     if low is not None:
         a = maximum(a, low)
     return a.clone() if high is None else minimum(a, high)
@@ -198,23 +193,21 @@ def is_close(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
     """True where `abs(a - b) <= atol + rtol * abs(b)`."""
-    return wrap(lib.mlx_isclose(*map(handle, host.operands(a, b)), rtol, atol, equal_nan))
+    return ops.mlx_isclose(*host.operands(a, b), rtol, atol, equal_nan)
 
 
 def astype(a: Array, dtype: DType) -> Array:
     """The values converted to `dtype`."""
-    return wrap(lib.mlx_astype(handle(a), code(dtype)))
+    return ops.mlx_astype(a, code(dtype))
 
 
 def view(a: Array, dtype: DType) -> Array:
     """The same bytes read as `dtype`. The last axis grows or shrinks to fit."""
-    return wrap(lib.mlx_view(handle(a), code(dtype)))
+    return ops.mlx_view(a, code(dtype))
 
 
 def depends(inputs: Sequence[Array], dependencies: Sequence[Array]) -> list[Array]:
     """`inputs`, computed only after `dependencies`. Ordering work so can bound its memory."""
-    held = vector(inputs)
-    if not inputs:
+    if isinstance(inputs, Sequence) and not inputs:
         return []
-    after = vector(wrap(lib.mlx_stop_gradient(handle(array))) for array in dependencies)
-    return unpack(own(lib.mlx_depends(held, after)))
+    return list_ops.mlx_depends(inputs, map(ops.mlx_stop_gradient, dependencies))

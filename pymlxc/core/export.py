@@ -15,10 +15,10 @@ from typing import Generic, TypeAlias, TypeVar
 from pymlxc.common.atomic import atomic_file
 from pymlxc.common.errors import MLXError
 from pymlxc.core import closure
-from pymlxc.core.arrays import Array, handle, unpack, vector, wrap
+from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.closure import ArrayFunction, array_list
 from pymlxc.core.io import StrPath
-from pymlxc.core.native import Handle, c_string, check, lib, own
+from pymlxc.core.native import Handle, c_string, handles, lib
 from pymlxc.core.tensorfile import readable_file
 from pymlxc.core.trace import Tracing, Transform
 
@@ -66,12 +66,12 @@ def new_closure_kwargs(fn: KwargsFunc) -> ClosureKwargs:
 
 
 def _keywords(kwargs: Mapping[str, Array]) -> Handle:
-    keywords = own(lib.mlx_map_string_to_array_new())
+    keywords = handles.mlx_map_string_to_array_new()
     for name, array in kwargs.items():
         encoded = c_string(name)
         if "%" in name:  # Apple's mlx-c passes MLX's messages, which quote it, to printf.
             raise ValueError(f"a keyword must not contain %, got {name!r}")
-        check(lib.mlx_map_string_to_array_insert(keywords, encoded, handle(array)))
+        lib.mlx_map_string_to_array_insert(keywords, encoded, array)
     return keywords
 
 
@@ -94,11 +94,11 @@ def export_traces(
 ) -> None:
     """Export one trace of `fn` for each list of example arguments, all in one file."""
     with _exporting(path) as file:
-        exporter = own(lib.mlx_function_exporter_new(file, closure.new_closure(fn), shapeless))
+        exporter = lib.mlx_function_exporter_new(file, closure.new_closure(fn), shapeless)
         try:
             for arguments in argument_lists:
-                held = vector(array_list(arguments, "the arguments"))
-                check(lib.mlx_function_exporter_apply(exporter, held))
+                held = array_list(arguments, "the arguments")
+                lib.mlx_function_exporter_apply(exporter, held)
         finally:
             del exporter  # Closes the file.
 
@@ -122,15 +122,15 @@ def export_function_kwargs(
     """`export_function` for a function that takes keyword arguments too."""
     if not isinstance(cls, ClosureKwargs):
         raise TypeError(f"expected a ClosureKwargs, got {type(cls).__name__}")
-    fn, examples = cls._live(), (vector(array_list(args, "the arguments")), _keywords(kwargs))
+    fn, examples = cls._live(), (array_list(args, "the arguments"), _keywords(kwargs))
 
     def traced(inputs: list[Array], keywords: Handle) -> Sequence[Array] | Array:
         get = lib.mlx_map_string_to_array_get
-        return fn(inputs, {name: wrap(get(keywords, c_string(name))) for name in kwargs})
+        return fn(inputs, {name: get(keywords, c_string(name)) for name in kwargs})
 
     with _exporting(path) as file:
         native = closure.new_closure(traced, lib.new_keyword_closure)
-        check(lib.mlx_export_function_kwargs(file, native, *examples, shapeless))
+        lib.mlx_export_function_kwargs(file, native, *examples, shapeless)
 
 
 class ImportedFunction(_Freeable[Handle]):
@@ -139,7 +139,7 @@ class ImportedFunction(_Freeable[Handle]):
     def __init__(self, path: StrPath) -> None:
         file = os.fsencode(readable_file(path))
         try:
-            super().__init__(own(lib.mlx_imported_function_new(file)))
+            super().__init__(lib.mlx_imported_function_new(file))
         except MLXError as error:
             raise ValueError(f"{path} is not a function that this MLX exported: {error}") from None
 
@@ -151,8 +151,8 @@ class ImportedFunction(_Freeable[Handle]):
 
     def apply_kwargs(self, args: Sequence[Array], kwargs: Mapping[str, Array]) -> list[Array]:
         """`apply` with keyword arguments too."""
-        arguments = vector(array_list(args, "the arguments")), _keywords(kwargs)
-        return unpack(own(lib.mlx_imported_function_apply_kwargs(self._live(), *arguments)))
+        arguments = array_list(args, "the arguments"), _keywords(kwargs)
+        return list_ops.mlx_imported_function_apply_kwargs(self._live(), *arguments)
 
 
 def import_function(path: StrPath) -> ImportedFunction:

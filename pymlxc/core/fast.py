@@ -3,28 +3,27 @@
 import math
 
 from pymlxc.core import kernels
-from pymlxc.core.arrays import Array, handle, optional, wrap
+from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import maximum
-from pymlxc.core.native import NULL, lib
 from pymlxc.core.products import widened
 
 
 def _check_features(x: Array, *parameters: Array | None) -> None:
-    handle(x)
-    if not x.ndim or not x.shape[-1]:
+    features = live(x).shape[-1:]
+    if features in ((), (0,)):
         raise ValueError(f"cannot normalise an array of shape {x.shape}")
     for parameter in parameters:
-        if optional(parameter) and parameter is not None and parameter.shape != x.shape[-1:]:
+        if parameter is not None and live(parameter).shape != features:
             raise ValueError(f"a weight of shape {parameter.shape} does not fit x of {x.shape}")
 
 
 def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
     """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in x's dtype."""
     _check_features(x, weight)
-    if kernels.usable(x, frozen=(weight,)) and (weight is None or kernels.is_narrow_float(weight)):
+    if kernels.usable(x, frozen=() if weight is None else (weight,)):
         return kernels.rms_norm(x, weight, eps)
-    normed = wrap(lib.mlx_fast_rms_norm(handle(x), optional(weight), eps))
+    normed = ops.mlx_fast_rms_norm(live(x), weight, eps)
     return normed.astype(x.dtype) if x.dtype.is_floating else normed
 
 
@@ -36,7 +35,7 @@ def rms_norm_no_scale(x: Array, eps: float) -> Array:
 def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float) -> Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis."""
     _check_features(x, weight, bias)
-    return wrap(lib.mlx_fast_layer_norm(handle(x), optional(weight), optional(bias), eps))
+    return ops.mlx_fast_layer_norm(x, weight, bias, eps)
 
 
 def rope(x: Array, dims: int, traditional: bool, base: float, scale: float, offset: int) -> Array:
@@ -57,16 +56,16 @@ def rope_with_freqs(
     freqs: Array | None,
 ) -> Array:
     """`rope` with angles `position / freqs`, for `freqs` [dims / 2] and a `base` of 0."""
-    held = handle(x)
+    live(x)
     if x.ndim < 3 or not x.size or dims % 2 or not 0 < dims <= x.shape[-1]:
         raise ValueError(f"cannot rotate {dims} features of an array of shape {x.shape}")
     options = dims, traditional, base or math.nan, scale, offset
-    return wrap(lib.mlx_fast_rope(held, *options, optional(freqs)))
+    return ops.mlx_fast_rope(x, *options, freqs)
 
 
 def check_heads(query: Array, key: Array, value: Array) -> None:
     """Raise unless the shapes are [B, H, L, D], [B, Hkv, S, D] and [B, Hkv, S, Dv]."""
-    q, k, v = (array.shape for array in (query, key, value) if handle(array))
+    q, k, v = (live(array).shape for array in (query, key, value))
     fits = len(q) == len(k) == len(v) == 4 and 0 not in q + k + v
     if not (fits and k[:3] == v[:3] and (q[0], q[3]) == (k[0], k[3]) and q[1] % k[1] == 0):
         raise ValueError(
@@ -79,9 +78,7 @@ def _attend(arrays: tuple[Array, ...], scale: float, causal: bool, mask: Array |
     def attend(q: Array, k: Array, v: Array) -> Array:
         fitted = fitted_mask(mask, q.dtype) if mask is not None else None
         mode = b"causal" if causal else b"" if mask is None else b"array"
-        heads = handle(q), handle(k), handle(v)
-        attention = lib.mlx_fast_scaled_dot_product_attention
-        return wrap(attention(*heads, scale, mode, optional(fitted), NULL))
+        return ops.mlx_fast_scaled_dot_product_attention(q, k, v, scale, mode, fitted, None)
 
     return widened(attend, *arrays)
 
@@ -111,5 +108,5 @@ def scaled_dot_product_attention_with_mask(
 ) -> Array:
     """Attention under a boolean or additive mask that broadcasts to [B, H, L, S]."""
     check_heads(query, key, value)
-    handle(mask)
+    live(mask)
     return _attend((query, key, value), scale, False, mask)

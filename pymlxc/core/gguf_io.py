@@ -14,9 +14,9 @@ from typing import BinaryIO
 
 from pymlxc.common.atomic import atomic_file
 from pymlxc.core import host
-from pymlxc.core.arrays import Array, handle, wrap
+from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.io import StrPath, all_tensors
-from pymlxc.core.native import c_string, check, ffi, lib, optional_function, own, query
+from pymlxc.core.native import c_string, ffi, lib, optional_function, query
 from pymlxc.core.shaping import checked_shape, contiguous
 from pymlxc.core.tensorfile import readable_file
 
@@ -108,12 +108,12 @@ def load_gguf(path: StrPath) -> Iterator[tuple[str, Array]]:
             _Header(stream).check()
         except ValueError as error:
             raise ValueError(f"{path} is not a usable GGUF file: {error}") from None
-    gguf = own(load(os.fsencode(file)))
-    keys = own(lib.mlx_io_gguf_get_keys(gguf))
+    gguf = load(os.fsencode(file))
+    keys = lib.mlx_io_gguf_get_keys(gguf)
     count = lib.mlx_vector_string_size(keys)
     names = [ffi.string(query("char*", lib.mlx_vector_string_get, keys, i)) for i in range(count)]
     return (
-        (name.decode(errors="replace"), wrap(lib.mlx_io_gguf_get_array(gguf, name)))
+        (name.decode(errors="replace"), ops.mlx_io_gguf_get_array(gguf, name))
         for name in sorted(names)
     )
 
@@ -129,15 +129,15 @@ def save_gguf(path: StrPath, weights: Mapping[str, Array]) -> None:
     The file holds arrays only. `quantize_model_pack_to_gguf` writes a model that llama.cpp runs.
     """
     save = optional_function("mlx_save_gguf", "saving GGUF")
-    gguf = own(lib.mlx_io_gguf_new())
+    gguf = lib.mlx_io_gguf_new()
     for name, array in weights.items():
         array = contiguous(array)
         if "%" in name or array.ndim > _MOST_AXES or not array.size:
             raise ValueError(f"GGUF cannot hold {name!r} of shape {array.shape}")
         host.eval(array)
-        check(lib.mlx_io_gguf_set_array(gguf, c_string(name), handle(array)))
+        lib.mlx_io_gguf_set_array(gguf, c_string(name), live(array))
     with tempfile.TemporaryDirectory() as folder:
         written = Path(folder, "arrays.gguf")
-        check(save(os.fsencode(written), gguf))
+        save(os.fsencode(written), gguf)
         with written.open("rb") as source, atomic_file(path) as target:
             shutil.copyfileobj(source, target)

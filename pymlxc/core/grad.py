@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from pymlxc.core.arrays import Array, unpack, vector
+from pymlxc.core.arrays import Array
 from pymlxc.core.closure import (
     ArrayFunction,
     array_list,
@@ -12,7 +12,8 @@ from pymlxc.core.closure import (
     new_closure,
     outputs_of,
 )
-from pymlxc.core.native import ints, lib, own, own_pair
+from pymlxc.core.dtype import DType
+from pymlxc.core.native import ints, lib
 from pymlxc.core.trace import Tracing, Transform
 from pymlxc.core.unary import copy
 
@@ -23,6 +24,7 @@ class GradFn:
     def __init__(self, fn: ArrayFunction, argnums: Sequence[int] = ()) -> None:
         self._fn: ArrayFunction | None = checked_callable(fn)
         self._argnums = [operator.index(argnum) for argnum in argnums] or [0]
+        self._plans: dict[int, tuple[list[int], list[int]]] = {}
 
     def apply(self, *inputs: Array) -> tuple[list[Array], list[Array]]:
         """All of the function's outputs, and the first one's gradient for each argnum in order."""
@@ -30,10 +32,14 @@ class GradFn:
         if fn is None:
             raise ValueError("this GradFn has been freed")
         arguments = array_list(inputs, "the inputs (spread a list with *)")
-        positions = [_position(argnum, len(arguments)) for argnum in self._argnums]
+        if len(arguments) not in self._plans:
+            self._plans[len(arguments)] = _plan(self._argnums, len(arguments))
+        distinct, order = self._plans[len(arguments)]
         # Only the differentiated inputs pass through MLX, so the others stay plain values.
-        distinct = list(dict.fromkeys(positions))
-        primals = _differentiable([arguments[position] for position in distinct])
+        primals = [arguments[position] for position in distinct]
+        for primal in primals:
+            if not primal.dtype.is_floating and primal.dtype is not DType.COMPLEX64:
+                raise TypeError(f"cannot differentiate with respect to an array of {primal.dtype}")
 
         def traced(tracers: list[Array]) -> list[Array]:
             for position, tracer in zip(distinct, tracers, strict=True):
@@ -47,10 +53,9 @@ class GradFn:
             return outputs
 
         with Tracing(Transform.REVERSE):
-            both = own(lib.mlx_value_and_grad(new_closure(traced), *ints(range(len(primals)))))
-            values, grads = own_pair(lib.mlx_closure_value_and_grad_apply, both, vector(primals))
-            by_position = dict(zip(distinct, unpack(grads), strict=True))
-            return unpack(values), [by_position[position].clone() for position in positions]
+            both = lib.mlx_value_and_grad(new_closure(traced), *ints(range(len(primals))))
+            values, grads = lib.mlx_closure_value_and_grad_apply(both, primals)
+        return values, grads if len(order) == len(grads) else [grads[i].clone() for i in order]
 
     __call__ = apply
 
@@ -59,17 +64,14 @@ class GradFn:
         self._fn = None
 
 
-def _position(argnum: int, count: int) -> int:
-    if not -count <= argnum < count:
-        raise IndexError(f"argnum {argnum} is out of range for {count} inputs")
-    return argnum % count
-
-
-def _differentiable(primals: list[Array]) -> list[Array]:
-    for primal in primals:
-        if primal.dtype.storage.kind == "b" or primal.dtype.is_integer:
-            raise TypeError(f"cannot differentiate with respect to an array of {primal.dtype}")
-    return primals
+def _plan(argnums: list[int], count: int) -> tuple[list[int], list[int]]:
+    """The distinct inputs that `argnums` names, and each argnum's place among them."""
+    for argnum in argnums:
+        if not -count <= argnum < count:
+            raise IndexError(f"argnum {argnum} is out of range for {count} inputs")
+    places: dict[int, int] = {}
+    order = [places.setdefault(argnum % count, len(places)) for argnum in argnums]
+    return list(places), order
 
 
 def value_and_grad(fn: ArrayFunction, *argnums: int) -> GradFn:
@@ -90,8 +92,8 @@ def _check_pairs(arrays: list[Array], partners: list[Array], names: tuple[str, s
 def _apply(
     native: Any, fn: ArrayFunction, primals: list[Array], others: list[Array]
 ) -> tuple[list[Array], list[Array]]:
-    outputs, products = own_pair(native, new_closure(fn), vector(primals), vector(others))
-    return unpack(outputs), unpack(products)
+    outputs, products = native(new_closure(fn), primals, others)
+    return outputs, products
 
 
 def pull_back(

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from pymlxc.common.errors import MLXError
 from pymlxc.core import shaping, trace
-from pymlxc.core.arrays import Array, Operand, Scalar, handle, vector, wrap
+from pymlxc.core.arrays import Array, Operand, Scalar, live, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import check, fail, ffi, ints, lib, query
+from pymlxc.core.native import ffi, ints, lib, query
 
 _INT32 = np.iinfo(np.int32)
 # Python's numbers have no width, and MLX's defaults are 32 bits.
@@ -21,12 +21,12 @@ _LARGEST_PRINTED = 2**24
 
 def eval(*outputs: Array | None) -> None:
     """Compute the arrays and wait for them. None is skipped."""
-    check(lib.mlx_eval(vector(array for array in outputs if array is not None)))
+    lib.mlx_eval([array for array in outputs if array is not None])
 
 
 def eval_async(*outputs: Array | None) -> None:
     """Start computing the arrays. Reading one waits for it."""
-    check(lib.mlx_async_eval(vector(array for array in outputs if array is not None)))
+    lib.mlx_async_eval([array for array in outputs if array is not None])
 
 
 def materialize(*outputs: Array | None) -> None:
@@ -43,27 +43,26 @@ def detach(*arrays: Array | None) -> None:
     """Cut arrays from the graphs that made them. MLX does that as it evaluates them."""
     for array in arrays:
         if array is not None and trace.is_traced(array):
-            array.set(wrap(lib.mlx_stop_gradient(handle(array))))
+            array.set(ops.mlx_stop_gradient(live(array)))
     eval(*(array for array in arrays if array is not None and not trace.is_traced(array)))
 
 
 def is_available(array: Array) -> bool:
     """Whether the value is there to be read, with nothing left to compute."""
-    return bool(query("bool", lib._mlx_array_is_available, handle(array)))
+    return bool(query("bool", lib._mlx_array_is_available, array))
 
 
 def stored(array: Array) -> NDArray[Any]:
     """A row-major copy of the elements as they are stored, so bfloat16 as uint16."""
-    handle(array)
-    array = array.clone()  # Another thread may `set` or `free` the caller's meanwhile.
+    array = live(array).clone()  # Another thread may `set` or `free` the caller's meanwhile.
     if not array.is_row_contiguous():
         array = shaping.contiguous(array)
         eval(array)
     result = np.empty(array.shape, array.dtype.storage)
     if result.size:
-        data = lib.mlx_array_data_uint8(handle(array))
+        data = lib.mlx_array_data_uint8(live(array))
         if not data:
-            fail()
+            raise MLXError("an evaluated array has no data")
         ffi.memmove(result.reshape(-1).view(np.uint8), data, result.nbytes)
     return result
 
@@ -95,7 +94,7 @@ def describe(array: Array) -> str:
 def _from_stored(data: NDArray[Any], dtype: DType) -> Array:
     shape = shaping.checked_shape(data.shape)
     flat = np.ascontiguousarray(data, dtype.storage).reshape(-1).view(np.uint8)
-    return wrap(lib.mlx_array_new_data(ffi.from_buffer(flat), *ints(shape), code(dtype)))
+    return ops.mlx_array_new_data(ffi.from_buffer(flat), *ints(shape), code(dtype))
 
 
 def _bfloat16_bits(values: NDArray[Any]) -> NDArray[np.uint16]:
@@ -183,12 +182,12 @@ def operand(value: object, like: DType) -> Array:
         return value
     if isinstance(value, np.generic):
         value = value.item()
-    if not isinstance(value, int | float):
+    if not isinstance(value, (int, float)):
         if not isinstance(value, complex | np.ndarray | list | tuple):
             raise TypeError(f"expected an Array or a number, got {type(value).__name__}")
         return array(value)
     if like is DType.FLOAT32:
-        return wrap(lib.mlx_array_new_float32(value))
+        return ops.mlx_array_new_float32(value)
     if like.is_floating:
         return array(float(value), like)
     return array(value, like if like.is_integer and isinstance(value, int) else None)

@@ -5,14 +5,13 @@ clamped into range when they are computed, so none can reach foreign memory.
 """
 
 import builtins
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from pymlxc.core import host, trace
-from pymlxc.core.arrays import Array, Operand, handle, wrap
+from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import clip
-from pymlxc.core.native import ints, lib
+from pymlxc.core.native import lib
 from pymlxc.core.shaping import flatten, normal_axis
 
 _SIGNED = (DType.INT32, DType.INT64)
@@ -22,7 +21,7 @@ def clamped(indices: Array, length: int, lowest: int = 0) -> Array:
     """`indices` forced into [lowest, length), without waiting for their values."""
     _check_usable(indices, length, "index")
     if trace.is_traced(indices):
-        indices = wrap(lib.mlx_stop_gradient(handle(indices)))
+        indices = ops.mlx_stop_gradient(live(indices))
     if indices.dtype.itemsize < 4:
         indices = indices.astype(DType.INT32)
     return clip(indices, lowest if indices.dtype in _SIGNED else None, max(length - 1, 0))
@@ -42,7 +41,7 @@ def ids_in_range(ids: Array, count: int, what: str) -> Array:
 
 
 def _check_usable(indices: Array, length: int, what: str) -> None:
-    handle(indices)
+    live(indices)
     if not indices.dtype.is_integer:
         raise TypeError(f"each {what} must be an integer, got dtype {indices.dtype}")
     if not length and indices.size:
@@ -67,26 +66,30 @@ def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) ->
     """The entries of `axis`, or of the flattened array, at `indices`."""
     if axis is None:
         a, axis = flatten(a), 0
-    held = handle(a)
+    live(a)
     safe = in_range(_index_array(indices), a.dim(axis))
-    return wrap(lib.mlx_take_axis(held, handle(safe), normal_axis(axis, a.ndim)))
+    return ops.mlx_take_axis(a, live(safe), normal_axis(axis, a.ndim))
 
 
 def take_rows(a: Array, safe_indices: Array) -> Array:
     """`take` on axis 0, for indices that have been through one of the guards above."""
-    return wrap(lib.mlx_take_axis(handle(a), handle(safe_indices), 0))
+    return ops.mlx_take_axis(a, safe_indices, 0)
 
 
 def take_along_axis(a: Array, indices: Array, axis: int) -> Array:
     """For each position of `indices`, the entry of `axis` that it names."""
-    held, safe = handle(a), in_range(indices, a.dim(axis))
-    return wrap(lib.mlx_take_along_axis(held, handle(safe), normal_axis(axis, a.ndim)))
+    live(a)
+    safe = in_range(indices, a.dim(axis))
+    return ops.mlx_take_along_axis(a, live(safe), normal_axis(axis, a.ndim))
 
 
-def _scatter(function: Any, a: Array, indices: Array, values: Operand, axis: int) -> Array:
-    held, safe = handle(a), in_range(indices, a.dim(axis))
+def _scatter(
+    function: Callable[..., Array], a: Array, indices: Array, values: Operand, axis: int
+) -> Array:
+    live(a)
+    safe = in_range(indices, a.dim(axis))
     values = host.operand(values, a.dtype)
-    return wrap(function(held, handle(safe), handle(values), normal_axis(axis, a.ndim)))
+    return function(a, live(safe), live(values), normal_axis(axis, a.ndim))
 
 
 def put_along_axis(a: Array, indices: Array, values: Operand, axis: int) -> Array:
@@ -109,19 +112,19 @@ def _bounds(a: Array, parts: Sequence[builtins.slice]) -> list[object]:
         starts.append(start)
         stops.append(stop if stop >= 0 else -length - 1)  # MLX counts -1 from the end.
         steps.append(step)
-    return [*ints(starts), *ints(stops), *ints(steps)]
+    return [starts, len(starts), stops, len(stops), steps, len(steps)]
 
 
 def sliced(a: Array, parts: Sequence[builtins.slice]) -> Array:
-    return wrap(lib.mlx_slice(handle(a), *_bounds(a, parts)))
+    return ops.mlx_slice(a, *_bounds(a, parts))
 
 
 def slice_replaced(a: Array, parts: Sequence[builtins.slice], update: Array) -> Array:
-    return wrap(lib.mlx_slice_update(handle(a), handle(update), *_bounds(a, parts)))
+    return ops.mlx_slice_update(a, update, *_bounds(a, parts))
 
 
 def _ranges(a: Array, starts: Sequence[int], ends: Sequence[int]) -> list[builtins.slice]:
-    handle(a)
+    live(a)
     if not len(starts) == len(ends) == a.ndim:
         raise ValueError(
             f"an array of shape {a.shape} needs {a.ndim} starts and ends, "
@@ -137,7 +140,7 @@ def slice(a: Array, starts: Sequence[int], ends: Sequence[int]) -> Array:
 
 def slice_axis(a: Array, axis: int, start: int, end: int) -> Array:
     """`start:end` of one axis, and all of the others."""
-    handle(a)
+    live(a)
     parts = [builtins.slice(None)] * a.ndim
     parts[normal_axis(axis, a.ndim)] = builtins.slice(start, end)
     return sliced(a, parts)

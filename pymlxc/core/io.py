@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 from pymlxc.common.atomic import atomic_file
-from pymlxc.core.arrays import Array, handle
+from pymlxc.core.arrays import Array, live
 from pymlxc.core.tensorfile import TensorFile, TensorSpec, write_tensors
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -66,7 +66,7 @@ def save_safetensors_to_writer(
     """Write arrays to a stream. `size` and `label` mirror Go's signature and are not needed."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"expected a dict of Arrays, got {type(tensors).__name__}")
-    specs = {name: TensorSpec(a.dtype, a.shape) for name, a in tensors.items() if handle(a)}
+    specs = {name: TensorSpec(live(a).dtype, a.shape) for name, a in tensors.items()}
     write_tensors(writer, specs, tensors.__getitem__, metadata)
 
 

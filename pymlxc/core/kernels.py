@@ -8,9 +8,9 @@ import os
 import warnings
 
 from pymlxc.core import device, loader, trace
-from pymlxc.core.arrays import Array, handle, optional, wrap
+from pymlxc.core.arrays import Array, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.native import BUILD, check, lib, text, version
+from pymlxc.core.native import BUILD, lib, text, version
 
 _BUILT = hasattr(lib, "pymlxc_linear")
 _NARROW = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
@@ -28,25 +28,22 @@ def _start() -> None:
             stacklevel=2,
         )
     level = os.environ.get("PYMLXC_CPU_LEVEL", "").encode()
-    check(lib.pymlxc_start(os.fsencode(blas or ""), int(setting), level))
+    lib.pymlxc_start(os.fsencode(blas or ""), int(setting), level)
 
 
 if _BUILT:
     _start()
 
 
-def usable(*activations: Array, frozen: tuple[Array | None, ...] = ()) -> bool:
-    """Whether a kernel may take these arrays. It has no gradient for the `frozen` ones."""
+def usable(*activations: Array, frozen: tuple[Array, ...] = ()) -> bool:
+    """Whether a kernel may take these float arrays. It has no gradient for the `frozen` ones."""
     if not (_BUILT and enabled and device.on_cpu() and trace.is_first_order()):
         return False
-    if trace.is_differentiating() and any(a is not None and trace.is_traced(a) for a in frozen):
-        return False
-    return all(a.dtype in _NARROW and a.ndim and a.size for a in activations)
-
-
-def is_narrow_float(array: Array) -> bool:
-    """Whether kernels can read a weight of this dtype."""
-    return array.dtype in _NARROW
+    for array in activations + frozen:
+        shape = array.shape
+        if not shape or 0 in shape or array.dtype not in _NARROW:
+            return False
+    return not (any(map(trace.is_traced, frozen)) and trace.is_differentiating())
 
 
 def linear(
@@ -56,34 +53,36 @@ def linear(
     biases: Array | None = None,
     transpose: bool = True,
     bits: int = 0,
+    experts: Array | None = None,
 ) -> Array:
-    """`x @ weight.T`, or `x @ weight`, widening or dequantising the weight a panel at a time."""
-    parts = handle(weight), optional(scales), optional(biases)
-    return wrap(lib.pymlxc_linear(handle(x), *parts, transpose, bits))
+    """`x @ weight.T`, or `x @ weight`, widening or dequantising the weight a panel at a time.
+
+    With `experts`, `weight` is a stack of matrices, and each row of x names the one it meets.
+    """
+    return ops.pymlxc_linear(x, weight, scales, biases, experts, transpose, bits)
 
 
 def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
-    return wrap(lib.pymlxc_rms_norm(handle(x), optional(weight), eps))
+    return ops.pymlxc_rms_norm(x, weight, eps)
 
 
 def gated(gate: Array, up: Array, gelu: bool) -> Array:
-    return wrap(lib.pymlxc_gated(handle(gate), handle(up), gelu))
+    return ops.pymlxc_gated(gate, up, gelu)
 
 
 def rotate(x: Array, cos: Array, sin: Array) -> Array:
     """Rotary embedding of x [B, H, L, D] by tables [L, dims / 2]."""
-    return wrap(lib.pymlxc_rotate(handle(x), handle(cos), handle(sin)))
+    return ops.pymlxc_rotate(x, cos, sin)
 
 
 def attention(
     q: Array, k: Array, v: Array, first: Array | None, scale: float, window: int, softcap: float
 ) -> Array:
-    arrays = handle(q), handle(k), handle(v), optional(first)
-    return wrap(lib.pymlxc_attention(*arrays, scale, window, softcap))
+    return ops.pymlxc_attention(q, k, v, first, scale, window, softcap)
 
 
 def cross_entropy(logits: Array, safe_targets: Array) -> Array:
-    return wrap(lib.pymlxc_cross_entropy(handle(logits), handle(safe_targets)))
+    return ops.pymlxc_cross_entropy(logits, safe_targets)
 
 
 def provider_info() -> dict[str, object]:

@@ -4,7 +4,7 @@ import gc as collector
 import operator
 from typing import Any
 
-from pymlxc.core.native import check, lib, query
+from pymlxc.core.native import lib, query
 
 
 def get_active_memory() -> int:
@@ -24,12 +24,12 @@ def get_peak_memory() -> int:
 
 def reset_peak_memory() -> None:
     """Start measuring the peak afresh."""
-    check(lib.mlx_reset_peak_memory())
+    lib.mlx_reset_peak_memory()
 
 
 def clear_cache() -> None:
     """Give the cached memory back to the system."""
-    check(lib.mlx_clear_cache())
+    lib.mlx_clear_cache()
 
 
 def _set_limit(function: Any, limit: int) -> int:

@@ -7,9 +7,8 @@ default: 64 weights of 4 bits.
 import math
 
 from pymlxc.core import device, kernels, trace
-from pymlxc.core.arrays import Array, handle, optional, unpack, wrap
+from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import NULL, lib, own
 from pymlxc.core.products import matmul, matrix_indices
 
 _AFFINE = b"affine"
@@ -22,24 +21,23 @@ _FEW_ROWS = 32
 
 def quantize(w: Array, group_size: int = 64, bits: int = 4) -> tuple[Array, Array, Array]:
     """The packed codes, scales and biases of `w`."""
-    codes, scales, biases = unpack(
-        own(lib.mlx_quantize(handle(w), group_size, bits, _AFFINE, NULL))
-    )
+    codes, scales, biases = list_ops.mlx_quantize(w, group_size, bits, _AFFINE, None)
     return codes, scales, biases
 
 
-def _layout(w: Array, scales: Array, biases: Array, group_size: int, bits: int) -> tuple[int, int]:
+def checked_layout(
+    w: Array, scales: Array, biases: Array, group_size: int, bits: int
+) -> tuple[int, int]:
     """The group size and width, once the three arrays are known to fit them and each other."""
-    for array in (w, scales, biases):
-        handle(array)
+    codes, groups = live(w).shape, live(scales).shape
     group_size, bits = group_size if group_size > 0 else 64, bits if bits > 0 else 4
     if group_size not in _GROUP_SIZES or bits not in _WIDTHS:
         raise ValueError(
             f"the group size must be one of {_GROUP_SIZES} and bits one of {_WIDTHS}, "
             f"got {group_size} and {bits}"
         )
-    fits = w.ndim > 1 and scales.shape == biases.shape and w.shape[:-1] == scales.shape[:-1]
-    fits = fits and w.shape[-1] * 32 == scales.shape[-1] * group_size * bits and w.size > 0
+    fits = len(codes) == len(groups) > 1 and groups == live(biases).shape and 0 not in codes
+    fits = fits and codes == (*groups[:-1], groups[-1] * group_size * bits // 32)
     if not (fits and w.dtype is DType.UINT32 and scales.dtype.is_floating):
         raise ValueError(
             f"{w.dtype} codes {w.shape} with {scales.dtype} scales {scales.shape} and biases "
@@ -57,11 +55,11 @@ def dequantize(
     dtype: DType | None = None,
 ) -> Array:
     """The weights that the codes stand for, in `dtype` or else that of the scales."""
-    layout = _layout(w, scales, biases, group_size, bits)
+    layout = checked_layout(w, scales, biases, group_size, bits)
     dtype = scales.dtype if dtype is None else dtype
     # MLX computes in the dtype of the scales, so widen those rather than the rounded result.
-    arrays = handle(w), handle(scales.astype(dtype)), handle(biases.astype(dtype))
-    return wrap(lib.mlx_dequantize(*arrays, *layout, _AFFINE, NULL, code(dtype)))
+    arrays = w, scales.astype(dtype), biases.astype(dtype)
+    return ops.mlx_dequantize(*arrays, *layout, _AFFINE, None, code(dtype))
 
 
 def quantized_matmul(
@@ -74,22 +72,26 @@ def quantized_matmul(
     bits: int = 0,
 ) -> Array:
     """`x @ dequantize(w).T`, or without `transpose`, `x @ dequantize(w)`, in x's dtype."""
-    held = handle(x)
-    group_size, bits = _layout(w, scales, biases, group_size, bits)
+    live(x)
+    group_size, bits = checked_layout(w, scales, biases, group_size, bits)
     inner = scales.shape[-1] * group_size if transpose else w.shape[-2]
     if x.shape[-1:] != (inner,) or not x.dtype.is_floating:
         raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
-    simple = w.ndim == 2 and bits in (4, 8) and scales.dtype is biases.dtype
-    if simple and kernels.usable(x, scales, frozen=(scales, biases)):
+    if w.ndim == 2 and suits_kernel(x, scales, biases, bits):
         return kernels.linear(x, w, scales, biases, transpose, bits)
     if _is_native(x):
-        parts = handle(w), handle(scales.astype(x.dtype)), handle(biases.astype(x.dtype))
-        return wrap(lib.mlx_quantized_matmul(held, *parts, transpose, group_size, bits, _AFFINE))
+        parts = w, scales.astype(x.dtype), biases.astype(x.dtype)
+        return ops.mlx_quantized_matmul(x, *parts, transpose, group_size, bits, _AFFINE)
     dtype = DType.FLOAT32 if device.on_cpu() else x.dtype
     dense = dequantize(w, scales, biases, group_size, bits, dtype)
     if transpose:
         dense = dense.transpose(*range(w.ndim - 2), -1, -2)
     return matmul(x, dense).astype(x.dtype)
+
+
+def suits_kernel(x: Array, scales: Array, biases: Array, bits: int) -> bool:
+    is_known = bits in (4, 8) and scales.dtype is biases.dtype
+    return is_known and kernels.usable(x, frozen=(scales, biases))
 
 
 def _is_native(x: Array) -> bool:
@@ -119,8 +121,8 @@ def gather_qmm(
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
     if mode == "affine" and biases is not None:
-        _layout(w, scales, biases, group_size, bits)
-    arrays = handle(x), handle(w), handle(scales), optional(biases)
-    indices = optional(matrix_indices(x, lhs_indices)), optional(matrix_indices(w, rhs_indices))
+        checked_layout(w, scales, biases, group_size, bits)
+    arrays = x, w, scales, biases
+    indices = matrix_indices(x, lhs_indices), matrix_indices(w, rhs_indices)
     options = transpose, group_size, bits, mode.encode(), sorted
-    return wrap(lib.mlx_gather_qmm(*arrays, *indices, *options))
+    return ops.mlx_gather_qmm(*arrays, *indices, *options)

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from pymlxc.core import host
-from pymlxc.core.arrays import Array, handle, wrap
+from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import Handle, ints, lib
+from pymlxc.core.native import ints
 from pymlxc.core.shaping import checked_shape, normal_axis
 
 _MASK = 2**64 - 1
@@ -58,7 +58,7 @@ def random_key(seed: int) -> Array:
 
 def random_split(key: Array, count: int = 2) -> list[Array]:
     """`count` independent keys from one."""
-    return list(wrap(lib.mlx_random_split_num(_key(key), *checked_shape([count]))))
+    return list(ops.mlx_random_split_num(_key(key), *checked_shape([count])))
 
 
 def next_key() -> Array:
@@ -90,12 +90,12 @@ def repeatable() -> Iterator[Callable[[], contextlib.AbstractContextManager[None
     current.drawn = max(current.drawn, own.drawn)
 
 
-def _key(key: Array | None) -> Handle:
+def _key(key: Array | None) -> Array:
     key = next_key() if key is None else key
-    held = handle(key)
+    live(key)
     if key.shape != (2,) or key.dtype is not DType.UINT32:
         raise ValueError(f"a key is two uint32 (see random_key), got {key.dtype} {key.shape}")
-    return held
+    return key
 
 
 def random_uniform(
@@ -107,10 +107,8 @@ def random_uniform(
     key: Array | None = None,
 ) -> Array:
     """Values drawn evenly from [low, high)."""
-    bounds = handle(host.array(float(low))), handle(host.array(float(high)))
-    return wrap(
-        lib.mlx_random_uniform(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
-    )
+    bounds = host.array(float(low)), host.array(float(high))
+    return ops.mlx_random_uniform(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
 
 
 def random_normal(
@@ -123,7 +121,7 @@ def random_normal(
 ) -> Array:
     """Values drawn from a normal distribution."""
     dims = ints(checked_shape(shape))
-    return wrap(lib.mlx_random_normal(*dims, code(dtype), mean, stddev, _key(key)))
+    return ops.mlx_random_normal(*dims, code(dtype), mean, stddev, _key(key))
 
 
 def random_randint(
@@ -137,10 +135,8 @@ def random_randint(
     """Integers drawn evenly from [low, high)."""
     if operator.index(low) >= operator.index(high):
         raise ValueError(f"there is no integer from {low} up to {high}")
-    bounds = handle(host.array(low)), handle(host.array(high))
-    return wrap(
-        lib.mlx_random_randint(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
-    )
+    bounds = host.array(low), host.array(high)
+    return ops.mlx_random_randint(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
 
 
 def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None = None) -> Array:
@@ -150,10 +146,10 @@ def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None =
 
 def random_permutation(n: int, *, key: Array | None = None) -> Array:
     """The numbers 0 to n - 1 in a random order."""
-    return wrap(lib.mlx_random_permutation_arange(*checked_shape([n]), _key(key)))
+    return ops.mlx_random_permutation_arange(*checked_shape([n]), _key(key))
 
 
 def random_categorical(logprobs: Array, *, key: Array | None = None) -> Array:
     """A uint32 position on the last axis, drawn with probability `softmax(logprobs)`."""
-    held = handle(logprobs)
-    return wrap(lib.mlx_random_categorical(held, normal_axis(-1, logprobs.ndim), _key(key)))
+    live(logprobs)
+    return ops.mlx_random_categorical(logprobs, normal_axis(-1, logprobs.ndim), _key(key))

@@ -1,20 +1,20 @@
 """Reductions, scans and sorting. An axis of None means all of them."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
 
 from pymlxc.core import host, shaping
-from pymlxc.core.arrays import Array, Axes, Operand, handle, wrap
+from pymlxc.core.arrays import Array, Axes, Operand, live, ops
 from pymlxc.core.elementwise import is_close
 from pymlxc.core.native import ints, lib
 
 
-def _reduce(function: Any, a: Array, axis: Axes, *options: object) -> Array:
-    return wrap(function(handle(a), *ints(shaping.normal_axes(axis, a.ndim)), *options))
+def _reduce(function: Callable[..., Array], a: Array, axis: Axes, *options: object) -> Array:
+    return function(live(a), *ints(shaping.normal_axes(axis, a.ndim)), *options)
 
 
-def _along(function: Any, a: Array, axis: int, *options: object) -> Array:
-    return wrap(function(handle(a), shaping.normal_axis(axis, a.ndim), *options))
+def _along(function: Callable[..., Array], a: Array, axis: int, *options: object) -> Array:
+    return function(live(a), shaping.normal_axis(axis, a.ndim), *options)
 
 
 def sum(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
@@ -60,7 +60,7 @@ def var(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> 
 def std(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> Array:
     """The square root of `var`."""
     variance = var(a, axis, keep_dims, ddof)
-    return wrap(lib.mlx_sqrt(handle(variance)))
+    return ops.mlx_sqrt(variance)
 
 
 def any(a: Array, keep_dims: bool = False, *, axis: Axes = None) -> Array:
@@ -108,10 +108,10 @@ def all_close(
 
 def array_equal(a: Operand, b: Operand, equal_nan: bool = False) -> Array:
     """Whether the shapes and all values are equal."""
-    return wrap(lib.mlx_array_equal(*map(handle, host.operands(a, b)), equal_nan))
+    return ops.mlx_array_equal(*host.operands(a, b), equal_nan)
 
 
-def _position(function: Any, a: Array, axis: int | None, keep_dims: bool) -> Array:
+def _position(function: Callable[..., Array], a: Array, axis: int | None, keep_dims: bool) -> Array:
     if axis is not None:
         return _along(function, a, axis, keep_dims)
     position = _along(function, shaping.reshape(a, -1), 0, False)
@@ -173,8 +173,8 @@ def argsort(a: Array, axis: int = -1) -> Array:
     return _along(lib.mlx_argsort_axis, a, axis)
 
 
-def _select(function: Any, a: Array, k: int, axis: int) -> Array:
-    return wrap(function(handle(a), operator.index(k), shaping.normal_axis(axis, a.ndim)))
+def _select(function: Callable[..., Array], a: Array, k: int, axis: int) -> Array:
+    return function(live(a), operator.index(k), shaping.normal_axis(axis, a.ndim))
 
 
 def partition(a: Array, kth: int, axis: int = -1) -> Array:

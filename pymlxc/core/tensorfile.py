@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 
 from pymlxc.core import host
-from pymlxc.core.arrays import Array, wrap
+from pymlxc.core.arrays import Array
 from pymlxc.core.dtype import DType
-from pymlxc.core.native import c_string, lib, own_pair
+from pymlxc.core.native import c_string, lib
 from pymlxc.core.shaping import checked_shape
 
 _METADATA = "__metadata__"
@@ -75,9 +75,9 @@ class TensorFile:
         if any(spec.dtype is DType.FLOAT64 for spec in self.specs.values()):
             return self._read_without_mlx(name)
         if name not in self._lazy:
-            tensors, _ = own_pair(lib.mlx_load_safetensors, os.fsencode(self.path))
+            tensors, _ = lib.mlx_load_safetensors(os.fsencode(self.path))
             get = lib.mlx_map_string_to_array_get
-            self._lazy = {key: wrap(get(tensors, c_string(key))) for key in self.specs}
+            self._lazy = {key: get(tensors, c_string(key)) for key in self.specs}
         array = self._lazy.pop(name)
         host.eval(array)
         return array
@@ -100,7 +100,7 @@ def write_tensors(
 ) -> None:
     """Write a safetensors file, asking `produce` for one tensor at a time.
 
-    They are asked for in the order of `specs`, but those of an odd size last, which aligns them all.
+    They are asked for in the order of `specs`, with odd sizes last, which aligns them all.
     """
     if _METADATA in specs:
         raise ValueError(f"{_METADATA} is reserved and cannot name a tensor")

@@ -3,9 +3,9 @@
 import contextlib
 import enum
 import threading
-from typing import Any
+from collections.abc import Callable
 
-from pymlxc.core.arrays import Array, handle
+from pymlxc.core.arrays import Array
 from pymlxc.core.native import lib, version
 
 
@@ -18,11 +18,19 @@ class Transform(enum.Enum):
     EXPORT = "export"
 
 
+# Inside another transform, a compiled function is not traced, so compile comes only first.
+_FIRST_ORDER = (
+    (),
+    (Transform.REVERSE,),
+    (Transform.COMPILE,),
+    (Transform.COMPILE, Transform.REVERSE),
+)
+
+
 class _State(threading.local):
     def __init__(self) -> None:
-        self.running: list[Transform] = []  # Outermost first.
-        self.first_order = True
-        self.callbacks: list[list[Any]] = []
+        self.running: tuple[Transform, ...] = ()  # Outermost first.
+        self.at_end: list[Callable[[], None]] = []
 
 
 _state = _State()
@@ -38,29 +46,24 @@ class Tracing:
 
     def __enter__(self) -> None:
         _lock.__enter__()
-        if not _state.running:
+        self._outer = outer = _state.running
+        if not outer:
             lib.set_tracing(True)
-        self._depth = len(_state.running)
-        _set_running([*_state.running, self._transform])
+        _state.running = (*outer, self._transform)
 
     def __exit__(self, *exception: object) -> None:
-        _set_running(_state.running[: self._depth])
-        if not self._depth:
+        _state.running = self._outer
+        if not self._outer:
             lib.set_tracing(False)
             # Graphs keep their closures but never call them again. Dropping the callables now
             # stops one that refers to its own result from living for ever.
-            while _state.callbacks:
-                _state.callbacks.pop().clear()
+            actions = _state.at_end
+            while actions:
+                actions.pop()()
         _lock.__exit__(None, None, None)
 
 
-def _set_running(running: list[Transform]) -> None:
-    _state.running = running
-    others = [transform for transform in running if transform is not Transform.COMPILE]
-    _state.first_order = others in ([], [Transform.REVERSE])
-
-
-def running() -> list[Transform]:
+def running() -> tuple[Transform, ...]:
     return _state.running
 
 
@@ -79,14 +82,14 @@ def is_first_order() -> bool:
 
     Fast paths have just those two rules, so they give way to plain ops whenever this is false.
     """
-    return _state.first_order
+    return _state.running in _FIRST_ORDER
 
 
 def is_traced(array: Array) -> bool:
     """Whether `array` depends on the inputs of a transform that is running."""
-    return bool(lib.is_traced(handle(array)))
+    return bool(lib.is_traced(array))
 
 
-def expire_with_trace(cell: list[Any]) -> None:
-    """Empty `cell` when the outermost running transform ends."""
-    _state.callbacks.append(cell)
+def at_end(action: Callable[[], None]) -> None:
+    """Call `action` when the outermost running transform ends."""
+    _state.at_end.append(action)

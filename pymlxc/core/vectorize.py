@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from pymlxc.core.arrays import Array, unpack, vector
+from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.closure import ArrayFunction, array_list, checked_callable, new_closure
-from pymlxc.core.native import ints, lib, own, own_pair
+from pymlxc.core.native import ints, lib
 from pymlxc.core.shaping import normal_axis
 from pymlxc.core.trace import Tracing, Transform
 
@@ -23,11 +23,11 @@ def vmap(
         if all(axis == _UNMAPPED for axis in mapped):
             raise ValueError("vmap needs at least one input with an axis to map")
         with Tracing(Transform.VMAP):
-            held = vector(arguments)
-            traced = own_pair(lib.mlx_detail_vmap_trace, new_closure(fn), held, *ints(mapped))
-            placed = _axes(out_axes, [array.ndim + 1 for array in unpack(traced[1])], "out_axes")
-            batched = lib.mlx_detail_vmap_replace(held, *traced, *ints(mapped), *ints(placed))
-            return unpack(own(batched))
+            traced = lib.mlx_detail_vmap_trace(new_closure(fn), arguments, *ints(mapped))
+            placed = _axes(out_axes, [array.ndim + 1 for array in traced[1]], "out_axes")
+            return list_ops.mlx_detail_vmap_replace(
+                arguments, *traced, *ints(mapped), *ints(placed)
+            )
 
     return call
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from pymlxc.core.arrays import Array, handle
+from pymlxc.core.arrays import Array, live
 
 _Item = TypeVar("_Item")
 
@@ -45,7 +45,7 @@ class VectorArray(_Vector[Array]):
     """A list of arrays, each of which outlives a `free` of the one that was put in."""
 
     def _own(self, item: Array) -> Array:
-        handle(item)
+        live(item)
         return item.clone()
 
     def set_value(self, a: Array) -> None:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, indexing
+from pymlxc.core import Array, DType, indexing, kernels
+from pymlxc.core.arrays import live
 from pymlxc.core.products import project
+from pymlxc.core.quantized import checked_layout, suits_kernel
 
 if TYPE_CHECKING:
     from pymlxc.nn.lora import LoRALinear
@@ -96,7 +100,16 @@ class SwitchLinear(_Weights):
 
     def forward(self, input: Array, expert_indices: Array) -> Array:
         """Rows [..., 1, in] through the experts `expert_indices` [...] -> [..., 1, out]."""
-        if self.scales is None:
+        if live(expert_indices).size and self._suits_kernel(input):
+            chosen = np.broadcast_shapes(expert_indices.shape, input.shape[:-2])
+            rows = mx.broadcast_to(input, (*chosen, 1, self.in_features))
+            experts = indexing.in_range(expert_indices, self.weight.dim(0), negative=False)
+            parts, bits = (
+                (self.weight, self.scales, self.biases),
+                0 if self.scales is None else self.bits,
+            )
+            output = kernels.linear(rows, *parts, True, bits, mx.broadcast_to(experts, chosen))
+        elif self.scales is None:
             swapped = mx.swapaxes(self.weight, -1, -2) if self.weight_t is None else self.weight_t
             output = mx.gather_mm(input, swapped.astype(input.dtype), None, expert_indices)
         else:
@@ -105,6 +118,14 @@ class SwitchLinear(_Weights):
         if self.bias is not None:
             output = output + mx.expand_dims(mx.take(self.bias, expert_indices, 0), -2)
         return output.astype(input.dtype)
+
+    def _suits_kernel(self, input: Array) -> bool:
+        if live(input).shape[-2:] != (1, self.in_features) or self.weight.ndim != 3:
+            return False
+        if self.scales is None:
+            return kernels.usable(input, frozen=(self.weight,))
+        checked_layout(*self._quantized(), self.group_size, self.bits)
+        return suits_kernel(input, *self._quantized()[1:], self.bits)
 
 
 def new_switch_linear(weight: Array, bias: Array | None = None) -> SwitchLinear:

@@ -2,7 +2,7 @@
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, device, indexing, kernels, trace
-from pymlxc.core.arrays import handle
+from pymlxc.core.arrays import live
 from pymlxc.nn.chunked import chunked_rows, chunked_scalars
 from pymlxc.nn.linear import Linear
 
@@ -12,11 +12,11 @@ GPU_CHUNK_LOGITS = 2**27
 
 
 def _wide(a: Array) -> Array:
-    return mx.astype(a, DType.FLOAT64 if handle(a) and a.dtype is DType.FLOAT64 else DType.FLOAT32)
+    return mx.astype(a, DType.FLOAT64 if live(a).dtype is DType.FLOAT64 else DType.FLOAT32)
 
 
 def _check_shape(array: Array, name: str, shape: tuple[int, ...], source: str) -> None:
-    if handle(array) and array.shape != shape:
+    if live(array).shape != shape:
         raise ValueError(f"{name} must have shape {shape} to fit the {source}, got {array.shape}")
 
 
@@ -25,7 +25,7 @@ def token_cross_entropy(logits: Array, targets: Array) -> Array:
 
     Every target must be a class, masked or not; there is no ignore index such as -100.
     """
-    handle(logits)
+    live(logits)
     classes = logits.dim(-1)
     _check_shape(targets, "targets", logits.shape[:-1], "logits")
     return _cross_entropy(logits, indexing.ids_in_range(targets, classes, "target"))
@@ -73,7 +73,7 @@ def linear_token_cross_entropy(
 
     hidden [N, H], targets [N] -> [N]. With `softcap`, the logits are `softcap * tanh(x / softcap)`.
     """
-    if handle(hidden) and hidden.ndim != 2:
+    if live(hidden).ndim != 2:
         raise ValueError(f"hidden must have shape [N, H], got {hidden.shape}")
     _check_shape(targets, "targets", hidden.shape[:1], "hidden states")
     safe_targets = indexing.ids_in_range(targets, head.out_features, "target")

@@ -110,7 +110,8 @@ class AdamW:
         return self._m, self._v
 
     def _check_settings(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
+        for name in ("lr", "beta1", "beta2", "eps", "weight_decay"):
+            value = getattr(self, name)
             limit = 1 if name.startswith("beta") else math.inf
             if not isinstance(value, numbers.Real):
                 raise TypeError(f"AdamW's {name} must be a number, got {type(value).__name__}")
@@ -149,8 +150,8 @@ def _runs(shapes: Shapes) -> list[slice]:
 
 def _joined(arrays: Sequence[Array]) -> list[Array]:
     """The arrays as a few flat float32 ones."""
-    flat = [mx.flatten(array).astype(DType.FLOAT32) for array in arrays]
-    return [mx.concatenate(flat[run]) for run in _runs([array.shape for array in arrays])]
+    wide = [array.astype(DType.FLOAT32) for array in arrays]
+    return [mx.concatenate(wide[run], None) for run in _runs([array.shape for array in arrays])]
 
 
 def _parted(joined: list[Array], shapes: Shapes) -> list[Array]:

@@ -31,8 +31,11 @@ def on_the_cpu():
 def compare(monkeypatch):
     """Checks `fn` with kernels on against off, and that a kernel ran only when they were on."""
     calls = []
-    real_wrap = kernels.wrap
-    monkeypatch.setattr(kernels, "wrap", lambda box: calls.append(1) or real_wrap(box))
+    real = kernels.ops
+    spy = type(
+        "Spy", (), {"__getattr__": lambda _, name: calls.append(name) or getattr(real, name)}
+    )
+    monkeypatch.setattr(kernels, "ops", spy())
 
     def run(fn, inputs, enabled):
         monkeypatch.setattr(kernels, "enabled", enabled)
@@ -89,6 +92,17 @@ def test_quantised_products(compare, bits, group, dtype, rows, inner, outer):
     parts = mx.quantize(rand(outer, inner, scale=inner**-0.5).astype(dtype), group, bits)
     layer = nn.new_quantized_linear(*parts, None, group, bits)
     compare(layer.forward, rand(rows, inner, seed=1))
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_expert_products(compare, bits, tokens):
+    weight, bias = rand(5, 37, 64, scale=0.1), rand(5, 37)
+    layer = nn.new_switch_linear(weight.astype(mx.DTYPE_BFLOAT16), bias)
+    if bits:
+        layer = nn.new_quantized_switch_linear(*mx.quantize(weight, 32, bits), bias, 32, bits)
+    experts = mx.array(np.random.default_rng(0).integers(0, 4, (tokens, 2)), mx.DTYPE_UINT32)
+    compare(lambda x: layer.forward(x, experts), rand(tokens, 1, 1, 64))
 
 
 def test_products_of_strided_and_non_finite_input(compare):

@@ -5,8 +5,6 @@
 
 #include "call.h"
 
-static int on_call(uintptr_t id, void* result, Box* inputs, Box* keywords);
-
 namespace shim {
 
 static PyObject* registry;
@@ -24,45 +22,6 @@ static void unregister(void* id) {
   }
   PyErr_Restore(type, value, traceback);
   PyGILState_Release(gil);
-}
-
-// The one trampoline. mlx-c only lends it the inputs, so their boxes live on the stack.
-static int trampoline(mlx_vector_array* result, mlx_vector_array inputs,
-                      mlx_map_string_to_array keywords, void* id) {
-  Box lent_inputs{inputs.ctx, nullptr, process.next_serial, thread.trace, 0, 1};
-  Box lent_keywords = lent_inputs;
-  lent_keywords.ctx = keywords.ctx;
-  int status = on_call(uintptr_t(id), result, &lent_inputs, keywords.ctx ? &lent_keywords : nullptr);
-  wait_for_gate();
-  return status;
-}
-
-static int call_positional(mlx_vector_array* result, mlx_vector_array inputs, void* id) {
-  return trampoline(result, inputs, {}, id);
-}
-
-// A custom VJP's three lists reach Python as one.
-static int call_vjp(mlx_vector_array* result, mlx_vector_array primals, mlx_vector_array cotangents,
-                    mlx_vector_array outputs, void* id) {
-  Vector joined{mlx_vector_array_new()};
-  for (mlx_vector_array part : {primals, cotangents, outputs}) {
-    for (size_t i = 0; i < mlx_vector_array_size(part); ++i) {
-      Result<mlx_array, mlx_array_free> item;
-      if (mlx_vector_array_get(&item.handle, part, i)) return 1;
-      if (mlx_vector_array_append_value(joined.handle, item.handle)) return 1;
-    }
-  }
-  return trampoline(result, joined.handle, {}, id);
-}
-
-template <auto New, auto Free, auto Callback> Box* closure_for(uintptr_t id) try {
-  Call call(Call::Builds);
-  auto handle = New(Callback, reinterpret_cast<void*>(id), unregister);
-  Result<decltype(handle), Free> closure{handle};
-  return call.box(closure);
-} catch (const Refused&) {
-  unregister(reinterpret_cast<void*>(id));
-  return nullptr;
 }
 
 // How deep a graph this thread's stack can take: MLX's transforms walk it by recursion.
@@ -84,36 +43,75 @@ static uint32_t deepest_graph() {
   return std::min<size_t>(stack / kStackPerOp, UINT32_MAX);
 }
 
+// The one trampoline: it calls entry `id` with the arguments that `arguments` makes of what mlx-c
+// lends. An exception stays set while MLX unwinds, and so reaches the caller as it is.
+template <class Arguments> int trampoline(mlx_vector_array* result, void* id, Arguments arguments) {
+  int status = 1;
+  try {
+    Call entering(Call::Traces);
+    Reference function(PyObject_GetItem(registry, Reference(PyLong_FromVoidPtr(id))));
+    Reference outputs(PyObject_CallObject(function, Reference(arguments(entering))));
+    Call leaving(Call::Builds);
+    OwnedVector vector = leaving.vector(Object(static_cast<PyObject*>(outputs)));
+    if (leaving.depth() > deepest_graph()) {
+      refuse("the function chains more ops than MLX can transform on this thread's stack; "
+             "shorten the chain, or raise the stack size (ulimit -s, threading.stack_size)");
+    }
+    status = mlx_vector_array_set(result, vector.handle);
+  } catch (const Raised&) {
+  }
+  wait_for_gate();
+  return status;
+}
+
+template <class... Vectors> PyObject* lists(Call& call, Vectors... vectors) {
+  return PyTuple_Pack(sizeof...(vectors), static_cast<PyObject*>(Reference(call.list_of(vectors)))...);
+}
+
+static int call_plainly(mlx_vector_array* result, mlx_vector_array inputs, void* id) {
+  return trampoline(result, id, [&](Call& call) { return lists(call, inputs); });
+}
+
+static int call_vjp(mlx_vector_array* result, mlx_vector_array primals, mlx_vector_array cotangents,
+                    mlx_vector_array outputs, void* id) {
+  return trampoline(result, id, [&](Call& call) { return lists(call, primals, cotangents, outputs); });
+}
+
+static int call_with_keywords(mlx_vector_array* result, mlx_vector_array inputs,
+                              mlx_map_string_to_array keywords, void* id) {
+  return trampoline(result, id, [&](Call& call) {
+    Owned<mlx_map_string_to_array, mlx_map_string_to_array_free> copy;
+    succeed(mlx_map_string_to_array_set(&copy.handle, keywords));
+    Reference list(call.list_of(inputs)), map(python(call.give(copy)));
+    return PyTuple_Pack(2, static_cast<PyObject*>(list), static_cast<PyObject*>(map));
+  });
+}
+
+template <auto New, auto Free, auto Callback> Object closure_for(uintptr_t id) try {
+  Call call(Call::Builds);
+  auto handle = New(Callback, reinterpret_cast<void*>(id), unregister);
+  Owned<decltype(handle), Free> closure(handle);
+  return call.give(closure);
+} catch (const Raised&) {
+  unregister(reinterpret_cast<void*>(id));
+  return 0;
+}
+
 }  // namespace shim
 
-static void set_registry(void* dictionary) {
-  shim::registry = static_cast<PyObject*>(dictionary);
-  Py_INCREF(shim::registry);
-}
+static void set_registry(Object dictionary) { shim::registry = Py_NewRef(shim::python(dictionary)); }
 
-static Box* new_closure(uintptr_t id) {
+static Object new_closure(uintptr_t id) {
   using namespace shim;
-  return closure_for<mlx_closure_new_func_payload, mlx_closure_free, call_positional>(id);
+  return closure_for<mlx_closure_new_func_payload, mlx_closure_free, call_plainly>(id);
 }
 
-static Box* new_keyword_closure(uintptr_t id) {
+static Object new_keyword_closure(uintptr_t id) {
   using namespace shim;
-  return closure_for<mlx_closure_kwargs_new_func_payload, mlx_closure_kwargs_free, trampoline>(id);
+  return closure_for<mlx_closure_kwargs_new_func_payload, mlx_closure_kwargs_free, call_with_keywords>(id);
 }
 
-static Box* new_vjp_closure(uintptr_t id) {
+static Object new_vjp_closure(uintptr_t id) {
   using namespace shim;
   return closure_for<mlx_closure_custom_new_func_payload, mlx_closure_custom_free, call_vjp>(id);
-}
-
-static int set_result(void* result, Box* arrays) try {
-  shim::Call call(shim::Call::Builds);
-  auto outputs = call.in<mlx_vector_array>(arrays);
-  if (call.depth() > shim::deepest_graph()) {
-    shim::refuse("the function chains more ops than MLX can transform on this thread's stack; "
-                 "shorten the chain, or raise the stack size (ulimit -s, threading.stack_size)");
-  }
-  return mlx_vector_array_set(static_cast<mlx_vector_array*>(result), outputs);
-} catch (const shim::Refused&) {
-  return 1;
 }

@@ -24,6 +24,13 @@
 
 namespace shim {
 
+// cffi would return a value even when the function has raised.
+static PyObject* unless_raised(PyObject* result) {
+  if (!PyErr_Occurred()) return result;
+  Py_XDECREF(result);
+  return nullptr;
+}
+
 static void after_fork() {
   if (!process.started) return;
   process.forked = true;
@@ -49,18 +56,21 @@ static void keep_group(mlx_distributed_group) {}
 
 }  // namespace shim
 
-static void initialise() {
+// Returns the type of all holders, which Array extends.
+static Object initialise(Object error_type) {
+  shim::process.error_type = Py_NewRef(shim::python(error_type));
   auto remember = [](const char* message, void*) { shim::resources.error = message; };
   mlx_set_error_handler(remember, nullptr, nullptr);
   pthread_atfork(nullptr, nullptr, shim::after_fork);
+  return Object(Py_XNewRef(shim::make_holder_type()));
 }
 
-static Box* join_group(const char* backend) try {
+static Object join_group(const char* backend) try {
   using namespace shim;
   Call call(Call::Builds);
-  Result<mlx_distributed_group, keep_group> group{
+  Owned<mlx_distributed_group, keep_group> group{
       call.blocking([&] { return init_group(mlx_distributed_init, backend); })};
-  return call.box(group);
-} catch (const shim::Refused&) {
-  return nullptr;
+  return call.give(group);
+} catch (const shim::Raised&) {
+  return 0;
 }

@@ -8,7 +8,10 @@
 #include <string>
 #include <vector>
 
-// Owns one mlx-c handle of any type. Python holds it through ffi.gc.
+// A PyObject*, in the form in which it passes through cffi. Results are new references.
+typedef uintptr_t Object;
+
+// Owns one mlx-c handle of any type, for the Python objects and running calls that share it.
 struct Box {
   void* ctx;
   void (*free_handle)(void*);
@@ -20,13 +23,16 @@ struct Box {
 
 namespace shim {
 
-// Thrown to leave a wrapper; the message is in the thread's slot.
-struct Refused {};
+// Thrown to leave a wrapper once a Python exception has been set.
+struct Raised {};
+
+inline PyObject* python(Object object) { return reinterpret_cast<PyObject*>(object); }
 
 struct Thread {
   mlx_stream streams[2];  // By mlx_device_type. Apple's mlx-c has other ones for each thread.
   uint64_t trace;         // The serial at which the outermost running transform began, or 0.
-  uint64_t watch_below;   // Arrays older than this are reported to on_capture.
+  uint64_t watch_below;   // Arrays older than this go through `on_capture`.
+  PyObject* on_capture;
 };
 
 static thread_local Thread thread;
@@ -48,14 +54,27 @@ static struct Process {
   std::vector<Box*> to_free;  // Dropped by other threads while the gate was closed.
   uint64_t next_serial = 1;
   size_t live = 0;
+  PyObject* error_type = nullptr;
+  PyTypeObject* holder_type = nullptr;
+  PyTypeObject* array_type = nullptr;
   int device = -1;  // An mlx_device_type, chosen on first use because asking starts the driver.
   bool started = false;  // MLX has made its worker threads.
   bool forked = false;
 }& process = *new Process;
 
 [[noreturn]] static void refuse(const char* message) {
-  resources.error = message;
-  throw Refused{};
+  PyErr_Format(process.error_type, "%s", message);
+  throw Raised{};
+}
+
+// Raises the cause of the mlx-c call that has just failed: a callback's own exception, or the message.
+[[noreturn]] static void fail() {
+  if (PyErr_Occurred()) throw Raised{};
+  refuse(resources.error.c_str());
+}
+
+static void succeed(int status) {
+  if (status) fail();
 }
 
 static void wait_for_gate() {
@@ -70,6 +89,22 @@ static void wait_for_gate() {
 static void destroy(Box* box) {
   box->free_handle(box->ctx);
   delete box;
+}
+
+static Box* retain(Box* box) {
+  ++box->owners;
+  return box;
+}
+
+static void release(Box* box) {
+  if (!box || --box->owners) return;
+  --process.live;
+  if (process.forked) return;  // The parent's threads may have held MLX's locks.
+  if (process.inside && process.inside != &thread) {
+    process.to_free.push_back(box);
+  } else {
+    destroy(box);
+  }
 }
 
 // Runs `work` behind the closed gate, without the GIL.
@@ -88,7 +123,6 @@ template <class Work> auto without_gil(Work work) {
 
 }  // namespace shim
 
-static const char* last_error() { return shim::resources.error.c_str(); }
 static void use_device(int type) { shim::process.device = type; }
 static size_t live_boxes() { return shim::process.live; }
 static uint64_t next_serial() { return shim::process.next_serial; }
@@ -102,23 +136,6 @@ static int current_device() {
     shim::process.device = available ? MLX_GPU : MLX_CPU;
   }
   return shim::process.device;
-}
-
-static Box* retain(Box* box) {
-  ++box->owners;
-  return box;
-}
-
-static void release(Box* box) {
-  auto& process = shim::process;
-  if (--box->owners) return;
-  --process.live;
-  if (process.forked) return;  // The parent's threads may have held MLX's locks.
-  if (process.inside && process.inside != &shim::thread) {
-    process.to_free.push_back(box);
-  } else {
-    shim::destroy(box);
-  }
 }
 
 // Keeps daemon threads out of MLX while the process takes it down.
