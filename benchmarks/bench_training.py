@@ -1,0 +1,98 @@
+"""LoRA training against PyTorch with PEFT and against mlx-lm."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+import workloads
+from contest import Contest, python
+
+import pymlxc as mlx
+
+BATCH_SIZE = 4
+BFLOAT16_TOLERANCE = 0.02
+
+
+class Contender(NamedTuple):
+    name: str
+    worker: str
+    adapter_format: str = "go-mlx"
+    task: str = "train"
+    sort: bool = False  # Batches rows of like length, which saves padding.
+    tolerance: float | None = 1e-4  # For the first loss, against pymlxc's.
+    rounds: int = 3
+
+
+OURS = Contender("pymlxc", "with_pymlxc")
+HAND_WRITTEN = Contender("pymlxc, hand-written loop", "with_pymlxc", task="hand_written_loop")
+FOUR_BIT = Contender("pymlxc, 4-bit base", "with_pymlxc", tolerance=None)
+TORCH = Contender("PyTorch + PEFT", "with_torch", "peft")
+TORCH_SORTED = TORCH._replace(name="PyTorch + PEFT, length-sorted", sort=True)
+MLX_LM = Contender("mlx-lm", "with_mlx", "mlx-lm", tolerance=BFLOAT16_TOLERANCE)
+MLX_LM_SORTED = MLX_LM._replace(name="mlx-lm, length-sorted (its default)", sort=True)
+PRODUCTS = Contender("matrix products alone (the BLAS limit)", "products_alone", tolerance=None)
+
+needs_gpu = pytest.mark.skipif(not mlx.gpu_available(), reason="there is no GPU")
+
+
+def among(*contenders: Contender) -> pytest.MarkDecorator:
+    return pytest.mark.parametrize("contender", contenders, ids=lambda contender: contender.name)
+
+
+class Race:
+    """Enters one contender in a training work."""
+
+    def __init__(
+        self, benchmark: Any, contest: Contest, contender: Contender, folder: Path
+    ) -> None:
+        self._benchmark, self._contest, self._contender = benchmark, contest, contender
+        self._folder = folder
+
+    def run(self, name: str, device: str, model: Path, rows: list[workloads.Row]) -> None:
+        contender = self._contender
+        adapter = workloads.adapter(model, contender.adapter_format, self._folder / "adapter")
+        mlx.clear_cache()
+        work = {"name": name, "task": contender.task, "device": device, "sort": contender.sort}
+        work |= {"model": str(model), "adapter": str(adapter)}
+        self._contest.enter(
+            self._benchmark,
+            contender.name,
+            python(contender.worker),
+            {**work, "rows": rows, "batch_size": BATCH_SIZE, "lr": 1e-4},
+            BFLOAT16_TOLERANCE if device == "gpu" else contender.tolerance,
+            contender.rounds,
+        )
+
+
+@pytest.fixture
+def race(benchmark: Any, contest: Contest, contender: Contender, tmp_path: Path) -> Race:
+    return Race(benchmark, contest, contender, tmp_path)
+
+
+# One step of mlx-lm takes over a minute on a Linux CPU.
+@among(OURS, HAND_WRITTEN, PRODUCTS, TORCH, MLX_LM._replace(rounds=1))
+def bench_cpu_full_rows(race: Race) -> None:
+    rows = workloads.random_rows([128] * BATCH_SIZE, [1] * BATCH_SIZE, 49152)
+    race.run("CPU, SmolLM2-135M, 4 x 128", "cpu", workloads.smol(), rows)
+
+
+@among(OURS, FOUR_BIT, TORCH, TORCH_SORTED)
+def bench_cpu_chats(race: Race, contest: Contest, contender: Contender) -> None:
+    model = workloads.smol_4_bit(contest.folder) if contender is FOUR_BIT else workloads.smol()
+    race.run("CPU, SmolLM2-135M, WikiSQL chats", "cpu", model, workloads.wikisql_chats(16))
+
+
+@needs_gpu
+@among(OURS, MLX_LM, TORCH)
+def bench_gpu_full_rows(race: Race, contest: Contest) -> None:
+    rows = workloads.random_rows([1024] * 40, [1] * 40, workloads.LLAMA_1B["vocab_size"])
+    race.run("GPU, Llama 3.2 1B, 4 x 1024", "gpu", workloads.llama_1b_shape(contest.folder), rows)
+
+
+@needs_gpu
+@among(OURS, MLX_LM_SORTED, TORCH_SORTED)
+def bench_gpu_chats(race: Race, contest: Contest) -> None:
+    rows = workloads.mixed_chats(128, workloads.LLAMA_1B["vocab_size"])
+    race.run(
+        "GPU, Llama 3.2 1B, mixed chats", "gpu", workloads.llama_1b_shape(contest.folder), rows
+    )

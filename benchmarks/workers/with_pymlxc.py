@@ -1,0 +1,146 @@
+"""The pymlxc contender."""
+
+import numpy as np
+import protocol
+from protocol import Work
+
+import pymlxc as mlx
+from pymlxc import Array
+from pymlxc.models.batch import TokenRow, make_batch
+from pymlxc.models.generate import GenerateConfig, sample_batch
+
+
+def device_peak() -> int:
+    return mlx.get_peak_memory() if mlx.default_device() == "gpu" else 0
+
+
+def load(work: Work) -> mlx.Model:
+    model = mlx.load_model(work["model"], adapter_path=work["adapter"], device=work["device"])
+    mlx.set_default_device(work["device"])
+    net = mlx.training_model(model)
+    rows = [
+        TokenRow(np.array(row["input_ids"], np.int32), np.array(row["loss_mask"], np.float32))
+        for row in work["rows"][: work["batch_size"]]
+    ]
+    batch = make_batch(rows, net.config.vocab_size)
+    protocol.announce([(net.loss_sum(batch) / batch.weights.sum()).float()])
+    return model
+
+
+def train(work: Work) -> None:
+    """The trainer behind `pymlxc train`, an epoch a round."""
+    tokens = protocol.real_tokens(work["rows"])
+    load(work).train_sft(
+        work["rows"],
+        mlx.SFTConfig(batch_size=work["batch_size"], learning_rate=work["lr"], epochs=20),
+        events={
+            "epochStart": lambda _: protocol.await_round(),
+            "epochEnd": lambda _: protocol.report_round(tokens, device_peak()),
+        },
+    )
+
+
+def hand_written_loop(work: Work) -> None:
+    """The loop of ported Go code, with full logits. Rows must be of one length."""
+    net = mlx.training_model(load(work))
+    adapter, optimizer = net.adapter, mlx.new_adamw(work["lr"])
+    assert adapter is not None
+    count = len(adapter.all_trainable_params())
+
+    def loss(arrays: list[Array]) -> list[Array]:
+        adapter.set_all_params(arrays[:count])
+        tokens, targets, mask = arrays[count:]
+        return [mlx.masked_cross_entropy_loss(net.forward(tokens, net.new_cache()), targets, mask)]
+
+    def run() -> int:
+        for rows in protocol.batches(work):
+            ids, mask = (mlx.array([row[key] for row in rows]) for key in rows[0])
+            params = adapter.all_trainable_params()
+            values, grads = gradient.apply(*params, ids[:, :-1], ids[:, 1:], mask[:, 1:])
+            adapter.set_all_params(optimizer.step(params, grads))
+            mlx.eval(*values, *adapter.all_trainable_params())
+        return protocol.real_tokens(work["rows"])
+
+    gradient = mlx.value_and_grad(loss, *range(count))
+    protocol.serve(run, device_peak)
+
+
+def decode(work: Work) -> None:
+    net = mlx.training_model(mlx.load_model(work["model"], device="cpu"))
+
+    def generate() -> list[int]:
+        return sample_batch(net, [work["prompt"]], GenerateConfig(max_tokens=work["tokens"]))[0]
+
+    protocol.announce([*generate()])
+    protocol.serve(lambda: len(generate()))
+
+
+def ramp(*shape: int) -> Array:
+    """The same fixed values in every contender."""
+    return mlx.array(np.arange(np.prod(shape)).reshape(shape) % 7 / 70, mlx.DTYPE_FLOAT32)
+
+
+def op(work: Work) -> None:
+    x, add = ramp(16), mlx.add
+    protocol.announce([add(x, x).sum().float()])
+
+    def run() -> int:
+        for _ in range(work["calls"]):
+            add(x, x)
+        return int(work["calls"])
+
+    protocol.serve(run)
+
+
+def gradient(work: Work) -> None:
+    x, function = ramp(16), mlx.value_and_grad(lambda p: [mlx.sum_all(mlx.mul(p[0], p[0]))])
+
+    def call() -> Array:
+        values, grads = function.apply(x)
+        mlx.eval(values[0], grads[0])
+        return grads[0]
+
+    protocol.announce([call().sum().float()])
+    protocol.repeat(call, work["calls"])
+
+
+def adamw(work: Work) -> None:
+    params = [ramp(work["rank"], work["width"]) for _ in range(work["params"])]
+    grads, optimizer = list(params), mlx.new_adamw(work["lr"])
+
+    def call() -> Array:
+        params[:] = optimizer.step(params, grads)
+        mlx.eval(*params)
+        return params[0]
+
+    protocol.announce([call().sum().float()])
+    protocol.repeat(call, work["calls"])
+
+
+def lora_step(work: Work) -> None:
+    width, rank = work["width"], work["rank"]
+    base, x = mlx.new_linear(ramp(width, width)), ramp(work["tokens"], width)
+    params = [ramp(rank, width), ramp(width, rank)]
+    layer, optimizer = (
+        mlx.LoRALinear(base, params[0], params[1], 2.0, rank, 2.0 * rank),
+        mlx.new_adamw(work["lr"]),
+    )
+
+    def loss(weights: list[Array]) -> list[Array]:
+        layer.set_params(*weights)
+        return [mlx.mse_loss(layer.forward(x), x)]
+
+    def call() -> Array:
+        values, grads = function.apply(*params)
+        params[:] = optimizer.step(params, grads)
+        mlx.eval(*values, *params)
+        return values[0]
+
+    function = mlx.value_and_grad(loss, 0, 1)
+    protocol.announce([call().float(), call().float()])
+    protocol.repeat(call, work["calls"])
+
+
+if __name__ == "__main__":
+    described = protocol.read_work()
+    globals()[described["task"]](described)
