@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pymlxc.common.extras import require
 from pymlxc.common.records import StrPath
-from pymlxc.packs.layout import TOKENIZER_FILE, weight_files
+from pymlxc.packs.layout import CONFIG_FILE, TOKENIZER_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 # Repositories often hold the same weights again as PyTorch, ONNX or "consolidated" files.
@@ -39,11 +39,18 @@ def resolve_model(name_or_path: StrPath) -> Path:
     if cached is None and Path(name["owner"]).is_dir():
         raise FileNotFoundError(f"there is no model folder at {text}")
     try:
-        return _download(name["repo"], name["revision"])
+        folder = _download(name["repo"], name["revision"])
     except ConnectionError:
         if cached is None:
             raise
         return cached
+    # The client falls back on its cache when it has no connection, however little is there.
+    if not _is_whole(folder):
+        raise FileNotFoundError(
+            f"{text} lacks its config or safetensors weights: either its repository has none, or "
+            "the download was interrupted and the Hugging Face Hub cannot be reached"
+        )
+    return folder
 
 
 def _snapshot(repo: str, revision: str | None, local_files_only: bool) -> Path:
@@ -63,9 +70,14 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     """The cached copy, unless an interrupted download left it without some of its weights."""
     with suppress(OSError, ValueError):
         folder = _snapshot(repo, revision, local_files_only=True)
-        if weight_files(folder) and (folder / "config.json").exists():
-            return folder
+        return folder if _is_whole(folder) else None
     return None
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(weight_files(folder)) and (folder / CONFIG_FILE).exists()
+    return False
 
 
 def _download(repo: str, revision: str | None) -> Path:
@@ -87,7 +99,13 @@ def _download(repo: str, revision: str | None) -> Path:
         # Network errors have no common base: the HTTP library changes with the Hub client.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = error.__cause__ or error
+        responses = (getattr(each, "response", None) for each in (error, reason))
+        if any(getattr(response, "status_code", 0) in (401, 403) for response in responses):
+            raise PermissionError(
+                f"the Hugging Face Hub refused access to {repo}; check the name, and HF_TOKEN"
+            ) from error
+        cause = str(reason).strip().partition("\n")[0]
         raise ConnectionError(
             f"cannot reach the Hugging Face Hub for {repo}, which is not in the cache ({cause}); "
             "check the connection, or give a local folder"

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from enum import Enum
@@ -23,7 +23,7 @@ from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.gguf import architecture
 from pymlxc.packs.gguf.architecture import GGUF_ARCHITECTURES, ExportedTensor
 from pymlxc.packs.gguf.info import GGUFInfo, read_gguf_info
-from pymlxc.packs.gguf.kquants import Bytes, encode_q4_k, encode_q6_k
+from pymlxc.packs.gguf.kquants import encode_q4_k, encode_q6_k
 from pymlxc.packs.gguf.vocabulary import write_vocabulary
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
@@ -177,15 +177,10 @@ class _Planned:
             gguf.quants.quantize, qtype=self.kind
         )
 
-    def encoded(self, cancel: threading.Event | None) -> Bytes:
-        data, filled = np.empty(self.num_bytes, np.uint8), 0
+    def encoded(self) -> Iterator[bytes]:
         for chunk in self.tensor.chunks():
-            check_cancel(cancel)
             output.check_range(self.tensor.name, chunk, float16=self.kind.name != "F32")
-            block = self._encode(chunk).reshape(-1).view(np.uint8)
-            data[filled : filled + block.size] = block
-            filled += block.size
-        return data
+            yield self._encode(chunk).tobytes()
 
 
 def _write(
@@ -194,11 +189,16 @@ def _write(
     for entry in plan:
         name, shape = entry.tensor.name, entry.tensor.shape
         writer.add_tensor_info(name, shape, np.dtype(np.float32), entry.num_bytes, entry.kind)
-    total = sum(entry.num_bytes for entry in plan)
-    with closing(writer), progress_bar(total, "exporting", "B", progress) as bar:
+    with closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    # The writer's own method wants each tensor whole, and hides the cause of a failed write.
+    total = sum(entry.num_bytes for entry in plan)
+    with path.open("ab") as stream, progress_bar(total, "exporting", "B", progress) as bar:
+        writer.write_padding(stream, stream.tell())
         for entry in plan:
-            writer.write_tensor_data(entry.encoded(cancel))
-            bar.update(entry.num_bytes)
+            for block in entry.encoded():
+                check_cancel(cancel)
+                bar.update(stream.write(block))
+            writer.write_padding(stream, entry.num_bytes)

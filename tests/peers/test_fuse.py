@@ -1,0 +1,66 @@
+"""Fused models load in transformers and mlx-lm, and act as the base with its adapter."""
+
+import numpy as np
+import pytest
+
+import pymlxc
+from support import packs, tiny
+from support import peer_logits as logits
+
+transformers, mlx_lm = pytest.importorskip("transformers"), pytest.importorskip("mlx_lm")
+pytest.importorskip("peft")
+
+
+def fuse(model, adapter, name, **keywords):
+    out = model.parent / name
+    result = pymlxc.fuse_lora_into_model_pack(
+        model_path=model, adapter_path=adapter, output_path=out, **keywords
+    )
+    return out, result.survival
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_sharded_model_equals_peft_with_the_adapter(tmp_path, architecture):
+    model = packs.shard(logits.make_model(tmp_path / "model", architecture))
+    pairs = packs.random_pairs(model, packs.PROJECTIONS, deviation=0.05)
+    adapter = packs.save_adapter(tmp_path / "adapter", pairs, "peft", target_modules=list(pairs))
+    expected, (fused, _) = logits.transformers(model, adapter), fuse(model, adapter, "fused")
+    for reader in (logits.transformers, logits.mlx_lm, logits.ours):
+        logits.assert_agree(reader(fused), expected)
+
+
+def test_transformers_does_not_round_a_float32_output_again(tmp_path):
+    model = tiny.make_model(tmp_path / "model", dtype="bfloat16")
+    adapter = packs.save_adapter(tmp_path / "adapter", packs.random_pairs(model, deviation=0.01))
+    fused, _ = fuse(model, adapter, "fused", dtype="float32")
+    logits.assert_agree(logits.transformers(fused), logits.ours(model, adapter))
+
+
+def test_a_faint_update_to_a_four_bit_base_is_kept_unless_requantised(tmp_path):
+    dense, base = tiny.make_model(tmp_path / "dense"), tmp_path / "base"
+    weights = {
+        name: 0.16 * w if "proj" in name else w for name, w in packs.load_pack(dense).items()
+    }
+    tiny.save_weights(dense / "model.safetensors", weights)
+    mlx_lm.convert(str(dense), str(base), quantize=True)
+    pairs = packs.random_pairs(dense, ["v_proj", "down_proj"], deviation=0.00005**0.5)
+    adapter = packs.save_adapter(tmp_path / "adapter", pairs)
+    expected = logits.ours(base, adapter)
+    effect = np.linalg.norm(expected - logits.ours(base))
+
+    mixed, dequantised = (
+        fuse(base, adapter, "mixed")[0],
+        fuse(base, adapter, "all", dequantize=True)[0],
+    )
+    for found in (logits.ours(mixed), logits.mlx_lm(mixed), logits.transformers(dequantised)):
+        assert np.linalg.norm(found - expected) < 0.01 * effect
+    with pytest.warns(UserWarning, match="survived"):
+        packed, survival = fuse(base, adapter, "packed", requantize=True)
+    assert survival < 0.2 and np.linalg.norm(logits.mlx_lm(packed) - expected) > 0.5 * effect
+
+
+def test_both_libraries_stop_at_the_end_of_a_turn(tmp_path):
+    model = packs.write_piece_tokenizer(tiny.make_model(tmp_path / "model"), add_space=True)
+    fused, _ = fuse(model, packs.save_adapter(tmp_path / "a", packs.random_pairs(model)), "fused")
+    assert logits.load_transformers(fused).generation_config.eos_token_id == [2, 3]
+    assert set(mlx_lm.load(str(fused))[1].eos_token_ids) == {2, 3}

@@ -1,0 +1,116 @@
+"""llama.cpp runs our GGUF files of tiny models, with our token ids and our greedy tokens."""
+
+import gguf
+import numpy as np
+import pytest
+
+import pymlxc
+from pymlxc.packs.gguf.vocabulary import _SPLITTERS
+from pymlxc.packs.tokenizer import load_tokenizer
+from support import llama_cpp, packs, tiny
+
+pytestmark = llama_cpp.needed
+
+TEXTS = ["a b", "the  cat at 12345,\n\n  it's naïve 猫 🙂 ", " a", "the user is an ant"]
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+CASES = {
+    "llama": ("llama", {}),
+    "llama 3 rope": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": 256}),
+    "qwen2": ("qwen2", {"vocab_size": 320, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {}),
+    "qwen3 yarn": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3", {"query_pre_attn_scalar": 8, "rope_local_base_freq": 100}),
+    "gemma3 linear rope": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
+}
+
+
+def export(model, format="f16"):
+    out = model.parent / f"{model.name}-{format}"
+    result = pymlxc.quantize_model_pack_to_gguf(model_path=model, output_path=out, format=format)
+    return result.weight_path
+
+
+def make_model(folder, case):
+    architecture, config = CASES[case]
+    model = tiny.make_model(folder, architecture, "bfloat16", **config)
+    if architecture in ("mistral", "gemma2", "gemma3"):
+        packs.write_piece_tokenizer(model, add_space=architecture == "mistral")
+    return model
+
+
+def next_log_probabilities(net, ids):
+    logits = net.forward(pymlxc.from_values(ids, 1, len(ids)), net.new_cache()).numpy()[0, -1]
+    return logits - np.log(np.exp(logits).sum())
+
+
+def assert_runs_as_ours(model):
+    tokenizer, net = load_tokenizer(model), pymlxc.training_model(pymlxc.load_model(model))
+    with llama_cpp.serving(export(model)) as server:
+        for text in TEXTS:
+            assert server.tokenize(text) == tokenizer.encode(text)
+        spaced = tokenizer.encode("a  b", add_special_tokens=False)
+        assert server.ask("detokenize", tokens=spaced)["content"].lstrip() == "a  b"
+        ids = tokenizer.encode(TEXTS[1])
+        for _ in range(20):
+            theirs, ours = server.best_next(ids), next_log_probabilities(net, ids)
+            assert max(theirs, key=theirs.get) == ours.argmax()
+            # A random model may repeat one token, which says little, so the odds must agree too.
+            np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=0.02)
+            ids.append(int(ours.argmax()))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_bfloat16_model(tmp_path, case):
+    assert_runs_as_ours(make_model(tmp_path / "model", case))
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen2", "gemma3"])
+def test_a_four_bit_model(tmp_path, case):
+    dense = make_model(tmp_path / "dense", case)
+    pymlxc.quantize_model_pack(model_path=dense, output_path=tmp_path / "model")
+    assert_runs_as_ours(tmp_path / "model")
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "tekken"])
+def test_each_text_splitter_is_the_one_that_llama_cpp_has_under_its_name(tmp_path, name):
+    model = tiny.make_model(tmp_path / "model")
+    (pattern,) = next(signature for signature, known in _SPLITTERS.items() if known == name)
+    description = packs.read_json(model / "tokenizer.json")
+    split = {
+        "type": "Split",
+        "pattern": {"Regex": pattern},
+        "behavior": "Isolated",
+        "invert": False,
+    }
+    steps = [split, description["pre_tokenizer"] | {"use_regex": False}]
+    description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    # Merges across the places where the splitters differ.
+    for index, pair in enumerate((["1", "2"], ["3", "4"], ["a", "B"], [",", "a"]), tiny.VOCAB_SIZE):
+        description["model"]["vocab"]["".join(pair)] = index
+        description["model"]["merges"].append(pair)
+    tiny.make_model(model, vocab_size=320)
+    tiny.edit_json(model / "tokenizer.json", **description)
+    text = "1234 aB,a " + TEXTS[1]
+    with llama_cpp.serving(export(model)) as server:
+        assert server.tokenize(text) == load_tokenizer(model).encode(text)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q4_k_m"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_types_and_errors_are_those_of_llama_cpps_quantiser(tmp_path, format, tied):
+    sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 9, "head_dim": 16}
+    model = tiny.make_model(tmp_path / "model", dtype="float16", tie_word_embeddings=tied, **sizes)
+    exact, ours = export(model), export(model, format)
+    theirs = llama_cpp.quantize(exact, tmp_path / "theirs.gguf", format)
+    files = [{t.name: t for t in gguf.GGUFReader(path).tensors} for path in (exact, ours, theirs)]
+    for name, original in files[0].items():
+        pair = files[1][name], files[2][name]
+        assert pair[0].tensor_type == pair[1].tensor_type, name
+        errors = [np.std(gguf.dequantize(t.data, t.tensor_type) - original.data) for t in pair]
+        assert errors[0] <= 1.02 * errors[1], name
+
+    infos = [vars(pymlxc.read_gguf_info(path)) | {"path": ""} for path in (ours, theirs)]
+    assert infos[0] == infos[1] and infos[0]["num_layers"] == 9
