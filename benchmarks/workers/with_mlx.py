@@ -1,4 +1,4 @@
-"""Apple's contenders: mlx-lm's loss and compiled step for training, and mlx.core for single calls."""
+"""Apple's contenders: mlx-lm's loss and compiled step for training, and mlx.core for calls."""
 
 from pathlib import Path
 from typing import Any

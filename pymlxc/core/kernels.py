@@ -13,6 +13,7 @@ from pymlxc.core.dtype import DType
 from pymlxc.core.native import BUILD, lib, text, version
 
 _BUILT = hasattr(lib, "pymlxc_linear")
+_FUSED_ON_GPU = hasattr(lib, "pymlxc_fast_cross_entropy")
 _NARROW = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 enabled = os.environ.get("PYMLXC_KERNELS", "1").lower() not in ("0", "off", "false", "no")
 
@@ -81,8 +82,14 @@ def attention(
     return ops.pymlxc_attention(q, k, v, first, scale, window, softcap)
 
 
-def cross_entropy(logits: Array, safe_targets: Array) -> Array:
-    return ops.pymlxc_cross_entropy(logits, safe_targets)
+def cross_entropy(logits: Array, safe_targets: Array) -> Array | None:
+    """The float32 loss of each row from one kernel, ours or MLX's for GPUs, if either applies."""
+    if usable(logits):
+        return ops.pymlxc_cross_entropy(logits, safe_targets)
+    on_gpu = _FUSED_ON_GPU and enabled and not device.on_cpu() and trace.is_first_order()
+    if on_gpu and logits.size and logits.dtype in _NARROW:
+        return ops.pymlxc_fast_cross_entropy(logits, safe_targets.astype(DType.INT32))
+    return None
 
 
 def provider_info() -> dict[str, object]:

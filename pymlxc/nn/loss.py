@@ -32,8 +32,8 @@ def token_cross_entropy(logits: Array, targets: Array) -> Array:
 
 
 def _cross_entropy(logits: Array, safe_targets: Array) -> Array:
-    if kernels.usable(logits):
-        return kernels.cross_entropy(logits, safe_targets)
+    if (losses := kernels.cross_entropy(logits, safe_targets)) is not None:
+        return losses
     logits = _wide(logits)
     picked = mx.take_along_axis(logits, mx.expand_dims(safe_targets, -1), -1)
     return mx.logsumexp(logits, -1) - mx.squeeze(picked, -1)
