@@ -1,4 +1,4 @@
-"""``python -m pymlxc`` runs the command line."""
+"""`python -m pymlxc` runs the command line."""
 
 import sys
 

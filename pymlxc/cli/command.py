@@ -17,9 +17,9 @@ EXIT_INTERRUPTED = 130
 
 @dataclass(frozen=True)
 class Report:
-    """A command's result: ``values`` for ``--json``, and ``text`` for people.
+    """A command's result: `values` for `--json`, and `text` for people.
 
-    Without ``text``, people get one aligned line for each value.
+    Without `text`, people get one aligned line for each value.
     """
 
     values: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""``pymlxc distill``: train a student's LoRA adapter on a teacher's probabilities."""
+"""`pymlxc distill`: train a student's LoRA adapter on a teacher's probabilities."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""``pymlxc eval``: loss and perplexity on held-out data."""
+"""`pymlxc eval`: loss and perplexity on held-out data."""
 
 from __future__ import annotations
 

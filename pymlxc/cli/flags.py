@@ -47,7 +47,7 @@ def name_list(text: str) -> list[str]:
 def add_model_flags(
     parser: argparse.ArgumentParser, adapter_help: str = "a LoRA adapter to apply to the model"
 ) -> None:
-    """Add ``--model``, ``--adapter`` and ``--device``, which `load_model_from` reads."""
+    """Add `--model`, `--adapter` and `--device`, which `load_model_from` reads."""
     group = parser.add_argument_group("model")
     group.add_argument(
         "--model", required=True, metavar="M", help="a model folder or a Hugging Face name"

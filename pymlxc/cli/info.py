@@ -1,4 +1,4 @@
-"""``pymlxc info``: what this installation runs on."""
+"""`pymlxc info`: what this installation runs on."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from importlib import metadata
 from pymlxc.cli.command import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, Parser, Report, note
 from pymlxc.common.cancel import Cancelled
 
-# Each names a module of this package that has ``register(subparsers)``.
+# Each names a module of this package that has `register(subparsers)`.
 COMMANDS = (
     "generate",
     "train",
@@ -26,7 +26,7 @@ COMMANDS = (
     "merge",
     "gguf",
     "info",
-)  # fmt: skip
+)
 
 _BAD_INPUT = (ValueError, TypeError, IndexError, OSError, ImportError)
 _FAILURES = (RuntimeError, ArithmeticError, MemoryError)
@@ -56,7 +56,7 @@ def package_version(name: str = "pymlxc") -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command line and return its exit code. ``PYMLXC_DEBUG=1`` keeps tracebacks."""
+    """Run a command line and return its exit code. `PYMLXC_DEBUG=1` keeps tracebacks."""
     try:
         return _run(argv)
     except (KeyboardInterrupt, Cancelled):

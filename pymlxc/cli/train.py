@@ -1,4 +1,4 @@
-"""``pymlxc train``: supervised fine-tuning of a LoRA adapter."""
+"""`pymlxc train`: supervised fine-tuning of a LoRA adapter."""
 
 from __future__ import annotations
 

@@ -160,7 +160,7 @@ def stop_message(args: argparse.Namespace) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit):
         if saved := list_checkpoints(args.out):
-            note(f"pymlxc: saved {saved[-1]}; add --resume to the same command to go on")
+            note(f"pymlxc: the last checkpoint is {saved[-1]}; add --resume to go on from it")
         raise
     finally:
         if previous is not None:

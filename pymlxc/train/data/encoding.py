@@ -1,5 +1,7 @@
 """From a sample to token ids and the weight of each in the loss."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,19 +22,20 @@ class SampleEncoder:
         self._no_eos = no_eos
         self._finders: dict[str, ReplyFinder] = {}
 
-    def encode(self, sample: SFTSample) -> list[TokenRow]:
-        """The sample's rows: one, or more for a chat whose template rewrites earlier turns."""
+    def encode(self, sample: SFTSample) -> Iterator[TokenRow]:
+        """The sample's rows: one, or ever longer ones if its template rewrites earlier turns."""
         if len(sample.ids):
-            return [_row(sample.ids, sample.weights if len(sample.weights) else None)]
-        if sample.messages:
+            yield _row(sample.ids, sample.weights if len(sample.weights) else None)
+        elif sample.messages:
             finder = self._finder(sample.template)
             # A sample that was built by hand has not been through the reader.
             messages = sample.messages if sample.origin else read_messages(sample.messages, "chat")
-            texts = finder.find(messages, sample.tools or None)
-            return [self._chat_row(text, finder.ends_turns) for text in texts]
-        if sample.text:
-            return [self._pair_row("", sample.text)]
-        return [self._pair_row(sample.prompt, sample.response)] if sample.response else []
+            for text in finder.find(messages, sample.tools or None):
+                yield self._chat_row(text, finder.ends_turns)
+        elif sample.text:
+            yield self._pair_row("", sample.text)
+        elif sample.response:
+            yield self._pair_row(sample.prompt, sample.response)
 
     @property
     def _tokenizer(self) -> Tokenizer:

@@ -6,7 +6,7 @@ the model will have to produce. Nothing is searched for, so a reply may repeat t
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
@@ -52,21 +52,24 @@ class ReplyFinder:
         # A stop token may swallow the space after it, which belongs to no reply.
         self._after_turn = ending[len(ending[: ends[0] if ends else None].rstrip()) :]
 
-    def find(self, messages: list[ChatMessage], tools: Tools = None) -> list[MarkedText]:
+    def find(self, messages: list[ChatMessage], tools: Tools = None) -> Iterator[MarkedText]:
         """Texts that together hold every reply once, each after the prompt that it answers.
 
         That is one text, unless the template rewrites earlier turns (say, drops their reasoning).
         A reply that is rewritten gets a text of its own, in which it is the last turn.
         """
-        texts: list[MarkedText] = []
+        earlier = None
         for index, message in enumerate(messages):
             if not is_reply(message):
                 continue
             current = self._up_to(messages[:index], message, tools)
-            if texts and current.text.startswith(texts[-1].text):
-                current.spans[:0] = texts.pop().spans
-            texts.append(current)
-        return texts
+            if earlier and current.text.startswith(earlier.text):
+                current.spans[:0] = earlier.spans
+            elif earlier:
+                yield earlier
+            earlier = current
+        if earlier:
+            yield earlier
 
     def _up_to(self, before: list[ChatMessage], reply: ChatMessage, tools: Tools) -> MarkedText:
         whole = self._with_reasoning(before, reply, tools)

@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -76,12 +76,13 @@ def encode_samples(
         for number, sample in enumerate(samples, 1):
             check_cancel(cancel)
             origin = sample.origin or f"sample {number}"
-            whole = _encode(encoder, sample, origin, vocab_size)
-            kept = [row for row in (_fit(row, max_seq_len) for row in whole) if row is not None]
-            targets = sum(map(target_count, whole))
+            try:
+                kept, lost_targets = _fitting_rows(encoder.encode(sample), max_seq_len, vocab_size)
+            except (ValueError, OverflowError) as error:
+                raise DataError(f"{origin}: {error}") from error
             if not kept:
-                (too_long if targets else empty).append(origin)
-            elif sum(map(target_count, kept)) < targets:
+                (too_long if lost_targets else empty).append(origin)
+            elif lost_targets:
                 cut.append(origin)
             data.rows += kept
             bar.update()
@@ -107,29 +108,22 @@ def encode_samples(
     return data
 
 
-def _encode(
-    encoder: SampleEncoder, sample: SFTSample, origin: str, vocab_size: int
-) -> list[TokenRow]:
-    try:
-        rows = encoder.encode(sample)
-    except (ValueError, OverflowError) as error:
-        raise DataError(f"{origin}: {error}") from error
-    for row in rows if vocab_size else ():
+def _fitting_rows(
+    rows: Iterable[TokenRow], max_seq_len: int, vocab_size: int
+) -> tuple[list[TokenRow], bool]:
+    """Each row up to its last target within the limit, and whether any target lay beyond it."""
+    kept, lost_targets = [], False
+    for row in rows:
         outside = row.ids[(row.ids < 0) | (row.ids >= vocab_size)]
-        if len(outside):
-            raise DataError(
-                f"{origin}: token id {outside[0]} is outside the model's {vocab_size:,} tokens"
-            )
-    return rows
-
-
-def _fit(row: TokenRow, max_seq_len: int) -> TokenRow | None:
-    """The row up to its last target within the limit: what follows could not change the loss."""
-    targets = np.flatnonzero(row.weights[: max_seq_len + 1 if max_seq_len else None])
-    if not len(targets):
-        return None
-    end = targets[-1] + 1
-    return row if end == len(row.ids) else TokenRow(row.ids[:end].copy(), row.weights[:end].copy())
+        if vocab_size and len(outside):
+            raise DataError(f"token id {outside[0]} is outside the model's {vocab_size:,} tokens")
+        targets = np.flatnonzero(row.weights[: max_seq_len + 1 if max_seq_len else None])
+        lost_targets |= len(targets) < target_count(row)
+        if not len(targets):
+            break  # a sample's later rows have still longer prompts
+        end = targets[-1] + 1
+        kept.append(TokenRow(row.ids[:end].copy(), row.weights[:end].copy()))
+    return kept, lost_targets
 
 
 def _notice(what: str, places: list[str], total: int) -> str:

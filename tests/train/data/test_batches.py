@@ -15,7 +15,7 @@ from pymlxc.train.data.batches import to_rows
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.order import Ordering, padding_share, select
 from pymlxc.train.data.rows import encode_samples
-from support.chats import chat, make_tokenizer, write_jsonl
+from support.chats import FORGETFUL, chat, make_tokenizer, write_jsonl
 
 
 def pair(prompt, answer):
@@ -32,6 +32,18 @@ def test_a_long_row_keeps_its_start_and_is_counted():
     left_out, cut = (str(warning.message) for warning in caught)
     assert "prompt alone fills" in left_out and "(sample 2)" in left_out
     assert "cut at the length limit of 16" in cut and "(sample 3)" in cut
+
+
+def test_a_chat_that_is_split_by_its_template_keeps_the_replies_that_fit(tmp_path):
+    row = chat(*["q" * 30, "a"] * 20)
+    for message in row["messages"][1::2]:
+        message["reasoning_content"] = "r"
+    encoder = SampleEncoder(make_tokenizer(tmp_path, FORGETFUL))
+    samples = list(load_dataset([row]))
+    lengths = [len(row.ids) - 1 for row in encode_samples(samples, encoder).rows]
+    with pytest.warns(DataWarning, match="1 of 1 samples cut"):
+        report = encode_samples(samples, encoder, max_seq_len=lengths[2]).report
+    assert (len(lengths), report.rows, report.tokens) == (20, 3, sum(lengths[:3]))
 
 
 def test_a_dataset_without_any_target_is_refused():

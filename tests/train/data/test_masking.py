@@ -19,7 +19,7 @@ from support.chats import FORGETFUL, TEMPLATES, WITH_TOOLS, chat, make_tokenizer
 
 def encode(tokenizer, row, no_eos=False, config=None):
     (sample,) = load_dataset([row], config)
-    return SampleEncoder(tokenizer, no_eos).encode(sample)
+    return list(SampleEncoder(tokenizer, no_eos).encode(sample))
 
 
 def text_of(tokenizer, ids):
