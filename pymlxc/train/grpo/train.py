@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import threading
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -93,6 +94,13 @@ class PolicyRun:
         self._trainer.run()
         self._catch_up()
         self._result.stopped = self._trainer.stopped
+        if self._result.metrics.tied_share == 1:
+            warnings.warn(
+                "the rewards were equal within every group, so they taught nothing; try a larger "
+                "group, easier prompts or a reward that gives partial credit",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return self._result
 
     def _data(

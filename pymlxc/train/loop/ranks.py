@@ -11,7 +11,7 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.errors import MLXError
-from pymlxc.common.records import plain
+from pymlxc.common.records import plain, read_text
 from pymlxc.core import Array, distributed
 from pymlxc.train.loop.report import Totals
 from pymlxc.train.loop.watchdog import watchdog
@@ -23,9 +23,8 @@ def _is_launched() -> bool:
     """Whether this is one of several processes, by the variables that MLX and Open MPI use."""
     sizes = (os.environ.get(name, "1") for name in ("MLX_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"))
     hosts = os.environ.get("MLX_HOSTFILE") or os.environ.get("MLX_IBV_DEVICES")
-    # mlx.launch writes an empty host file for a single process.
-    has_hosts = bool(hosts and (not os.path.isfile(hosts) or os.path.getsize(hosts)))
-    return has_hosts or any(size != "1" for size in sizes)
+    # mlx.launch writes a blank host file for a single process.
+    return bool(hosts and read_text(hosts).strip()) or any(size != "1" for size in sizes)
 
 
 class Ranks:

@@ -62,7 +62,8 @@ def test_the_first_step_has_no_kl_and_the_log_agrees_with_the_rollouts(model, tm
 
 
 def test_tied_groups_teach_nothing(model):
-    result = train_grpo(load_model(model), PROMPTS, config(reward_funcs=[lambda c: 1], max_steps=1))
+    with pytest.warns(RuntimeWarning, match="taught nothing"):
+        result = train_grpo(load_model(model), PROMPTS, config(reward_funcs=[lambda c: 1]))
     assert result.metrics.tied_share == 1 and result.run.history[0].grad_norm == 0
 
 

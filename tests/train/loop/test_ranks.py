@@ -53,6 +53,13 @@ def test_the_watchdog_ends_a_rank_whose_peer_never_comes(model, tmp_path):
     assert "no answer from the other ranks within 0.2 s" in stderr
 
 
+def test_a_launch_of_one_process_trains_alone(model, tmp_path, monkeypatch):
+    (tmp_path / "hosts.json").write_text("\n")
+    monkeypatch.setenv("MLX_HOSTFILE", str(tmp_path / "hosts.json"))
+    monkeypatch.setenv("MLX_RANK", "0")
+    assert make_trainer(model, max_steps=1).run().report.samples == 2
+
+
 def test_ranks_with_different_settings_refuse_to_train(model, tmp_path):
     codes, outputs = two_ranks(model, tmp_path, rank_1={"seed": 3})
     assert codes == [1, 1]
