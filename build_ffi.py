@@ -55,6 +55,7 @@ class Unit:
     name: str
     source: Path
     flags: list[str]
+    includes: list[str]
 
 
 def build(destination: Path, scratch: Path) -> list[Path]:
@@ -63,12 +64,14 @@ def build(destination: Path, scratch: Path) -> list[Path]:
     toolchain = Toolchain(scratch)
     record: dict[str, str] = {}
     outputs = [destination / EXTENSION, destination / "_build.json"]
+    provider = destination / target.shared_library("mlxc")
     if prefix := target.installed_prefix():
         folder = target.library_folder(prefix)
         interface = _offered_by(prefix, read_interface(VENDOR / "mlxc/interface.txt"))
         objects = toolchain.compile([_extension_unit(interface, scratch, [prefix / "include"])])
         search = [f"-L{folder}", f"-Wl,-rpath,{folder}"]
         record.update(provider="installed", prefix=str(prefix))
+        provider.unlink(missing_ok=True)  # Left by an earlier build.
     else:
         mlx = target.mlx_folder()
         parts = ["mlxc"] if target.MACOS else ["mlxc", "cpu"]
@@ -77,10 +80,10 @@ def build(destination: Path, scratch: Path) -> list[Path]:
         extension = _extension_unit(interface, scratch, [scratch, VENDOR])
         *provider_objects, extension_object = toolchain.compile([*units, extension])
         objects = [extension_object]
-        outputs.append(destination / target.shared_library("mlxc"))
-        name = f"-Wl,-install_name,@rpath/{outputs[-1].name}" if target.MACOS else "-ldl"
+        outputs.append(provider)
+        system = f"-Wl,-install_name,@rpath/{provider.name}" if target.MACOS else "-ldl"
         libmlx = [f"-L{mlx / 'lib'}", "-lmlx", f"-Wl,-rpath,{ORIGIN}/../../mlx/lib"]
-        toolchain.link(provider_objects, outputs[-1], [*libmlx, name])
+        toolchain.link(provider_objects, provider, [*libmlx, system])
         search = [f"-L{destination}", f"-Wl,-rpath,{ORIGIN}"]
         wheel = target.BACKEND_WHEELS[target.backend()]
         record.update(provider="bundled", mlx=target.MLX_VERSION, wheel=wheel)
@@ -113,7 +116,7 @@ def _extension_unit(interface: Interface, scratch: Path, includes: list[Path]) -
         builder.emit_c_code(str(source))
     source.write_text(emit_wrappers.passing_objects(source.read_text("utf-8")), "utf-8")
     folders = [SHIM, *includes, sysconfig.get_path("include")]
-    return Unit("extension", source, ["-O2", STABLE_ABI, *(f"-I{folder}" for folder in folders)])
+    return Unit("extension", source, ["-O2", STABLE_ABI], [f"-I{folder}" for folder in folders])
 
 
 def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: Path) -> list[Unit]:
@@ -128,12 +131,12 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
     includes = [f"-I{scratch}", f"-I{VENDOR}", "-isystem", str(mlx / "include")]
     sources = [scratch / "forwarding.cpp"]
     sources += [source for part in parts for source in sorted((VENDOR / part).glob("*.cpp"))]
-    units = [Unit(source.stem, source, ["-O1", *includes]) for source in sources]
+    units = [Unit(source.stem, source, ["-O1"], includes) for source in sources]
     if "cpu" in parts:
         levels = {"baseline": [], **(X86_LEVELS if os.uname().machine == "x86_64" else {})}
         for level, flags in levels.items():
-            flags = [*VECTOR_FLAGS, f"-DLEVEL={level}", f"-I{VENDOR}", *flags]
-            units.append(Unit(level, VENDOR / "cpu/vector/routines.cpp", flags))
+            flags = [*VECTOR_FLAGS, f"-DLEVEL={level}", *flags]
+            units.append(Unit(level, VENDOR / "cpu/vector/routines.cpp", flags, includes))
     return units
 
 
@@ -158,12 +161,14 @@ class Toolchain:
 
     def _compile(self, unit: Unit) -> Path:
         flags = [*COMMON_FLAGS, *unit.flags, *shlex.split(os.environ.get("CXXFLAGS", ""))]
-        flags.append(str(unit.source))
-        digest = hashlib.sha256(repr(flags).encode() + self._run(["-E", *flags])).hexdigest()
+        inputs = [*unit.includes, str(unit.source)]
+        # Paths stay out of the digest, because pip unpacks MLX somewhere new for every build.
+        text = self._run(["-E", "-P", *flags, *inputs])
+        digest = hashlib.sha256(repr([self._compiler, flags]).encode() + text).hexdigest()
         output = self._scratch / f"{unit.name}-{digest[:16]}.o"
         if not output.exists():
             partial = output.with_suffix(".partial")
-            self._run(["-c", *flags, "-o", str(partial)])
+            self._run(["-c", *flags, *inputs, "-o", str(partial)])
             partial.replace(output)
         return output
 

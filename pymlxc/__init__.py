@@ -4,10 +4,10 @@ This is go-mlx's root package, plus every name of `pymlxc.metal` that does not c
 layers above the binding are imported when one of their names is first used.
 """
 
-import importlib
-from typing import TYPE_CHECKING
-
-from pymlxc import core as core  # A missing or wrong native library is reported here, at once.
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
 
 __version__ = "0.1.0"
 
@@ -16,19 +16,37 @@ _LAYERS = (
     "core",
     "nn",
     "common",
-    "train.job",
     "model",
     "packs",
     "models",
+    "train.job",
     "train.data",
     "train.sft",
     "train.eval",
     "train.distill",
     "train.grpo",
 )
-_SUBPACKAGES = ("metal", "inference")
+# Names that are not taken from the first layer that has them.
+_ROOT_TWINS = {"slice": "model"}
+_SUBMODULES = (
+    "cli",
+    "common",
+    "core",
+    "inference",
+    "metal",
+    "model",
+    "models",
+    "nn",
+    "packs",
+    "train",
+)
 
-if TYPE_CHECKING:
+# A missing or wrong native library is reported at once. The command line finds out a moment later,
+# where it can say so in one line.
+if not (_sys.argv and _os.path.basename(_sys.argv[0]) in ("pymlxc", "-m")):
+    _importlib.import_module("pymlxc.core")
+
+if _typing.TYPE_CHECKING:
     # Of two star imports, a type checker keeps the first.
     # isort: off
     from pymlxc.model import *  # noqa: F403
@@ -47,21 +65,19 @@ if TYPE_CHECKING:
     # isort: on
 else:
 
-    def __getattr__(name: str) -> object:
-        if name in (*_SUBPACKAGES, *_LAYERS, "train", "cli"):
+    def __getattr__(name):
+        if name in _SUBMODULES:
             return _layer(name)
         if name == "__all__":
-            return sorted({n for layer in _LAYERS for n in _layer(layer).__all__})
-        # `slice` is the one name of the binding that the root package defines differently.
-        layers = ("model",) if name == "slice" else () if name.startswith("_") else _LAYERS
-        for layer in map(_layer, layers):
-            if name in layer.__all__:
-                globals()[name] = getattr(layer, name)
-                return globals()[name]
+            return sorted({public for layer in _LAYERS for public in _layer(layer).__all__})
+        if not name.startswith("_"):
+            for layer in map(_layer, [_ROOT_TWINS[name]] if name in _ROOT_TWINS else _LAYERS):
+                if name in layer.__all__:
+                    return globals().setdefault(name, getattr(layer, name))
         raise AttributeError(f"module 'pymlxc' has no attribute {name!r}")
 
-    def __dir__() -> list[str]:
-        return [*__getattr__("__all__"), *_SUBPACKAGES, "__version__"]
+    def __dir__():
+        return [*__getattr__("__all__"), *_SUBMODULES, "__version__"]
 
-    def _layer(name: str) -> object:
-        return importlib.import_module(f"pymlxc.{name}")
+    def _layer(name):
+        return _importlib.import_module(f"pymlxc.{name}")

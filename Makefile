@@ -1,0 +1,58 @@
+# Each target sets up what it needs in a local virtual environment. ARGS goes to the program:
+#   make test ARGS="-k lora"
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+
+EXTENSION := pymlxc/core/_mlxc.abi3.so
+PACKAGING := pyproject.toml setup.py buildlib/target.py
+NATIVE := build_ffi.py $(wildcard buildlib/*.py pymlxc/core/shim/* vendor/*/*.* vendor/*/*/*.*)
+
+.PHONY: help demo test test-peers lint bench asan dist clean
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /make \1|/p' Makefile | awk -F'|' '{ printf "%-17s%s\n", $$1, $$2 }'
+
+demo: $(VENV)/.llm $(EXTENSION) ## fine-tune a small chat model, and show it before and after
+	$(VENV)/bin/python examples/demo.py --out out/demo $(ARGS)
+
+test: $(VENV)/.dev $(EXTENSION) ## the tests, on tiny models
+	$(VENV)/bin/python -m pytest -q $(ARGS)
+
+test-peers: $(PEERS)/.peers $(EXTENSION) ## compare with PyTorch, mlx-lm and, if on PATH, llama.cpp
+	$(PEERS)/bin/python -m pytest -q -rs tests/peers $(ARGS)
+
+lint: $(VENV)/.dev ## ruff and mypy
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench: $(PEERS)/.peers $(EXTENSION) ## speed and memory beside the peers
+	$(PEERS)/bin/python -m pytest benchmarks $(ARGS)
+
+dist: $(VENV)/.dev ## the sdist, and a wheel built from it, in dist/
+	$(VENV)/bin/python -m build $(ARGS)
+
+clean: ## remove the environments and everything built
+	rm -rf $(VENV) $(PEERS) build dist *.egg-info $(EXTENSION)
+	rm -f pymlxc/core/libmlxc.* pymlxc/core/_build.json
+
+$(VENV)/bin/pip $(PEERS)/bin/pip:
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+# A stamp is named after the extra that it stands for.
+$(VENV)/.llm $(VENV)/.dev: $(PACKAGING) | $(VENV)/bin/pip
+$(PEERS)/.peers: $(PACKAGING) | $(PEERS)/bin/pip
+$(VENV)/.llm $(VENV)/.dev $(PEERS)/.peers:
+	$(@D)/bin/pip install --quiet --editable ".[$(@F:.%=%)]"
+	@touch $@
+
+# Both environments import this one build, and either can renew it. Installing makes it too, which
+# make does not notice: hence the second look.
+$(EXTENSION): $(NATIVE)
+	@if [ ! -e $@ ] || [ -n "$$(find $(NATIVE) -newer $@)" ]; then \
+		echo "Rebuilding the native code"; \
+		$$(ls $(VENV)/bin/python $(PEERS)/bin/python 2>/dev/null | head -1) build_ffi.py; \
+	fi
