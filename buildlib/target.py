@@ -13,6 +13,7 @@ from typing import NoReturn
 # MLX's C++ ABI changes with every release, so the bundled provider takes exactly one.
 MLX_VERSION = "0.32.5"
 BACKEND_WHEELS = {"cpu": "mlx-cpu", "cuda": "mlx-cuda-13", "metal": "mlx-metal"}
+LINUX = sys.platform == "linux"
 MACOS = sys.platform == "darwin"
 OLDEST_GLIBC = (2, 35)
 OLDEST_MACOS = (14, 0)
@@ -59,7 +60,7 @@ def backend() -> str:
         supported = machine == "arm64" and _at_least(platform.mac_ver()[0], OLDEST_MACOS)
     else:
         libc, version = platform.libc_ver()
-        supported = sys.platform == "linux" and machine in ("x86_64", "aarch64")
+        supported = LINUX and machine in ("x86_64", "aarch64")
         supported = supported and libc == "glibc" and _at_least(version, OLDEST_GLIBC)
     if not supported:
         stop(

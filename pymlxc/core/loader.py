@@ -1,6 +1,7 @@
 """Finds and checks the native libraries, then imports the extension."""
 
 import ctypes
+import filecmp
 import importlib
 import json
 import os
@@ -10,19 +11,31 @@ from types import ModuleType
 
 _LIBMLX = "mlx/lib/libmlx.dylib" if sys.platform == "darwin" else "mlx/lib/libmlx.so"
 _VERSION_SYMBOL = "_ZN3mlx4core7versionEv"  # const char* mlx::core::version()
+_RECORD = "_build.json"
 _REINSTALL = "Run `pip install .` in the pymlxc checkout"
 
 
 def build_record() -> dict[str, str]:
     """What build_ffi.py built against: the provider, and its MLX version or its prefix."""
-    path = Path(__file__).with_name("_build.json")
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except FileNotFoundError:
-        raise ImportError(
-            f"the pymlxc in {path.parents[1]} has no native extension. {_REINSTALL} and import it "
-            "from another folder, or use `pip install -e .` to work in the checkout."
-        ) from None
+    folder = Path(__file__).parent
+    if not (folder / _RECORD).is_file():
+        folder = _installed_copy_of(folder)
+        sys.modules["pymlxc.core"].__path__.append(str(folder))
+    return dict(json.loads((folder / _RECORD).read_bytes()))
+
+
+def _installed_copy_of(core: Path) -> Path:
+    """Python started in a checkout imports its sources, which can use an installed extension."""
+    sources = [path.name for path in core.glob("*.py")]
+    for folder in (Path(entry, "pymlxc/core") for entry in sys.path):
+        if (folder / _RECORD).is_file():
+            same, _, _ = filecmp.cmpfiles(core, folder, sources, shallow=False)
+            if same == sources:
+                return folder
+    raise ImportError(
+        f"the pymlxc in {core.parent} has no native extension, and no installed copy matches it. "
+        f"{_REINSTALL}, or `pip install -e .` to work on it."
+    )
 
 
 def load_extension(record: dict[str, str]) -> ModuleType:
