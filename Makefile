@@ -8,7 +8,7 @@ EXTENSION := pymlxc/core/_mlxc.abi3.so
 PACKAGING := pyproject.toml setup.py buildlib/target.py
 NATIVE := build_ffi.py $(wildcard buildlib/*.py pymlxc/core/shim/* vendor/*/*.* vendor/*/*/*.*)
 
-.PHONY: help demo test test-peers lint bench asan dist clean
+.PHONY: help demo test test-peers lint bench asan docs dist clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev ## ruff and mypy
 
 bench: $(PEERS)/.peers $(EXTENSION) ## speed and memory beside the peers
 	$(PEERS)/bin/python -m pytest benchmarks $(ARGS)
+
+docs: $(VENV)/.dev $(EXTENSION) ## write docs/api.md from the docstrings
+	$(VENV)/bin/python docs/write_api.py
 
 dist: $(VENV)/.dev ## the sdist, and a wheel built from it, in dist/
 	$(VENV)/bin/python -m build $(ARGS)
