@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
 import pytest
@@ -48,8 +50,11 @@ class Contest:
         """
         described = self.folder / "work.json"
         described.write_text(json.dumps(work))
-        pipe = subprocess.PIPE
-        with subprocess.Popen([*command, described], stdin=pipe, stdout=pipe, text=True) as worker:
+        # Naming the environment leaves out the MLX defaults that importing pymlxc has set.
+        worker = subprocess.Popen(
+            [*command, described], stdin=PIPE, stdout=PIPE, text=True, env=os.environ
+        )
+        with worker:
             check = _reply(worker)["check"]
             if tolerance is not None:
                 assert check == pytest.approx(

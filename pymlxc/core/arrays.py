@@ -287,6 +287,8 @@ ops: _ArrayFunctions = lib
 list_ops: _ListFunctions = lib
 # Returns its argument if that is an Array that has not been freed, and otherwise raises.
 live: Callable[[object], Array] = lib.live
+# A number that two Arrays share only if one is a clone of the other.
+identity: Callable[[Array], int] = lib.serial_of
 
 
 def free(*arrays: Array | None) -> int:

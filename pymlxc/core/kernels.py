@@ -35,6 +35,17 @@ def _start() -> None:
 if _BUILT:
     _start()
 
+# MLX's CUDA backend reads these when it starts. A user's own values stand.
+_CUDA_DEFAULTS = {
+    # By default it throws after some hundreds of new shapes, which a long run can reach.
+    "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",
+    # Buffers are held until their graph has run, so smaller graphs keep the peak lower.
+    "MLX_MAX_MB_PER_BUFFER": "100",
+}
+if "cuda" in BUILD.get("wheel", ""):
+    for _name, _value in _CUDA_DEFAULTS.items():
+        os.putenv(_name, os.environ.get(_name, _value))
+
 
 def usable(*activations: Array, frozen: tuple[Array, ...] = ()) -> bool:
     """Whether a kernel may take these float arrays. It has no gradient for the `frozen` ones."""
@@ -45,6 +56,11 @@ def usable(*activations: Array, frozen: tuple[Array, ...] = ()) -> bool:
         if not shape or 0 in shape or array.dtype not in _NARROW:
             return False
     return not (any(map(trace.is_traced, frozen)) and trace.is_differentiating())
+
+
+def training_on_gpu() -> bool:
+    """Whether the backward passes that are written out for GPUs apply now."""
+    return enabled and not device.on_cpu() and trace.is_differentiating() and trace.is_first_order()
 
 
 def linear(

@@ -10,6 +10,7 @@ from pymlxc.core import Array
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache
 from pymlxc.nn.attention import attention
+from pymlxc.nn.projection import project_together
 from pymlxc.packs.config import DecoderConfig
 
 KeysValues = tuple[Array, Array]
@@ -60,25 +61,26 @@ class Attention:
 
         width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         bias = config.attention_bias or family.qkv_bias
-        self.q_proj = weights.linear(f"{name}.q_proj", width, hidden, bias)
+        # The queries' projection, then those of the keys and values that the layer has.
+        self.inputs = [weights.linear(f"{name}.q_proj", width, hidden, bias)]
         self.o_proj = weights.linear(f"{name}.o_proj", hidden, width, bias and not family.qkv_bias)
         self.q_norm = weights.norm(f"{name}.q_norm", self.head_dim) if family.qk_norm else None
         if layer.kv_source is not None:
             weights.skip(f"{name}.k_proj", f"{name}.v_proj", f"{name}.k_norm")
             return
-        self.k_proj = weights.linear(f"{name}.k_proj", kv_width, hidden, bias)
+        self.inputs.append(weights.linear(f"{name}.k_proj", kv_width, hidden, bias))
         self.k_norm = weights.norm(f"{name}.k_norm", self.head_dim) if family.qk_norm else None
-        self.v_proj = None
         if not layer.keys_are_values:
-            self.v_proj = weights.linear(f"{name}.v_proj", kv_width, hidden, bias)
+            self.inputs.append(weights.linear(f"{name}.v_proj", kv_width, hidden, bias))
 
     def forward(
         self, x: Array, span: Span, cache: Cache | None, shared: KeysValues | None
     ) -> tuple[Array, KeysValues]:
         """[B, L, hidden] -> the same, and the keys and values used: `shared`, or its own."""
-        queries = self._by_head(self.q_proj.forward(x), span, self.heads, self.q_norm)
+        queries, *others = project_together(x, self.inputs)
+        queries = self._by_head(queries, span, self.heads, self.q_norm)
         queries = span.rotations[self.index](queries)
-        keys, values = shared or self._keys_values(x, span, cache)
+        keys, values = shared or self._keys_values(others, span, cache)
         if span.trace is not None:
             span.trace.append((queries, keys))
         first, mask = span.visible(keys)
@@ -98,13 +100,10 @@ class Attention:
         mixed = mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
         return self.o_proj.forward(mixed), (keys, values)
 
-    def _keys_values(self, x: Array, span: Span, cache: Cache | None) -> KeysValues:
-        projected = self.k_proj.forward(x)
-        keys = self._by_head(projected, span, self.kv_heads, self.k_norm)
+    def _keys_values(self, projected: list[Array], span: Span, cache: Cache | None) -> KeysValues:
+        keys = self._by_head(projected[0], span, self.kv_heads, self.k_norm)
         keys = span.rotations[self.index](keys)
-        if self.v_proj is not None:
-            projected = self.v_proj.forward(x)
-        values = self._by_head(projected, span, self.kv_heads, None)
+        values = self._by_head(projected[-1], span, self.kv_heads, None)
         if self.value_norm:
             values = mx.rms_norm(values, None, self.eps)
         return (keys, values) if cache is None else cache.update(keys, values, span.length)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from pymlxc import core as mx
 from pymlxc.core import Array
 
-_SMALLEST_BUCKET = 32
+_SMALLEST_BUCKET = 128  # cuDNN plans attention anew for each length, which takes seconds.
 
 _Ids = NDArray[np.int32]
 
@@ -101,7 +101,7 @@ def checked_ids(ids: ArrayLike, vocab_size: int) -> NDArray[np.int32]:
 
 
 def bucket(size: int) -> int:
-    """Round up to one of four sizes in each doubling, which wastes under a fifth."""
+    """Round up to a multiple of 128, and past 1,024 to one of four sizes in each doubling."""
     step = max(_SMALLEST_BUCKET, 1 << max((size - 1).bit_length() - 3, 0))
     return -(-size // step) * step
 

@@ -6,6 +6,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn.activation import gated
+from pymlxc.nn.projection import project_together
 from pymlxc.packs.config import DecoderConfig, ExpertsConfig
 
 
@@ -22,8 +23,8 @@ class MLP:
 
     def forward(self, x: Array) -> Array:
         """[..., hidden] -> [..., hidden]."""
-        inner = gated(self.gate_proj.forward(x), self.up_proj.forward(x), self.activation)
-        return self.down_proj.forward(inner)
+        gate, up = project_together(x, (self.gate_proj, self.up_proj))
+        return self.down_proj.forward(gated(gate, up, self.activation))
 
 
 class Experts:

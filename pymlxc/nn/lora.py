@@ -24,6 +24,12 @@ def training() -> Iterator[None]:
         _training.reset(token)
 
 
+def working_dtype(activations: DType) -> DType:
+    """The dtype of LoRA's products. float16 is too narrow for a young B, and CPUs want float32."""
+    is_bfloat16 = activations is DType.BFLOAT16 and not device.on_cpu()
+    return activations if is_bfloat16 or activations is DType.FLOAT64 else DType.FLOAT32
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class LoRALinear:
     """`base(x) + scale * (x @ a.T) @ b.T`, with a [rank, in] and b [out, rank]."""
@@ -39,9 +45,7 @@ class LoRALinear:
     def forward(self, input: Array) -> Array:
         """[..., in] -> [..., out] in the input's dtype, whatever that of `a` and `b`."""
         output = self.base.base_forward(input)
-        # float16 is too narrow for a young B, and a CPU is slow in either 16-bit type.
-        is_bfloat16 = input.dtype is DType.BFLOAT16 and not device.on_cpu()
-        dtype = input.dtype if is_bfloat16 or input.dtype is DType.FLOAT64 else DType.FLOAT32
+        dtype = working_dtype(input.dtype)
         low = mx.matmul(self._dropped(input.astype(dtype)), self.a.astype(dtype).T)
         adapted = mx.addmm(output.astype(dtype), low * self.scale, self.b.astype(dtype).T)
         return adapted.astype(input.dtype)

@@ -1,18 +1,14 @@
 """AdamW (Loshchilov and Hutter, 2019) with bias correction, as in go-mlx and PyTorch."""
 
 import dataclasses
-import itertools
 import math
 import numbers
 from collections.abc import Sequence
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, trace
+from pymlxc.core import Array, trace
 from pymlxc.core.closure import array_list
-
-# Parameters are joined into runs of up to this many elements, and each run is updated as one array.
-_RUN_ELEMENTS = 2**25
-Shapes = list[tuple[int, ...]]
+from pymlxc.nn.joined import Joiner, Shapes, join, part
 
 
 @dataclasses.dataclass
@@ -57,6 +53,7 @@ class AdamW:
     def reset(self) -> None:
         """Forget the moments and the step count."""
         self._step = 0
+        self._joiner = Joiner()
         self._shapes: Shapes = []
         self._m: list[Array] = []
         self._v: list[Array] = []
@@ -75,20 +72,19 @@ class AdamW:
         params, grads = array_list(parameters, "parameters"), array_list(gradients, "gradients")
         self._check_settings()
         shapes = self._checked_shapes(params, grads)
-        step, flat_params = self._step + 1, _joined(params)
+        step, flat_params = self._step + 1, self._joiner.join(params)
         old_m, old_v = (
             moments or list(map(mx.zeros_like, flat_params)) for moments in self._both()
         )
         new_m, new_v, updated = [], [], []
-        for p, g, m, v in zip(flat_params, _joined(grads), old_m, old_v, strict=True):
-            g = g * grad_scale
+        for p, g, m, v in zip(flat_params, join(grads), old_m, old_v, strict=True):
+            g = g if isinstance(grad_scale, float) and grad_scale == 1 else g * grad_scale
             new_m.append(m * self.beta1 + g * (1 - self.beta1))
             new_v.append(v * self.beta2 + mx.square(g) * (1 - self.beta2))
             spread = mx.sqrt(new_v[-1] / (1 - self.beta2**step)) + self.eps
             move = new_m[-1] * (self.lr / (1 - self.beta1**step)) / spread
             updated.append(p * (1 - self.lr * self.weight_decay) - move)
-        pairs = zip(_parted(updated, shapes), params, strict=True)
-        results = [new.astype(old.dtype) for new, old in pairs]
+        results = self._joiner.part(updated, params)
         if not trace.is_tracing():
             mx.eval_async(*results, *new_m, *new_v)
         self._step, self._shapes, self._m, self._v = step, shapes, new_m, new_v
@@ -96,7 +92,7 @@ class AdamW:
 
     def state(self) -> AdamWState:
         """What `load_state` needs to go on exactly from here."""
-        return AdamWState(self._step, *(_parted(moments, self._shapes) for moments in self._both()))
+        return AdamWState(self._step, *(part(moments, self._shapes) for moments in self._both()))
 
     def load_state(self, state: AdamWState) -> None:
         """Go on from a saved `state`."""
@@ -104,7 +100,7 @@ class AdamW:
         if state.step < 0 or shapes != [moment.shape for moment in state.v]:
             raise ValueError("the optimiser state has a negative step or mismatched moments")
         self._step, self._shapes = state.step, shapes
-        self._m, self._v = _joined(state.m), _joined(state.v)
+        self._m, self._v = join(state.m), join(state.v)
 
     def _both(self) -> tuple[list[Array], list[Array]]:
         return self._m, self._v
@@ -138,32 +134,9 @@ class AdamW:
         return shapes
 
 
-def _runs(shapes: Shapes) -> list[slice]:
-    starts, total = [], _RUN_ELEMENTS + 1
-    for index, size in enumerate(map(math.prod, shapes)):
-        if total + size > _RUN_ELEMENTS:
-            starts.append(index)
-            total = 0
-        total += size
-    return [slice(*ends) for ends in itertools.pairwise([*starts, len(shapes)])]
-
-
-def _joined(arrays: Sequence[Array]) -> list[Array]:
-    """The arrays as a few flat float32 ones."""
-    wide = [array.astype(DType.FLOAT32) for array in arrays]
-    return [mx.concatenate(wide[run], None) for run in _runs([array.shape for array in arrays])]
-
-
-def _parted(joined: list[Array], shapes: Shapes) -> list[Array]:
-    parts: list[Array] = []
-    for array, run in zip(joined, _runs(shapes), strict=True):
-        parts += mx.split(array, list(itertools.accumulate(map(math.prod, shapes[run])))[:-1])
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
-
-
 def global_norm(grads: Sequence[Array]) -> Array:
     """The float32 L2 norm of all the gradients together."""
-    return mx.sqrt(sum((mx.sum(mx.square(run)) for run in _joined(grads)), mx.zeros(())))
+    return mx.sqrt(sum((mx.sum(mx.square(run)) for run in join(grads)), mx.zeros(())))
 
 
 def new_adamw(config: float | AdamWConfig | None = None) -> AdamW:

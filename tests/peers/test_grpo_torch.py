@@ -6,6 +6,7 @@ import pytest
 from pymlxc import core as mx
 from pymlxc.models.adapter import LoRAConfig
 from pymlxc.models.loading import load_decoder
+from pymlxc.nn.joined import part
 from pymlxc.train.grpo import GRPOConfig, GRPORollout, GRPORolloutRequest, GRPOSample
 from pymlxc.train.grpo.objective import GRPOObjective
 from pymlxc.train.grpo.rewards import score_group
@@ -89,6 +90,7 @@ def test_loss_and_gradient_match_pytorch(tmp_path, architecture, updates):
     totals, grads = Gradients(adapter, objective, False).accumulate(
         prepared, lambda: mx.random_key(0)
     )
+    grads = part(grads, [param.shape for param in adapter.all_trainable_params()])
 
     base = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float64, attn_implementation="eager"

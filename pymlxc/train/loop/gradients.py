@@ -8,6 +8,8 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.models.batch import TokenBatch
+from pymlxc.nn.joined import Joiner, join, part
+from pymlxc.nn.lora import working_dtype
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.report import Totals
 
@@ -22,26 +24,33 @@ class Gradients:
         self._adapter = adapter
         self._objective = objective
         self._compiled = compiled
-        self._count = len(adapter.all_trainable_params())
+        self._joiner = Joiner()
         self._calls: dict[Layout, ArrayFunction] = {}
+
+    def weights(self) -> list[Array]:
+        """The adapter's weights as the flat runs of `join`, which is the form of the gradients."""
+        return self._joiner.join(self._adapter.all_trainable_params())
+
+    def set_weights(self, runs: list[Array]) -> None:
+        self._adapter.set_all_params(self._joiner.part(runs, self._adapter.all_trainable_params()))
 
     def accumulate(
         self, micro_batches: Iterable[MicroBatch], next_key: Callable[[], Array]
     ) -> tuple[Totals, list[Array]]:
         """Sum the losses and their float32 gradients. Nothing is divided by the weight yet."""
-        params = self._adapter.all_trainable_params()
+        runs = self.weights()
         totals = self._no_totals()
         summed: list[Array] = []
         for micro in micro_batches:
             values: list[Array] = []
             if micro.batch is not None:
-                outputs = self._call(micro.batch, [*params, next_key()], micro.extras)
-                values, grads = outputs[: -self._count], outputs[-self._count :]
+                outputs = self._call(micro.batch, runs, next_key(), micro.extras)
+                values, grads = outputs[: -len(runs)], outputs[-len(runs) :]
                 summed = [a + b for a, b in zip(summed, grads, strict=True)] if summed else grads
                 # One micro-batch at a time, or their activations would all be alive at once.
                 mx.eval(*values, *summed)
             self._count_in(totals, micro, values)
-        return totals, summed or [mx.zeros_like(p).astype(mx.DTYPE_FLOAT32) for p in params]
+        return totals, summed or [mx.zeros_like(run) for run in runs]
 
     def measure(self, micro_batches: Iterable[MicroBatch]) -> Totals:
         """Sum the losses alone, without dropout."""
@@ -52,12 +61,14 @@ class Gradients:
             self._count_in(totals, micro, values)
         return totals
 
-    def _call(self, batch: TokenBatch, leading: list[Array], extras: list[Array]) -> list[Array]:
+    def _call(
+        self, batch: TokenBatch, runs: list[Array], key: Array, extras: list[Array]
+    ) -> list[Array]:
         layout = tuple(array is not None for array in batch)
         if layout not in self._calls:
-            call = _gradient_call(self._adapter, self._objective, layout)
+            call = _gradient_call(self._adapter, self._objective, layout, len(runs))
             self._calls[layout] = _compile(call) if self._compiled else call
-        return self._calls[layout]([*leading, *(a for a in batch if a is not None), *extras])
+        return self._calls[layout]([*runs, key, *(a for a in batch if a is not None), *extras])
 
     def _no_totals(self) -> Totals:
         names = ("loss", *self._objective.metrics, *self._objective.tallies)
@@ -77,18 +88,17 @@ class Gradients:
 
 
 def _gradient_call(
-    adapter: LoRAAdapter, objective: Objective[Any], layout: Layout
+    adapter: LoRAAdapter, objective: Objective[Any], layout: Layout, count: int
 ) -> ArrayFunction:
-    """`[*params, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
+    """`[*runs, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
 
-    `layout` says which of the batch's optional arrays are present.
+    There are `count` runs. `layout` says which of the batch's optional arrays are present.
     """
-    count = len(adapter.all_trainable_params())
     grad = mx.value_and_grad(partial(_loss, adapter, objective, layout, count), *range(count))
 
     def call(arrays: list[Array]) -> list[Array]:
         values, grads = grad.apply(*arrays)
-        return [*values, *(gradient.astype(mx.DTYPE_FLOAT32) for gradient in grads)]
+        return [*values, *grads]
 
     return call
 
@@ -99,7 +109,10 @@ def _loss(
     key, *others = arrays[count:]
     remaining = iter(others)
     parts: list[Any] = [next(remaining) if present else None for present in layout]
-    with adapter.using(arrays[:count]), mx.random_stream(key):
+    # One cast for all the weights, in place of one in each layer.
+    runs = [run.astype(working_dtype(adapter.model.dtype)) for run in arrays[:count]]
+    params = part(runs, [param.shape for param in adapter.all_trainable_params()])
+    with adapter.using(params), mx.random_stream(key):
         return objective.loss(TokenBatch(*parts), list(remaining))
 
 
@@ -116,4 +129,5 @@ def add_penalty(
     wide = [param.astype(mx.DTYPE_FLOAT32) for param in params]
     penalty = mx.stack([(param * param).sum() / param.size for param in wide]).sum()
     totals.add("loss", scale * float(penalty.item()), 0.0)
-    return [g + p * (2 * scale / p.size) for g, p in zip(grads, wide, strict=True)]
+    slopes = join([param * (2 * scale / param.size) for param in wide])
+    return [grad + slope for grad, slope in zip(grads, slopes, strict=True)]

@@ -17,6 +17,7 @@ from pymlxc.common.records import from_json
 from pymlxc.core import Array
 from pymlxc.models.adapter import LoRAAdapter, LoRAConfig
 from pymlxc.models.decoder import Decoder
+from pymlxc.nn.joined import join, part
 from pymlxc.nn.optim import AdamWState, global_norm, new_adamw
 from pymlxc.train.loop.events import Handlers
 from pymlxc.train.loop.gradients import Gradients, add_penalty
@@ -143,7 +144,9 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                     f"past this run's last step, {self.total_steps}"
                 )
             self._seek(from_json(Position, values["position"]))
-            self._optimizer.load_state(AdamWState(self.report.updates, arrays["m"], arrays["v"]))
+            self._optimizer.load_state(
+                AdamWState(self.report.updates, join(arrays["m"]), join(arrays["v"]))
+            )
             self._best_params = arrays["best"]
         self.adapter.set_all_params(arrays["params"])
         mx.eval(*arrays["params"])
@@ -278,7 +281,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if 0 < self.settings.max_grad_norm < norm:
             scale *= self.settings.max_grad_norm / norm
         self._optimizer.lr = rate
-        self.adapter.set_all_params(self._optimizer.step(params, grads, grad_scale=scale))
+        self._gradients.set_weights(self._optimizer.step(self._gradients.weights(), grads, scale))
         self.report.updates += 1
         return totals, norm, False
 
@@ -329,9 +332,11 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         params, moments = self.adapter.all_trainable_params(), self._optimizer.state()
         if not math.isfinite(float(global_norm(params).item())):
             raise NonFiniteError(f"the weights are not finite after step {self.step}; not saved")
+        shapes = [param.shape for param in params]
+        m, v = (part(runs, shapes) if runs else [] for runs in (moments.m, moments.v))
         state = SavedState(
             {"identity": self._identity, "position": self.position, "report": self.report},
-            {"params": params, "m": moments.m, "v": moments.v, "best": self._best_params},
+            {"params": params, "m": m, "v": v, "best": self._best_params},
         )
         self.report.last_checkpoint = self._outputs.write_checkpoint(
             self.step, self.adapter, state, self._on_checkpoint, self.settings.keep_checkpoints
