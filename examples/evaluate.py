@@ -5,20 +5,31 @@ from pathlib import Path
 
 import pymlxc as mlx
 
-SUMS = [(a, b) for a in (2, 5, 8) for b in (1, 4, 7)]
+CAPITALS = {
+    "France": "Paris",
+    "Japan": "Tokyo",
+    "Kenya": "Nairobi",
+    "Peru": "Lima",
+    "Australia": "Canberra",
+    "Morocco": "Rabat",
+}
 
 
-def question(a: int, b: int) -> mlx.Message:
-    return mlx.Message("user", f"What is {a} + {b}?")
+def question(country: str) -> mlx.Message:
+    return mlx.Message("user", f"What is the capital of {country}?")
 
 
 def answers_correctly(model: mlx.Model) -> mlx.EvalQualityProbe:
     """A probe that generates, which a loss alone never does."""
 
     def check(context: mlx.EvalQualityContext) -> mlx.EvalQualityCheck:
-        right = sum(str(a + b) in model.chat([question(a, b)], max_tokens=16) for a, b in SUMS)
-        share = right / len(SUMS)
-        return mlx.EvalQualityCheck(pass_=share >= 0.5, score=share, detail=f"{right}/{len(SUMS)}")
+        right = [
+            city
+            for country, city in CAPITALS.items()
+            if city in model.chat([question(country)], max_tokens=16)
+        ]
+        share = len(right) / len(CAPITALS)
+        return mlx.EvalQualityCheck(pass_=share >= 0.5, score=share, detail=", ".join(right))
 
     return mlx.EvalQualityProbe("answers_correctly", check)
 
@@ -31,8 +42,8 @@ def main() -> None:
     args = parser.parse_args()
 
     rows = [
-        {"messages": [question(a, b), mlx.Message("assistant", f"{a} + {b} = {a + b}")]}
-        for a, b in SUMS
+        {"messages": [question(country), mlx.Message("assistant", f"It is {city}.")]}
+        for country, city in CAPITALS.items()
     ]
     with mlx.load_model(args.model) as model:
         config = mlx.EvalConfig(
