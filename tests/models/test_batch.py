@@ -38,7 +38,7 @@ def test_a_cpu_gets_one_sequence_of_only_what_the_loss_needs():
 def test_padding_and_packing_change_no_loss(model, monkeypatch, pack_length, rows):
     net, batch = mlx.training_model(model), gpu_layout(monkeypatch, pack_length)
     assert batch.tokens.shape == (rows, 128)
-    assert batch.weights.tolist() == [1, 2, 3, 1, 1] + [0] * 27
+    assert batch.weights.tolist() == [1, 2, 3, 1, 1] + [0] * 123
     assert (batch.first is None) == (pack_length == 0)
     alone = [net.loss_sum(mlx.make_batch([r], 288)).float() for r in ROWS if r.weights.any()]
     assert net.loss_sum(batch).float() == pytest.approx(sum(alone), rel=1e-5)
@@ -47,7 +47,7 @@ def test_padding_and_packing_change_no_loss(model, monkeypatch, pack_length, row
 def test_buckets_are_few_and_tight():
     sizes = {size: batches.bucket(size) for size in range(1, 8193)}
     assert all(size <= rounded < max(1.25 * size, size + 128) for size, rounded in sizes.items())
-    assert len(set(sizes.values())) == 28
+    assert len(set(sizes.values())) == 20
 
 
 @pytest.mark.parametrize(
