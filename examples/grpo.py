@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--out", default="grpo-adapter")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -38,7 +38,9 @@ def main() -> None:
         group_size=8,
         batch_size=4,
         max_tokens=3,  # a space and two digits
-        learning_rate=5e-4,
+        learning_rate=4e-4,
+        warmup_steps=5,
+        kl_coefficient=0.02,
         max_grad_norm=1.0,
         max_steps=args.steps,
         seed=args.seed,

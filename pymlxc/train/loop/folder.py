@@ -55,5 +55,13 @@ def prune_checkpoints(folder: StrPath, keep: int, current: Path) -> None:
     for path in checkpoints[: checkpoints.index(current) + 1][:-keep]:
         # Out of sight first, so that a kill cannot leave half a checkpoint under its name.
         hidden = path.with_name(f".{path.name}.deleted")
-        shutil.rmtree(hidden, ignore_errors=True)
         shutil.rmtree(path.rename(hidden))
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a killed run was writing or deleting. The caller must hold the folder's lock."""
+    for pattern in (".*step-*.partial", ".step-*.deleted"):
+        for path in folder.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)
+    for path in folder.glob(f".{CURVE_FILE}.*.partial"):
+        path.unlink(missing_ok=True)

@@ -9,7 +9,13 @@ from pymlxc.common.atomic import atomic_file, atomic_folder
 from pymlxc.core import Array
 from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.train.loop.curve import draw_curves
-from pymlxc.train.loop.folder import CURVE_FILE, STATE_FILE, checkpoint_path, prune_checkpoints
+from pymlxc.train.loop.folder import (
+    CURVE_FILE,
+    STATE_FILE,
+    checkpoint_path,
+    prune_checkpoints,
+    remove_leftovers,
+)
 from pymlxc.train.loop.journal import Journal, open_journal
 from pymlxc.train.loop.memory import memory_figures
 from pymlxc.train.loop.report import RunReport, StepRecord, Validation
@@ -33,6 +39,7 @@ class RunOutputs:
         with ExitStack() as stack:
             if self.folder is not None:
                 self._journal = stack.enter_context(open_journal(self.folder, step))
+                remove_leftovers(self.folder)
             yield
 
     def log_step(self, record: StepRecord, report: RunReport) -> None:

@@ -77,6 +77,19 @@ def test_the_kl_penalty_holds_the_policy_near_the_base(model):
     assert held.run.last_metrics["kl"] < free.run.last_metrics["kl"] / 2
 
 
+def test_accumulation_and_checkpointing_change_no_gradient(model):
+    def gradient_norm(**changes):
+        runner = new_grpo_runner(load_model(model))
+        runner.rollout = lambda request: [
+            GRPORollout(token_ids=[10 + 90 * n] * len(request.sample.prompt)) for n in range(2)
+        ]
+        settings = config(group_size=2, max_steps=1, shuffle=False, **changes)
+        return run_grpo_reasoning_training(runner, PROMPTS, settings).run.history[0].grad_norm
+
+    lean = gradient_norm(batch_size=1, gradient_accumulation_steps=2, gradient_checkpointing=True)
+    assert lean == pytest.approx(gradient_norm(), rel=1e-5) and lean > 0
+
+
 def test_repeated_updates_are_clipped(model):
     result = train_grpo(load_model(model), PROMPTS, config(updates_per_step=3, max_steps=1))
     assert result.run.updates == 3 and result.run.last_metrics["clipped_share"] > 0

@@ -87,6 +87,7 @@ def test_the_folder_is_resumable_at_every_moment_of_a_save(model, unbroken, tmp_
     for copy in states.values():
         make_trainer(model, checkpoint_dir=copy, resume=True, **settings).run()
         assert_same_run(copy, unbroken)
+        assert not list(copy.glob(".*"))
 
 
 @pytest.mark.cpu_only

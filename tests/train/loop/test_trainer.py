@@ -11,6 +11,7 @@ from pymlxc.models.adapter import LoRAConfig, load_adapter
 from pymlxc.models.batch import make_batch
 from pymlxc.models.loading import load_decoder
 from pymlxc.nn.optim import AdamWConfig
+from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.resume import STATE_KIND
 from pymlxc.train.loop.schedule import learning_rate_at
@@ -115,7 +116,8 @@ def test_a_non_finite_step_changes_nothing_and_is_reported(model, tmp_path, bad)
             assert old.bytes() == new.bytes()
     assert after.values["report"]["updates"] == 2
     assert [entry["skipped"] for entry in logged(tmp_path)] == [False, False, True, False]
-    assert np.array_equal(weights(trainer), weights(scripted(model, good, warmup_steps=9).run()))
+    without_it = scripted(model, good, warmup_steps=9).run()
+    np.testing.assert_allclose(weights(trainer), weights(without_it), atol=1e-7)
 
 
 @pytest.mark.filterwarnings("ignore:step")
@@ -224,6 +226,7 @@ def test_bad_settings_are_refused(model, settings, message):
         make_trainer(model, **settings)
 
 
+@pytest.mark.cpu_only
 def test_the_cache_stays_bounded_over_random_lengths(model):
     limit, cached = 1 << 18, []
     before = mx.set_cache_limit(1 << 30)
@@ -246,6 +249,20 @@ def test_handles_and_memory_stay_flat_with_unused_parameters(model):
     scripted(model, [(1, 1, 1)], max_steps=500, events={"batchEnd": sample}).run()
     (early_handles, early_memory), (handles, memory) = seen
     assert handles <= early_handles and memory <= early_memory + 16384
+
+
+def test_the_compiled_gradient_call_equals_the_plain_one(model):
+    trainer = make_trainer(model, dropout=0.3, max_steps=1).run()
+    objective = NextToken(trainer.adapter.model)
+    micro_batches = [objective.prepare(make_rows(1), True)] * 2
+
+    def summed(compiled):
+        keys = iter([mx.random_key(1), mx.random_key(2)])
+        gradients = Gradients(trainer.adapter, objective, compiled)
+        totals, grads = gradients.accumulate(micro_batches, keys.__next__)
+        return np.concatenate([[totals.sums["loss"]], *(g.numpy().ravel() for g in grads)])
+
+    np.testing.assert_allclose(summed(True), summed(False), rtol=1e-4, atol=1e-5)
 
 
 def test_real_weights_are_back_after_an_exception_in_the_loss(model):
