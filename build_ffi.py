@@ -70,6 +70,9 @@ def build(destination: Path, scratch: Path) -> list[Path]:
         interface = _offered_by(prefix, read_interface(VENDOR / "mlxc/interface.txt"))
         objects = toolchain.compile([_extension_unit(interface, scratch, [prefix / "include"])])
         search = [f"-L{folder}", f"-Wl,-rpath,{folder}"]
+        if target.LINUX:
+            # Only the older kind of search path also finds a libmlx that lies beside libmlxc.
+            search.append("-Wl,--disable-new-dtags")
         record.update(provider="installed", prefix=str(prefix))
         provider.unlink(missing_ok=True)  # Left by an earlier build.
     else:

@@ -45,9 +45,8 @@ def measure(name: str, requirements: list[str], statements: list[str], environme
     packages = len(list(environment.rglob("*.dist-info"))) - before
     for statement in statements:
         milliseconds = 1e3 * seconds_to_run(statement, environment)
-        print(
-            f"| `{name}` | {packages} | {megabytes:.0f} MB | `{statement}` | {milliseconds:.0f} ms |"
-        )
+        cells = [f"`{name}`", str(packages), f"{megabytes:.0f} MB", f"`{statement}`"]
+        print(f"| {' | '.join(cells)} | {milliseconds:.0f} ms |")
 
 
 def main() -> None:
