@@ -79,6 +79,11 @@ def linear(
     return ops.pymlxc_linear(x, weight, scales, biases, experts, transpose, bits)
 
 
+def take_tokens(x: Array, indices: Array) -> Array:
+    """x [1, T, D] at indices [N] -> [1, N, D], clamping them."""
+    return ops.pymlxc_take_tokens(x, indices)
+
+
 def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
     return ops.pymlxc_rms_norm(x, weight, eps)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pymlxc import core as mx
-from pymlxc.core import Array
+from pymlxc.core import Array, kernels
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache
 from pymlxc.nn.attention import attention
@@ -31,6 +31,9 @@ class Span:
     mask: Array | None = None  # [B or 1, H or 1, L, offset + L], in place of causality
     max_window: int = 0  # above 0, no layer looks further back
     trace: list[tuple[Array, Array]] | None = None  # receives each layer's queries and keys
+    # As in `TokenBatch`. With them, all but attention runs on the distinct tokens alone.
+    distinct: Array | None = None
+    sources: Array | None = None
     _shifted: dict[int, tuple[Array | None, Array | None]] = field(default_factory=dict)
 
     def visible(self, keys: Array) -> tuple[Array | None, Array | None]:
@@ -46,6 +49,13 @@ class Span:
                 None if self.mask is None else self.mask[..., dropped:],
             )
         return self._shifted[dropped]
+
+
+def _chosen(x: Array, tokens: Array | None) -> Array:
+    """x [1, L, D] at `tokens`, or all of x without them."""
+    if tokens is None:
+        return x
+    return kernels.take_tokens(x, tokens) if kernels.usable(x) else mx.take(x, tokens, 1)
 
 
 class Attention:
@@ -77,7 +87,7 @@ class Attention:
         self, x: Array, span: Span, cache: Cache | None, shared: KeysValues | None
     ) -> tuple[Array, KeysValues]:
         """[B, L, hidden] -> the same, and the keys and values used: `shared`, or its own."""
-        queries, *others = project_together(x, self.inputs)
+        queries, *others = (_chosen(y, span.sources) for y in project_together(x, self.inputs))
         queries = self._by_head(queries, span, self.heads, self.q_norm)
         queries = span.rotations[self.index](queries)
         keys, values = shared or self._keys_values(others, span, cache)
@@ -98,7 +108,7 @@ class Attention:
         if span.length > 1:
             mixed = mx.transpose(mixed, 0, 2, 1, 3)
         mixed = mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
-        return self.o_proj.forward(mixed), (keys, values)
+        return self.o_proj.forward(_chosen(mixed, span.distinct)), (keys, values)
 
     def _keys_values(self, projected: list[Array], span: Span, cache: Cache | None) -> KeysValues:
         keys = self._by_head(projected[0], span, self.kv_heads, self.k_norm)

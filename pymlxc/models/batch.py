@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 
 _SMALLEST_BUCKET = 128  # cuDNN plans attention anew for each length, which takes seconds.
+_LEAST_SAVING = 0.03
 
 _Ids = NDArray[np.int32]
 
@@ -39,6 +41,10 @@ class TokenBatch(NamedTuple):
     positions: Array  # int32 [N]: indices into the flattened tokens
     targets: Array  # int32 [N]
     weights: Array  # float32 [N]; 0 for the entries that fill a bucket
+    # Where joined rows begin alike (a system prompt, a group's question), those tokens have the
+    # same activations in each, and need computing only once.
+    distinct: Array | None = None  # int32 [U]: the tokens to compute
+    sources: Array | None = None  # int32 [L]: which of those each token equals
 
 
 def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:
@@ -86,6 +92,7 @@ def make_shifted_batch(
         mx.from_numpy(np.pad(positions, filler).astype(np.int32)),
         mx.from_numpy(np.pad(np.concatenate(targets), filler)),
         mx.from_numpy(np.pad(np.concatenate(weights), filler)),
+        *(_shared_beginnings(inputs, starts) if on_cpu else (None, None)),
     )
 
 
@@ -104,6 +111,21 @@ def bucket(size: int) -> int:
     """Round up to a multiple of 128, and past 1,024 to one of four sizes in each doubling."""
     step = max(_SMALLEST_BUCKET, 1 << max((size - 1).bit_length() - 3, 0))
     return -(-size // step) * step
+
+
+def _shared_beginnings(rows: list[_Ids], starts: list[int]) -> tuple[Array | None, Array | None]:
+    """`distinct` and `sources` for joined rows, if they save enough to pay for the gathers."""
+    origins = np.arange(sum(map(len, rows)))
+    # In sorted order, a row shares most with its neighbour.
+    order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes())
+    for earlier, later in itertools.pairwise(order):
+        length = min(len(rows[earlier]), len(rows[later]))
+        shared = int(np.append(rows[earlier][:length] == rows[later][:length], False).argmin())
+        origins[starts[later] :][:shared] = origins[starts[earlier] :][:shared]
+    distinct, sources = np.unique(origins, return_inverse=True)
+    if len(distinct) > (1 - _LEAST_SAVING) * len(origins):
+        return None, None
+    return mx.array(distinct, mx.DTYPE_INT32), mx.array(sources, mx.DTYPE_INT32)
 
 
 def _packed(rows: list[_Ids], limit: int) -> list[list[_Ids]]:

@@ -118,9 +118,16 @@ class Decoder:
         """The head's inputs at the batch's N loss positions: [N, hidden]."""
         with mx.using_device(self.device):
             span = self.span(batch.tokens, None, batch.first)
-            residuals = self.residuals(batch.tokens, span, None, checkpoint)
+            tokens, positions = batch.tokens, batch.positions
+            # Dropout makes equal tokens differ.
+            drops = self.adapter is not None and self.adapter.config.dropout > 0
+            if batch.distinct is not None and batch.sources is not None and not drops:
+                span.distinct, span.sources = batch.distinct, batch.sources
+                tokens = mx.take(tokens, batch.distinct, 1)
+                positions = mx.take(batch.sources, positions, 0)
+            residuals = self.residuals(tokens, span, None, checkpoint)
             flat = mx.reshape(residuals, -1, self.config.hidden_size)
-            return self._normed(mx.take(flat, batch.positions, 0))
+            return self._normed(mx.take(flat, positions, 0))
 
     def logits(self, hidden: Array) -> Array:
         """[..., hidden] -> [..., vocab], soft-capped where the architecture is."""

@@ -105,6 +105,13 @@ def test_expert_products(compare, bits, tokens):
     compare(lambda x: layer.forward(x, experts), rand(tokens, 1, 1, 64))
 
 
+def test_taking_tokens_adds_up_repeated_gradients():
+    x, chosen, seed = strided(rand(1, 5, 19)), mx.array([4, 0, 4, 2, 4, 0]), rand(1, 6, 19)
+    fast = mx.vjp(lambda xs: [kernels.take_tokens(xs[0], chosen)], [x], [seed])
+    plain = mx.vjp(lambda xs: [mx.take(xs[0], chosen, 1)], [x], [seed])
+    close([*fast[0], *fast[1]], [*plain[0], *plain[1]])
+
+
 def test_products_of_strided_and_non_finite_input(compare):
     compare(nn.Linear(rand(33, 19).T).forward, strided(rand(2, 15, 33)))
     compare(nn.Linear(rand(19, 33)).forward, poisoned(5, 33))
