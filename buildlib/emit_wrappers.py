@@ -17,6 +17,7 @@ _SCALARS = {
     "optional_float": ("float", "mlx_optional_float{{{0}, !std::isnan({0})}}"),
     "optional_dtype": ("int", "mlx_optional_dtype{{mlx_dtype({0} < 0 ? 0 : {0}), {0} >= 0}}"),
 }
+_RUNNERS = {"blocks": "blocking", "traces": "tracing"}
 _STREAMS = {"stream": "call.stream()", "cpu_stream": "call.cpu_stream()"}
 
 # cffi has no type for a Python object, so it is told that Object is an integer, and the three
@@ -59,7 +60,8 @@ def _wrapper(function: Function) -> tuple[str, str]:
     declared = [_declared(p) for p in function.parameters if p not in results]
     # The arguments are resolved first, while this thread still holds the GIL.
     arguments = ", ".join([function.name, *map(_argument, function.parameters)])
-    invoke = f"call.{'blocking' if 'blocks' in function.flags else 'run'}({arguments})"
+    runner = next((name for flag, name in _RUNNERS.items() if flag in function.flags), "run")
+    invoke = f"call.{runner}({arguments})"
     returned = Parameter(function.returns or "void", "")
     result_type = "Object"
     if returned.is_handle:

@@ -163,8 +163,6 @@ from pymlxc.core.reduction import (
     any_axis,
     argmax,
     argmin,
-    argpartition,
-    argsort,
     array_equal,
     cummax,
     cummin,
@@ -179,14 +177,11 @@ from pymlxc.core.reduction import (
     mean_all,
     median,
     min,
-    partition,
     prod,
     softmax,
-    sort,
     std,
     sum,
     sum_all,
-    top_k,
     var,
 )
 from pymlxc.core.shaping import (
@@ -212,6 +207,7 @@ from pymlxc.core.shaping import (
     tril,
     triu,
 )
+from pymlxc.core.sorting import argpartition, argsort, partition, sort, top_k
 from pymlxc.core.unary import (
     abs,
     arccos,

@@ -12,7 +12,7 @@ from pymlxc.core.closure import (
     outputs_of,
 )
 from pymlxc.core.native import Handle, handles
-from pymlxc.core.trace import Tracing, Transform
+from pymlxc.core.trace import Transform
 
 
 class CompiledFunc:
@@ -32,8 +32,8 @@ class CompiledFunc:
         # The key is an input so that random draws are not frozen into the trace.
         arguments.append(random.next_key())
         closure, self._closure = self._closure or self._compile(), None
-        with Tracing(Transform.SHAPELESS if self._shapeless else Transform.COMPILE):
-            outputs = list_ops.mlx_closure_apply(closure, arguments)
+        transform = Transform.SHAPELESS if self._shapeless else Transform.COMPILE
+        outputs = trace.run(transform, list_ops.mlx_closure_apply, closure, arguments)
         # Kept only after success: MLX can cache a failed trace as one with no outputs.
         self._closure = closure
         return outputs

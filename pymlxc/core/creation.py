@@ -3,17 +3,19 @@
 import math
 from collections.abc import Sequence
 
-from pymlxc.core import host
-from pymlxc.core.arrays import Array, Operand, live, ops
+from pymlxc.core import host, trace
+from pymlxc.core.arrays import Array, Operand, ops
 from pymlxc.core.dtype import DType, code
 from pymlxc.core.native import ints
-from pymlxc.core.shaping import checked_shape
+from pymlxc.core.shaping import broadcast_to, checked_shape
 
 
 def full(shape: int | Sequence[int], value: Operand, dtype: DType | None = None) -> Array:
     """An array filled with `value`, whose own dtype is the default."""
     filler = host.array(value, dtype)
-    return ops.mlx_full(*ints(checked_shape(shape)), live(filler), code(filler.dtype))
+    if trace.is_traced(filler):  # MLX's own rule multiplies the gradient by the value.
+        return broadcast_to(filler, checked_shape(shape))
+    return ops.mlx_full(*ints(checked_shape(shape)), filler, code(filler.dtype))
 
 
 def zeros(shape: int | Sequence[int], dtype: DType = DType.FLOAT32) -> Array:
@@ -45,9 +47,28 @@ def arange(
     if not step or not all(map(math.isfinite, (start, stop, step))):
         raise ValueError(f"cannot count from {start} to {stop} in steps of {step}")
     if dtype is None:
-        whole = all(hasattr(number, "__index__") for number in (start, stop, step))
-        dtype = DType.INT32 if whole else DType.FLOAT32
-    return ops.mlx_arange(start, stop, step, code(dtype))
+        is_whole = all(hasattr(number, "__index__") for number in (start, stop, step))
+        dtype = DType.INT32 if is_whole else DType.FLOAT32
+    dtype = DType.parse(dtype)
+    if dtype.is_integer:
+        return _whole_range(start, stop, step, dtype)
+    # MLX adds the step again and again in `dtype`, so in bfloat16 it never gets past 256.
+    steps = _whole_range(0, math.ceil((stop - start) / step), 1, DType.INT32)
+    wide = dtype if dtype is DType.FLOAT64 else DType.FLOAT32
+    return (steps.astype(wide) * step + start).astype(dtype)
+
+
+def _whole_range(start: float, stop: float, step: float, dtype: DType) -> Array:
+    if start != int(start) or step != int(step):
+        raise ValueError(f"cannot count from {start} in steps of {step} in {dtype}")
+    start, step = int(start), int(step)
+    (count,) = checked_shape([max(0, int(-((start - stop) // step)))])
+    if count:
+        host.check_fits(dtype, start, start + (count - 1) * step)
+    steps = ops.mlx_arange(0, count, 1, code(DType.INT32))
+    if (start, step) != (0, 1):  # Unsigned arithmetic wraps round to the right bits.
+        steps = steps.astype(DType.UINT64) * (step % 2**64) + start % 2**64
+    return steps.astype(dtype)
 
 
 def linspace(start: float, stop: float, num: int = 50, dtype: DType = DType.FLOAT32) -> Array:

@@ -35,8 +35,7 @@ def _with_backward(
         return computed.pop() if computed or fn is None else fn(inputs)
 
     closures = new_closure(forward), new_closure(backward, lib.new_vjp_closure)
-    custom = lib.mlx_custom_vjp(*closures)
-    return list_ops.mlx_closure_apply(custom, primals)
+    return list_ops.mlx_closure_apply(lib.mlx_custom_vjp(*closures), primals)
 
 
 def custom_vjp(fn: ArrayFunction, vjp_fn: VjpFunction) -> Transformed:

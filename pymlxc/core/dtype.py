@@ -31,6 +31,7 @@ class DType(enum.Enum):
         self.storage: np.dtype[Any] = np.dtype("uint16" if name == "bfloat16" else name)
         self.itemsize: int = self.storage.itemsize
         self.is_floating: bool = "float" in name
+        self.is_inexact: bool = self.is_floating or name == "complex64"
         self.is_integer: bool = "int" in name
         kind = "BF" if name == "bfloat16" else name[0].upper()
         self.safetensors_name: str = "BOOL" if name == "bool" else f"{kind}{8 * self.itemsize}"

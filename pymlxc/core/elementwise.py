@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from pymlxc.core import host
+from pymlxc.core import host, trace
 from pymlxc.core.arrays import Array, Operand, list_ops, live, ops
 from pymlxc.core.dtype import DType, code
 
@@ -11,6 +11,18 @@ def _binary(function: Callable[..., Array], a: Operand, b: Operand) -> Array:
     if type(a) is Array is type(b):
         return function(a, b)
     return function(*host.operands(a, b))
+
+
+def mapped_together(a: Array, b: Array) -> tuple[Array, Array]:
+    """Under vmap, both arrays with a batch axis if either has one. Some MLX rules need that."""
+    if not trace.is_mapping():
+        return a, b
+    never = ops.mlx_stop_gradient(less(a, a).sum() + less(b, b).sum())
+    return a - never.astype(a.dtype), b - never.astype(b.dtype)
+
+
+def _bitwise(function: Callable[..., Array], a: Operand, b: Operand) -> Array:
+    return function(*mapped_together(*host.operands(a, b)))
 
 
 def add(a: Operand, b: Operand) -> Array:
@@ -60,6 +72,8 @@ def equal(a: Operand, b: Operand) -> Array:
 
 def not_equal(a: Operand, b: Operand) -> Array:
     """`a != b`."""
+    if trace.is_mapping():  # MLX's own rule misplaces the batch axis.
+        return ops.mlx_logical_not(equal(a, b))
     return _binary(ops.mlx_not_equal, a, b)
 
 
@@ -95,27 +109,27 @@ def logical_or(a: Operand, b: Operand) -> Array:
 
 def bitwise_and(a: Operand, b: Operand) -> Array:
     """`a & b`."""
-    return _binary(ops.mlx_bitwise_and, a, b)
+    return _bitwise(ops.mlx_bitwise_and, a, b)
 
 
 def bitwise_or(a: Operand, b: Operand) -> Array:
     """`a | b`."""
-    return _binary(ops.mlx_bitwise_or, a, b)
+    return _bitwise(ops.mlx_bitwise_or, a, b)
 
 
 def bitwise_xor(a: Operand, b: Operand) -> Array:
     """`a ^ b`."""
-    return _binary(ops.mlx_bitwise_xor, a, b)
+    return _bitwise(ops.mlx_bitwise_xor, a, b)
 
 
 def left_shift(a: Operand, b: Operand) -> Array:
     """`a << b`."""
-    return _binary(ops.mlx_left_shift, a, b)
+    return _bitwise(ops.mlx_left_shift, a, b)
 
 
 def right_shift(a: Operand, b: Operand) -> Array:
     """`a >> b`."""
-    return _binary(ops.mlx_right_shift, a, b)
+    return _bitwise(ops.mlx_right_shift, a, b)
 
 
 def add_scalar(a: Array, s: float) -> Array:
@@ -141,9 +155,9 @@ def _divide_whole(a: Array, b: Array) -> tuple[Array, Array]:
     by_zero = equal(b, 0)
     by_minus_one = logical_and(less(b, 0), equal(add(b, 1), 0))
     divisor = where(logical_or(by_zero, by_minus_one), 1, b)
-    rest = _binary(ops.mlx_remainder, a, divisor)
+    rest = ops.mlx_remainder(a, divisor)
     # MLX versions differ in how they round, so adjust by what the quotient leaves over.
-    quotient = _binary(ops.mlx_floor_divide, a, divisor)
+    quotient = ops.mlx_floor_divide(a, divisor)
     quotient = subtract(quotient, not_equal(subtract(a, mul(quotient, divisor)), rest))
     return where(by_zero, 0, where(by_minus_one, subtract(0, a), quotient)), rest
 
@@ -153,7 +167,10 @@ def floor_divide(a: Operand, b: Operand) -> Array:
     a, b = host.operands(a, b)
     if _is_whole(a) and _is_whole(b):
         return _divide_whole(a, b)[0]
-    return _binary(ops.mlx_floor_divide, a, b)
+    # Rounding `a / b` down alone would make 1 // 0.1 ten, although 1 % 0.1 is nearly 0.1.
+    rest = ops.mlx_remainder(a, b)
+    exact = ops.mlx_round((a - rest) / b, 0)
+    return ops.mlx_stop_gradient(where(ops.mlx_isfinite(rest), exact, ops.mlx_floor(a / b)))
 
 
 def remainder(a: Operand, b: Operand) -> Array:
@@ -161,19 +178,19 @@ def remainder(a: Operand, b: Operand) -> Array:
     a, b = host.operands(a, b)
     if _is_whole(a) and _is_whole(b):
         return _divide_whole(a, b)[1]
-    return _binary(ops.mlx_remainder, a, b)
+    return ops.mlx_remainder(a, b)
 
 
 def power(a: Operand, b: Operand) -> Array:
     """`a ** b`. An integer to a negative integer power is rounded towards zero."""
     a, b = host.operands(a, b)
     if not (_is_whole(a) and b.dtype.is_integer):
-        return _binary(ops.mlx_power, a, b)
+        return ops.mlx_power(a, b)
     # Some MLX versions never return from a negative exponent. Only 1 and -1 survive one.
     negative = less(b, 0)
-    raised = _binary(ops.mlx_power, a, where(negative, bitwise_and(b, 1), b))
+    raised = ops.mlx_power(a, where(negative, bitwise_and(b, 1), b))
     is_unit = equal(ops.mlx_abs(a), 1)
-    return where(logical_and(negative, ~is_unit), 0, raised)
+    return ops.mlx_stop_gradient(where(logical_and(negative, ~is_unit), 0, raised))
 
 
 def where(condition: Array, a: Operand, b: Operand) -> Array:
@@ -183,9 +200,7 @@ def where(condition: Array, a: Operand, b: Operand) -> Array:
 
 def clip(a: Array, low: Operand | None = None, high: Operand | None = None) -> Array:
     """Limit the values to [low, high]. None leaves that side open."""
-    live(a)
-    if low is not None:
-        a = maximum(a, low)
+    a = live(a) if low is None else maximum(live(a), low)
     return a.clone() if high is None else minimum(a, high)
 
 
@@ -193,21 +208,30 @@ def is_close(
     a: Operand, b: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Array:
     """True where `abs(a - b) <= atol + rtol * abs(b)`."""
-    return ops.mlx_isclose(*host.operands(a, b), rtol, atol, equal_nan)
+    a, b = host.operands(a, b)
+    if _is_whole(a) and _is_whole(b):  # A narrow or unsigned difference would wrap round.
+        a, b = astype(a, DType.INT64), astype(b, DType.INT64)
+    return ops.mlx_isclose(a, b, rtol, atol, equal_nan)
 
 
 def astype(a: Array, dtype: DType) -> Array:
-    """The values converted to `dtype`."""
-    return ops.mlx_astype(a, code(dtype))
+    """The values converted to `dtype`. Integers and booleans carry no gradient."""
+    dtype = DType.parse(dtype)
+    if not dtype.is_inexact and trace.is_traced(a):
+        a = ops.mlx_stop_gradient(a)  # MLX would pass it through, rounded to an integer.
+    return ops.mlx_astype(a, dtype._value_)
 
 
 def view(a: Array, dtype: DType) -> Array:
     """The same bytes read as `dtype`. The last axis grows or shrinks to fit."""
+    if DType.parse(dtype) is DType.BOOL:  # MLX takes a bool's byte to be 0 or 1.
+        return not_equal(view(a, DType.UINT8), 0)
     return ops.mlx_view(a, code(dtype))
 
 
 def depends(inputs: Sequence[Array], dependencies: Sequence[Array]) -> list[Array]:
     """`inputs`, computed only after `dependencies`. Ordering work so can bound its memory."""
-    if isinstance(inputs, Sequence) and not inputs:
-        return []
-    return list_ops.mlx_depends(inputs, map(ops.mlx_stop_gradient, dependencies))
+    if isinstance(inputs, Array) or isinstance(dependencies, Array):
+        raise TypeError("expected a list of Arrays, got Array")
+    arrays = list(inputs)
+    return list_ops.mlx_depends(arrays, map(ops.mlx_stop_gradient, dependencies)) if arrays else []

@@ -4,23 +4,21 @@ The format is MLX's and changes with its version. A file is a program that MLX r
 import only files that you trust.
 """
 
-import contextlib
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeAlias, TypeVar
 
 from pymlxc.common.atomic import atomic_file
 from pymlxc.common.errors import MLXError
-from pymlxc.core import closure
+from pymlxc.core import closure, trace
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.closure import ArrayFunction, array_list
 from pymlxc.core.io import StrPath
 from pymlxc.core.native import Handle, c_string, handles, lib
-from pymlxc.core.tensorfile import readable_file
-from pymlxc.core.trace import Tracing, Transform
+from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder
+from pymlxc.core.trace import Transform
 
 UnaryFunc: TypeAlias = Callable[[Array], Array]
 KwargsFunc: TypeAlias = Callable[[list[Array], dict[str, Array]], Sequence[Array] | Array]
@@ -75,13 +73,11 @@ def _keywords(kwargs: Mapping[str, Array]) -> Handle:
     return keywords
 
 
-@contextlib.contextmanager
-def _exporting(path: StrPath) -> Iterator[bytes]:
-    """Yields a scratch path for MLX to write, and publishes that file if all goes well."""
-    with atomic_file(path) as target, tempfile.TemporaryDirectory() as folder:
+def _export(path: StrPath, write: Callable[[bytes], None]) -> None:
+    """Have MLX `write` to a scratch path, and publish that file if all goes well."""
+    with atomic_file(path) as target, scratch_folder() as folder:
         written = Path(folder, "function.mlxfn")
-        with Tracing(Transform.EXPORT):
-            yield os.fsencode(written)
+        trace.run(Transform.EXPORT, write, os.fsencode(written))
         with written.open("rb") as source:
             shutil.copyfileobj(source, target)
 
@@ -93,14 +89,16 @@ def export_traces(
     shapeless: bool = False,
 ) -> None:
     """Export one trace of `fn` for each list of example arguments, all in one file."""
-    with _exporting(path) as file:
+
+    def write(file: bytes) -> None:
         exporter = lib.mlx_function_exporter_new(file, closure.new_closure(fn), shapeless)
         try:
             for arguments in argument_lists:
-                held = array_list(arguments, "the arguments")
-                lib.mlx_function_exporter_apply(exporter, held)
+                lib.mlx_function_exporter_apply(exporter, array_list(arguments, "the arguments"))
         finally:
             del exporter  # Closes the file.
+
+    _export(path, write)
 
 
 def export_function(
@@ -128,18 +126,20 @@ def export_function_kwargs(
         get = lib.mlx_map_string_to_array_get
         return fn(inputs, {name: get(keywords, c_string(name)) for name in kwargs})
 
-    with _exporting(path) as file:
+    def write(file: bytes) -> None:
         native = closure.new_closure(traced, lib.new_keyword_closure)
         lib.mlx_export_function_kwargs(file, native, *examples, shapeless)
+
+    _export(path, write)
 
 
 class ImportedFunction(_Freeable[Handle]):
     """A function read from a file. Made by `import_function`."""
 
     def __init__(self, path: StrPath) -> None:
-        file = os.fsencode(readable_file(path))
         try:
-            super().__init__(lib.mlx_imported_function_new(file))
+            with native_path(readable_file(path)) as file:
+                super().__init__(lib.mlx_imported_function_new(file))
         except MLXError as error:
             raise ValueError(f"{path} is not a function that this MLX exported: {error}") from None
 

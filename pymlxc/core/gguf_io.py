@@ -7,18 +7,17 @@ import math
 import os
 import shutil
 import struct
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from pymlxc.common.atomic import atomic_file
 from pymlxc.core import host
-from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.arrays import Array, ops
 from pymlxc.core.io import StrPath, all_tensors
 from pymlxc.core.native import c_string, ffi, lib, optional_function, query
 from pymlxc.core.shaping import checked_shape, contiguous
-from pymlxc.core.tensorfile import readable_file
+from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder
 
 _STRING, _ARRAY, _UINT32 = 8, 9, 4
 _VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
@@ -108,7 +107,8 @@ def load_gguf(path: StrPath) -> Iterator[tuple[str, Array]]:
             _Header(stream).check()
         except ValueError as error:
             raise ValueError(f"{path} is not a usable GGUF file: {error}") from None
-    gguf = load(os.fsencode(file))
+    with native_path(file) as name:
+        gguf = load(name)
     keys = lib.mlx_io_gguf_get_keys(gguf)
     count = lib.mlx_vector_string_size(keys)
     names = [ffi.string(query("char*", lib.mlx_vector_string_get, keys, i)) for i in range(count)]
@@ -135,8 +135,8 @@ def save_gguf(path: StrPath, weights: Mapping[str, Array]) -> None:
         if "%" in name or array.ndim > _MOST_AXES or not array.size:
             raise ValueError(f"GGUF cannot hold {name!r} of shape {array.shape}")
         host.eval(array)
-        lib.mlx_io_gguf_set_array(gguf, c_string(name), live(array))
-    with tempfile.TemporaryDirectory() as folder:
+        lib.mlx_io_gguf_set_array(gguf, c_string(name), array)
+    with scratch_folder() as folder:
         written = Path(folder, "arrays.gguf")
         save(os.fsencode(written), gguf)
         with written.open("rb") as source, atomic_file(path) as target:

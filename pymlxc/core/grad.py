@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
+from pymlxc.core import random, trace
 from pymlxc.core.arrays import Array
 from pymlxc.core.closure import (
     ArrayFunction,
@@ -12,10 +13,13 @@ from pymlxc.core.closure import (
     new_closure,
     outputs_of,
 )
-from pymlxc.core.dtype import DType
-from pymlxc.core.native import ints, lib
-from pymlxc.core.trace import Tracing, Transform
-from pymlxc.core.unary import copy
+from pymlxc.core.creation import zeros_like
+from pymlxc.core.native import IS_MLX_0_31, ints, lib
+from pymlxc.core.trace import Transform
+from pymlxc.core.unary import copy, stop_gradient
+
+# A function's outputs, and derivatives.
+Pair: TypeAlias = tuple[list[Array], list[Array]]
 
 
 class GradFn:
@@ -26,7 +30,7 @@ class GradFn:
         self._argnums = [operator.index(argnum) for argnum in argnums] or [0]
         self._plans: dict[int, tuple[list[int], list[int]]] = {}
 
-    def apply(self, *inputs: Array) -> tuple[list[Array], list[Array]]:
+    def apply(self, *inputs: Array) -> Pair:
         """All of the function's outputs, and the first one's gradient for each argnum in order."""
         fn = self._fn
         if fn is None:
@@ -38,7 +42,7 @@ class GradFn:
         # Only the differentiated inputs pass through MLX, so the others stay plain values.
         primals = [arguments[position] for position in distinct]
         for primal in primals:
-            if not primal.dtype.is_floating and primal.dtype is not DType.COMPLEX64:
+            if not primal.dtype.is_inexact:
                 raise TypeError(f"cannot differentiate with respect to an array of {primal.dtype}")
 
         def traced(tracers: list[Array]) -> list[Array]:
@@ -52,9 +56,7 @@ class GradFn:
                 )
             return outputs
 
-        with Tracing(Transform.REVERSE):
-            both = lib.mlx_value_and_grad(new_closure(traced), *ints(range(len(primals))))
-            values, grads = lib.mlx_closure_value_and_grad_apply(both, primals)
+        values, grads = trace.run(Transform.REVERSE, _value_and_grads, traced, primals)
         return values, grads if len(order) == len(grads) else [grads[i].clone() for i in order]
 
     __call__ = apply
@@ -62,6 +64,12 @@ class GradFn:
     def free(self) -> None:
         """Let go of the function. Calling this is optional, and safe to repeat."""
         self._fn = None
+
+
+def _value_and_grads(fn: ArrayFunction, primals: list[Array]) -> Pair:
+    both = lib.mlx_value_and_grad(new_closure(fn), *ints(range(len(primals))))
+    pair: Pair = lib.mlx_closure_value_and_grad_apply(both, primals)
+    return pair
 
 
 def _plan(argnums: list[int], count: int) -> tuple[list[int], list[int]]:
@@ -89,16 +97,13 @@ def _check_pairs(arrays: list[Array], partners: list[Array], names: tuple[str, s
         raise ValueError(f"the {names[1]} have shapes {shapes[1]}, but the {names[0]} {shapes[0]}")
 
 
-def _apply(
-    native: Any, fn: ArrayFunction, primals: list[Array], others: list[Array]
-) -> tuple[list[Array], list[Array]]:
-    outputs, products = native(new_closure(fn), primals, others)
-    return outputs, products
+def _ignoring_integers(fn: ArrayFunction) -> ArrayFunction:
+    """`fn` with a derivative of zero for its integer and boolean inputs."""
+    checked_callable(fn)
+    return lambda inputs: fn([a if a.dtype.is_inexact else stop_gradient(a) for a in inputs])
 
 
-def pull_back(
-    fn: ArrayFunction, primals: list[Array], cotangents: list[Array]
-) -> tuple[list[Array], list[Array]]:
+def pull_back(fn: ArrayFunction, primals: list[Array], cotangents: list[Array]) -> Pair:
     """`vjp` as a step of the running gradient: nothing will differentiate its results again."""
 
     def traced(tracers: list[Array]) -> list[Array]:
@@ -107,23 +112,40 @@ def pull_back(
         # Without the copy, MLX mismatches the cotangents of repeated and stop_gradient outputs.
         return [copy(output) for output in outputs]
 
-    return _apply(lib.mlx_vjp, traced, primals, cotangents)
+    outputs, products = lib.mlx_vjp(new_closure(traced), primals, cotangents)
+    return outputs, products
 
 
-def vjp(
-    fn: ArrayFunction, primals: Sequence[Array], cotangents: Sequence[Array]
-) -> tuple[list[Array], list[Array]]:
+def vjp(fn: ArrayFunction, primals: Sequence[Array], cotangents: Sequence[Array]) -> Pair:
     """`fn(primals)`, and for each primal the cotangents times the Jacobian (reverse mode)."""
     inputs, seeds = array_list(primals, "primals"), array_list(cotangents, "cotangents")
-    with Tracing(Transform.REVERSE):
-        return pull_back(checked_callable(fn), inputs, seeds)
+    return trace.run(Transform.REVERSE, pull_back, _ignoring_integers(fn), inputs, seeds)
 
 
-def jvp(
-    fn: ArrayFunction, primals: Sequence[Array], tangents: Sequence[Array]
-) -> tuple[list[Array], list[Array]]:
+def jvp(fn: ArrayFunction, primals: Sequence[Array], tangents: Sequence[Array]) -> Pair:
     """`fn(primals)`, and for each output the Jacobian times the tangents (forward mode)."""
     inputs, seeds = array_list(primals, "primals"), array_list(tangents, "tangents")
     _check_pairs(inputs, seeds, ("primals", "tangents"))
-    with Tracing(Transform.FORWARD):
-        return _apply(lib.mlx_jvp, checked_callable(fn), inputs, seeds)
+    seeds = [seed.astype(array.dtype) for seed, array in zip(seeds, inputs, strict=True)]
+    push = _jvp_by_reversal if IS_MLX_0_31 else _push_forward
+    return trace.run(Transform.FORWARD, push, _ignoring_integers(fn), inputs, seeds)
+
+
+def _push_forward(fn: ArrayFunction, primals: list[Array], tangents: list[Array]) -> Pair:
+    outputs, products = lib.mlx_jvp(new_closure(fn), primals, tangents)
+    return outputs, products
+
+
+def _jvp_by_reversal(fn: ArrayFunction, primals: list[Array], tangents: list[Array]) -> Pair:
+    """A vjp is linear in its cotangents, so its own vjp is the jvp.
+
+    MLX 0.31's forward-mode rules for `where` and other ops read past their lists of tangents.
+    """
+    with random.repeatable() as repeat_draws:
+        outputs = outputs_of(fn(list(primals)))
+    if not primals:
+        return outputs, list(map(zeros_like, outputs))
+    with repeat_draws():
+        zeros = list(map(zeros_like, outputs))
+        _, products = pull_back(lambda seeds: pull_back(fn, primals, seeds)[1], zeros, tangents)
+    return outputs, products

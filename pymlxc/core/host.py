@@ -26,7 +26,9 @@ def eval(*outputs: Array | None) -> None:
 
 def eval_async(*outputs: Array | None) -> None:
     """Start computing the arrays. Reading one waits for it."""
-    lib.mlx_async_eval([array for array in outputs if array is not None])
+    arrays = [array for array in outputs if array is not None]
+    lib.mlx_async_eval(arrays)
+    lib.forget_depths(arrays)
 
 
 def materialize(*outputs: Array | None) -> None:
@@ -43,7 +45,7 @@ def detach(*arrays: Array | None) -> None:
     """Cut arrays from the graphs that made them. MLX does that as it evaluates them."""
     for array in arrays:
         if array is not None and trace.is_traced(array):
-            array.set(ops.mlx_stop_gradient(live(array)))
+            array.set(ops.mlx_stop_gradient(array))
     eval(*(array for array in arrays if array is not None and not trace.is_traced(array)))
 
 
@@ -60,7 +62,7 @@ def stored(array: Array) -> NDArray[Any]:
         eval(array)
     result = np.empty(array.shape, array.dtype.storage)
     if result.size:
-        data = lib.mlx_array_data_uint8(live(array))
+        data = lib.mlx_array_data_uint8(array)
         if not data:
             raise MLXError("an evaluated array has no data")
         ffi.memmove(result.reshape(-1).view(np.uint8), data, result.nbytes)
@@ -128,6 +130,9 @@ def array(data: object, dtype: DType | None = None) -> Array:
     """
     if isinstance(data, Array):
         return data.clone() if dtype is None else data.astype(dtype)
+    if isinstance(data, (list, tuple)) and _holds_arrays(data):
+        # NumPy would read their values, which loses their gradients.
+        return shaping.stack(array(item, dtype) for item in data)
     values = np.asarray(data)
     if values.dtype.name == "bfloat16":  # From ml_dtypes.
         return array(_from_stored(values.view(np.uint16), DType.BFLOAT16), dtype)
@@ -136,12 +141,23 @@ def array(data: object, dtype: DType | None = None) -> Array:
     is_python = not hasattr(data, "dtype")
     target = _inferred(values, is_python) if dtype is None else DType.parse(dtype)
     if is_python and target.is_integer and values.size and values.dtype.kind in "iu":
-        limits = np.iinfo(target.storage)
-        for extreme in (int(values.min()), int(values.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise OverflowError(f"{extreme} does not fit in {target}")
+        check_fits(target, int(values.min()), int(values.max()))
     with np.errstate(over="ignore"):
         return _from_stored(_bfloat16_bits(values) if target is DType.BFLOAT16 else values, target)
+
+
+def check_fits(dtype: DType, *numbers: int) -> None:
+    limits = np.iinfo(dtype.storage)
+    for number in numbers:
+        if not limits.min <= number <= limits.max:
+            raise OverflowError(f"{number} does not fit in {dtype}")
+
+
+def _holds_arrays(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Array) for kind in kinds):
+        return True
+    return kinds <= {list, tuple} and any(map(_holds_arrays, items))
 
 
 def _inferred(values: NDArray[Any], is_python: bool) -> DType:
@@ -172,6 +188,8 @@ def from_values(
     flat = array(values if hasattr(values, "dtype") else list(values), dtype)
     if flat.size != math.prod(dims) or not flat.size:
         raise ValueError(f"{flat.size} values do not make an array of shape {dims}")
+    if trace.is_traced(flat):
+        return flat.reshape(dims)
     # Reshaped on the host, so that the result counts as known when it is used as an index.
     return _from_stored(stored(flat).reshape(dims), flat.dtype)
 

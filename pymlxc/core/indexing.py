@@ -21,7 +21,7 @@ def clamped(indices: Array, length: int, lowest: int = 0) -> Array:
     """`indices` forced into [lowest, length), without waiting for their values."""
     _check_usable(indices, length, "index")
     if trace.is_traced(indices):
-        indices = ops.mlx_stop_gradient(live(indices))
+        indices = ops.mlx_stop_gradient(indices)
     if indices.dtype.itemsize < 4:
         indices = indices.astype(DType.INT32)
     return clip(indices, lowest if indices.dtype in _SIGNED else None, max(length - 1, 0))
@@ -66,9 +66,8 @@ def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) ->
     """The entries of `axis`, or of the flattened array, at `indices`."""
     if axis is None:
         a, axis = flatten(a), 0
-    live(a)
-    safe = in_range(_index_array(indices), a.dim(axis))
-    return ops.mlx_take_axis(a, live(safe), normal_axis(axis, a.ndim))
+    safe = in_range(_index_array(indices), live(a).dim(axis))
+    return ops.mlx_take_axis(a, safe, normal_axis(axis, a.ndim))
 
 
 def take_rows(a: Array, safe_indices: Array) -> Array:
@@ -78,18 +77,16 @@ def take_rows(a: Array, safe_indices: Array) -> Array:
 
 def take_along_axis(a: Array, indices: Array, axis: int) -> Array:
     """For each position of `indices`, the entry of `axis` that it names."""
-    live(a)
-    safe = in_range(indices, a.dim(axis))
-    return ops.mlx_take_along_axis(a, live(safe), normal_axis(axis, a.ndim))
+    safe = in_range(indices, live(a).dim(axis))
+    return ops.mlx_take_along_axis(a, safe, normal_axis(axis, a.ndim))
 
 
 def _scatter(
     function: Callable[..., Array], a: Array, indices: Array, values: Operand, axis: int
 ) -> Array:
-    live(a)
-    safe = in_range(indices, a.dim(axis))
+    safe = in_range(indices, live(a).dim(axis))
     values = host.operand(values, a.dtype)
-    return function(a, live(safe), live(values), normal_axis(axis, a.ndim))
+    return function(a, safe, values, normal_axis(axis, a.ndim))
 
 
 def put_along_axis(a: Array, indices: Array, values: Operand, axis: int) -> Array:
@@ -140,8 +137,7 @@ def slice(a: Array, starts: Sequence[int], ends: Sequence[int]) -> Array:
 
 def slice_axis(a: Array, axis: int, start: int, end: int) -> Array:
     """`start:end` of one axis, and all of the others."""
-    live(a)
-    parts = [builtins.slice(None)] * a.ndim
+    parts = [builtins.slice(None)] * live(a).ndim
     parts[normal_axis(axis, a.ndim)] = builtins.slice(start, end)
     return sliced(a, parts)
 

@@ -75,5 +75,9 @@ def live_handles() -> int:
 
 def version() -> str:
     """The version of the MLX library in use."""
-    string = lib.mlx_version()
+    string = lib.mlx_version()  # It owns the characters, so it must outlive the copy.
     return text(lib.mlx_string_data(string))
+
+
+# What Apple's mlx-c builds against. Some of its faults need working round.
+IS_MLX_0_31 = version().startswith("0.31.")

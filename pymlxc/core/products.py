@@ -6,11 +6,12 @@ On a CPU, MLX sends only float32 products to BLAS, so 16-bit ones are widened on
 import math
 from collections.abc import Callable
 
-from pymlxc.core import device, indexing, kernels
+from pymlxc.core import device, indexing, kernels, trace
 from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.native import c_string
-from pymlxc.core.shaping import checked_shape
+from pymlxc.core.elementwise import mapped_together
+from pymlxc.core.native import IS_MLX_0_31, c_string
+from pymlxc.core.shaping import checked_shape, pad
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
@@ -30,6 +31,9 @@ def matmul(a: Array, b: Array) -> Array:
 
 def addmm(c: Array, a: Array, b: Array, alpha: float = 1.0, beta: float = 1.0) -> Array:
     """`alpha * (a @ b) + beta * c`, in one pass."""
+    # MLX's forward-mode rule ignores alpha and beta, and it refuses some empty arrays.
+    if not trace.is_first_order() or 0 in live(a).shape:
+        return matmul(a, b) * alpha + live(c) * beta
     return widened(lambda *three: ops.mlx_addmm(*three, alpha, beta), c, a, b)
 
 
@@ -94,5 +98,10 @@ def conv2d(
     reach = (dilation_h * (weight.shape[1] - 1) + 1, dilation_w * (weight.shape[2] - 1) + 1)
     if reach[0] > padded[0] or reach[1] > padded[1]:
         raise ValueError(f"a kernel that spans {reach} does not fit a padded input of {padded}")
+    if IS_MLX_0_31 and (pad_h or pad_w):
+        # Its gradient writes out of bounds when the padding is wider than the kernel.
+        input, pad_h, pad_w = pad(input, [(0, 0), (pad_h, pad_h), (pad_w, pad_w), (0, 0)]), 0, 0
     options = stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w, groups
+    if groups > 1:
+        input, weight = mapped_together(input, weight)
     return ops.mlx_conv2d(input, weight, *options)

@@ -19,8 +19,15 @@ _WIDTHS = (2, 3, 4, 5, 6, 8)
 _FEW_ROWS = 32
 
 
+def _refuse_float64(*arrays: Array | None) -> None:
+    """MLX 0.31 would notice only on its worker thread, and abort."""
+    if any(array is not None and live(array).dtype is DType.FLOAT64 for array in arrays):
+        raise TypeError("MLX's quantised ops do not take float64")
+
+
 def quantize(w: Array, group_size: int = 64, bits: int = 4) -> tuple[Array, Array, Array]:
     """The packed codes, scales and biases of `w`."""
+    _refuse_float64(w)
     codes, scales, biases = list_ops.mlx_quantize(w, group_size, bits, _AFFINE, None)
     return codes, scales, biases
 
@@ -29,14 +36,14 @@ def checked_layout(
     w: Array, scales: Array, biases: Array, group_size: int, bits: int
 ) -> tuple[int, int]:
     """The group size and width, once the three arrays are known to fit them and each other."""
-    codes, groups = live(w).shape, live(scales).shape
+    codes, groups, offsets = live(w).shape, live(scales).shape, live(biases).shape
     group_size, bits = group_size if group_size > 0 else 64, bits if bits > 0 else 4
     if group_size not in _GROUP_SIZES or bits not in _WIDTHS:
         raise ValueError(
             f"the group size must be one of {_GROUP_SIZES} and bits one of {_WIDTHS}, "
             f"got {group_size} and {bits}"
         )
-    fits = len(codes) == len(groups) > 1 and groups == live(biases).shape and 0 not in codes
+    fits = len(codes) == len(groups) > 1 and groups == offsets and 0 not in codes
     fits = fits and codes == (*groups[:-1], groups[-1] * group_size * bits // 32)
     if not (fits and w.dtype is DType.UINT32 and scales.dtype.is_floating):
         raise ValueError(
@@ -123,6 +130,7 @@ def gather_qmm(
     if mode == "affine" and biases is not None:
         checked_layout(w, scales, biases, group_size, bits)
     arrays = x, w, scales, biases
+    _refuse_float64(*arrays)
     indices = matrix_indices(x, lhs_indices), matrix_indices(w, rhs_indices)
     options = transpose, group_size, bits, mode.encode(), sorted
     return ops.mlx_gather_qmm(*arrays, *indices, *options)

@@ -76,8 +76,7 @@ def _drawing_from(stream: _Stream) -> Iterator[None]:
 
 def random_stream(key: Array) -> contextlib.AbstractContextManager[None]:
     """Within the block, keyless draws on this thread are a function of `key`, traced or not."""
-    _key(key)
-    return _drawing_from(_Stream(key))
+    return _drawing_from(_Stream(_key(key).clone()))
 
 
 @contextlib.contextmanager
@@ -91,8 +90,7 @@ def repeatable() -> Iterator[Callable[[], contextlib.AbstractContextManager[None
 
 
 def _key(key: Array | None) -> Array:
-    key = next_key() if key is None else key
-    live(key)
+    key = next_key() if key is None else live(key)
     if key.shape != (2,) or key.dtype is not DType.UINT32:
         raise ValueError(f"a key is two uint32 (see random_key), got {key.dtype} {key.shape}")
     return key
@@ -133,10 +131,17 @@ def random_randint(
     key: Array | None = None,
 ) -> Array:
     """Integers drawn evenly from [low, high)."""
-    if operator.index(low) >= operator.index(high):
-        raise ValueError(f"there is no integer from {low} up to {high}")
-    bounds = host.array(low), host.array(high)
-    return ops.mlx_random_randint(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
+    low, high = operator.index(low), operator.index(high)
+    if low >= high or not DType.parse(dtype).is_integer:
+        raise ValueError(f"there is no {dtype} integer from {low} up to {high}")
+    host.check_fits(DType.parse(dtype), low, high - 1)
+    # MLX's own draws a float32, which leaves out most integers above 2 ** 24.
+    dims = checked_shape(shape)
+    halves = ops.mlx_random_bits(*ints((2, *dims)), 4, _key(key)).astype(DType.UINT64)
+    drawn = halves[0] << 32 | halves[1]
+    if high - low <= _MASK:
+        drawn %= high - low
+    return (drawn + (low & _MASK)).astype(dtype)
 
 
 def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None = None) -> Array:
@@ -146,10 +151,12 @@ def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None =
 
 def random_permutation(n: int, *, key: Array | None = None) -> Array:
     """The numbers 0 to n - 1 in a random order."""
-    return ops.mlx_random_permutation_arange(*checked_shape([n]), _key(key))
+    (n,) = checked_shape([n])
+    if not n:  # MLX 0.31 divides by the length.
+        return host.array([], DType.UINT32)
+    return ops.mlx_random_permutation_arange(n, _key(key))
 
 
 def random_categorical(logprobs: Array, *, key: Array | None = None) -> Array:
     """A uint32 position on the last axis, drawn with probability `softmax(logprobs)`."""
-    live(logprobs)
-    return ops.mlx_random_categorical(logprobs, normal_axis(-1, logprobs.ndim), _key(key))
+    return ops.mlx_random_categorical(logprobs, normal_axis(-1, live(logprobs).ndim), _key(key))

@@ -1,35 +1,103 @@
-"""Reductions, scans and sorting. An axis of None means all of them."""
+"""Reductions and scans. An axis of None means all of them."""
 
-import operator
+import builtins
+import math
 from collections.abc import Callable
 
-from pymlxc.core import host, shaping
+from pymlxc.core import device, host, shaping, trace
 from pymlxc.core.arrays import Array, Axes, Operand, live, ops
+from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import is_close
 from pymlxc.core.native import ints, lib
 
+# MLX accumulates in the array's own dtype, so that a bfloat16 sum of ones can stop at 256.
+_HALVES = (DType.FLOAT16, DType.BFLOAT16)
+_ACCUMULATORS = {
+    **dict.fromkeys(_HALVES, DType.FLOAT32),
+    **dict.fromkeys((DType.INT8, DType.INT16), DType.INT32),
+    **dict.fromkeys((DType.UINT8, DType.UINT16), DType.UINT32),
+}
+# On a CPU it also adds one element after another: 20 million times 0.1 comes out 5% too large.
+_LONGEST_RUN = 2**14
+
 
 def _reduce(function: Callable[..., Array], a: Array, axis: Axes, *options: object) -> Array:
-    return function(live(a), *ints(shaping.normal_axes(axis, a.ndim)), *options)
+    return function(a, *ints(shaping.normal_axes(axis, live(a).ndim)), *options)
 
 
 def _along(function: Callable[..., Array], a: Array, axis: int, *options: object) -> Array:
-    return function(live(a), shaping.normal_axis(axis, a.ndim), *options)
+    return function(a, shaping.normal_axis(axis, live(a).ndim), *options)
+
+
+def _widely(compute: Callable[[Array], Array], a: Array) -> Array:
+    """`compute(a)` in at least 32 bits. A 16-bit float is rounded once, at the end."""
+    dtype = live(a).dtype
+    if dtype.itemsize >= 4 or dtype is DType.BOOL:
+        return compute(a)
+    result = compute(a.astype(_ACCUMULATORS[dtype]))
+    return result.astype(dtype) if dtype in _HALVES else result
+
+
+def _inexact(a: Array) -> Array:
+    return a.astype(DType.FLOAT32) if live(a).dtype.is_integer else a
+
+
+def _long_count(a: Array, axis: Axes) -> int:
+    """How many elements make up each result, or 0 if MLX can be left to add them."""
+    if a.size <= _LONGEST_RUN or a.dtype is not DType.FLOAT32 or not device.on_cpu():
+        return 0
+    if trace.Transform.SHAPELESS in trace.running():
+        return 0
+    count = math.prod(a.shape[i] for i in shaping.normal_axes(axis, a.ndim))
+    return count if count > _LONGEST_RUN else 0
+
+
+def _sum_in_runs(a: Array, axis: int) -> Array:
+    """The sum along an axis, which is kept."""
+    runs, rest = divmod(a.shape[axis], _LONGEST_RUN)
+    if runs < 2:
+        return _reduce(lib.mlx_sum_axes, a, axis, True)
+    tail, body = shaping.split(a, [rest], axis)
+    body = body.reshape(*a.shape[:axis], runs, _LONGEST_RUN, *a.shape[axis + 1 :])
+    partial = _reduce(lib.mlx_sum_axes, body, axis + 1, False)
+    return _sum_in_runs(partial, axis) + _sum_in_runs(tail, axis)
+
+
+def _sum(a: Array, axis: Axes, keep_dims: bool) -> Array:
+    if _long_count(a, axis):
+        for each in sorted(shaping.normal_axes(axis, a.ndim), reverse=True):
+            a = _sum_in_runs(a, each)
+    return _reduce(lib.mlx_sum_axes, a, axis, keep_dims)
+
+
+def _mean(a: Array, axis: Axes, keep_dims: bool) -> Array:
+    if count := _long_count(a, axis):
+        return _sum(a, axis, keep_dims) / count
+    return _reduce(lib.mlx_mean_axes, a, axis, keep_dims)
+
+
+def _var(a: Array, axis: Axes, keep_dims: bool, ddof: int) -> Array:
+    if count := _long_count(a, axis):
+        squares = ops.mlx_square(a - _mean(a, axis, True))
+        return _sum(squares, axis, keep_dims) / builtins.max(count - ddof, 0)
+    return _reduce(lib.mlx_var_axes, a, axis, keep_dims, ddof)
 
 
 def sum(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The sum."""
-    return _reduce(lib.mlx_sum_axes, a, axis, keep_dims)
+    return _widely(lambda wide: _sum(wide, axis, keep_dims), a)
 
 
 def mean(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The arithmetic mean."""
-    return _reduce(lib.mlx_mean_axes, a, axis, keep_dims)
+    return _widely(lambda wide: _mean(wide, axis, keep_dims), _inexact(a))
 
 
 def prod(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The product."""
-    return _reduce(lib.mlx_prod_axes, a, axis, keep_dims)
+    if not live(a).size:  # Its gradient is a scan; see `_scan`.
+        return sum(a, axis, keep_dims) + 1
+    return _widely(lambda wide: _reduce(lib.mlx_prod_axes, wide, axis, keep_dims), a)
 
 
 def max(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
@@ -44,7 +112,7 @@ def min(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
 
 def logsumexp(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """`log(sum(exp(a)))`, without overflow."""
-    return _reduce(lib.mlx_logsumexp_axes, a, axis, keep_dims)
+    return _widely(lambda wide: _reduce(lib.mlx_logsumexp_axes, wide, axis, keep_dims), a)
 
 
 def median(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
@@ -54,13 +122,12 @@ def median(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
 
 def var(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> Array:
     """The variance, with `n - ddof` as the divisor."""
-    return _reduce(lib.mlx_var_axes, a, axis, keep_dims, ddof)
+    return _widely(lambda wide: _var(wide, axis, keep_dims, ddof), _inexact(a))
 
 
 def std(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> Array:
     """The square root of `var`."""
-    variance = var(a, axis, keep_dims, ddof)
-    return ops.mlx_sqrt(variance)
+    return _widely(lambda wide: ops.mlx_sqrt(_var(wide, axis, keep_dims, ddof)), _inexact(a))
 
 
 def any(a: Array, keep_dims: bool = False, *, axis: Axes = None) -> Array:
@@ -130,63 +197,42 @@ def argmin(a: Array, axis: int | None = None, keep_dims: bool = False) -> Array:
 
 def softmax(a: Array, axis: int = -1) -> Array:
     """`exp(a)` normalised to sum to 1, accumulated in float32."""
-    return _along(lib.mlx_softmax_axis, a, axis, True)
+    if axis == -1:  # Only the last axis has a fused kernel, which widens as it goes.
+        return _along(lib.mlx_softmax_axis, a, axis, True)
+    return _widely(lambda wide: _along(lib.mlx_softmax_axis, wide, axis, True), a)
 
 
 def log_softmax(a: Array, axis: int = -1) -> Array:
     """`log(softmax(a))`, without underflow."""
-    return a - logsumexp(a, axis, True)
+    return _widely(lambda wide: wide - logsumexp(wide, axis, True), a)
+
+
+def _scan(function: Callable[..., Array], a: Array, axis: int, *options: bool) -> Array:
+    scanned = _along(function, a, axis, *options)
+    return scanned if a.size else a.astype(scanned.dtype)  # MLX 0.31 would divide by the length.
 
 
 def cumsum(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:
     """The running sum."""
-    return _along(lib.mlx_cumsum, a, axis, reverse, inclusive)
+    return _widely(lambda wide: _scan(lib.mlx_cumsum, wide, axis, reverse, inclusive), a)
 
 
 def cumprod(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:
     """The running product."""
-    return _along(lib.mlx_cumprod, a, axis, reverse, inclusive)
+    return _widely(lambda wide: _scan(lib.mlx_cumprod, wide, axis, reverse, inclusive), a)
 
 
 def cummax(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:
     """The running maximum."""
-    return _along(lib.mlx_cummax, a, axis, reverse, inclusive)
+    return _scan(lib.mlx_cummax, a, axis, reverse, inclusive)
 
 
 def cummin(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:
     """The running minimum."""
-    return _along(lib.mlx_cummin, a, axis, reverse, inclusive)
+    return _scan(lib.mlx_cummin, a, axis, reverse, inclusive)
 
 
 def logcumsumexp(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:
     """The running `logsumexp`."""
-    return _along(lib.mlx_logcumsumexp, a, axis, reverse, inclusive)
-
-
-def sort(a: Array, axis: int = -1) -> Array:
-    """The values in ascending order."""
-    return _along(lib.mlx_sort_axis, a, axis)
-
-
-def argsort(a: Array, axis: int = -1) -> Array:
-    """The uint32 positions that would sort the values."""
-    return _along(lib.mlx_argsort_axis, a, axis)
-
-
-def _select(function: Callable[..., Array], a: Array, k: int, axis: int) -> Array:
-    return function(live(a), operator.index(k), shaping.normal_axis(axis, a.ndim))
-
-
-def partition(a: Array, kth: int, axis: int = -1) -> Array:
-    """The values reordered so that the `kth` is in its sorted place, with the smaller before it."""
-    return _select(lib.mlx_partition_axis, a, kth, axis)
-
-
-def argpartition(a: Array, kth: int, axis: int = -1) -> Array:
-    """The uint32 positions that would `partition` the values."""
-    return _select(lib.mlx_argpartition_axis, a, kth, axis)
-
-
-def top_k(a: Array, k: int, axis: int = -1) -> Array:
-    """The `k` largest values, in no particular order."""
-    return _select(lib.mlx_topk_axis, a, k, axis)
+    options = axis, reverse, inclusive
+    return _widely(lambda wide: _scan(lib.mlx_logcumsumexp, wide, *options), _inexact(a))

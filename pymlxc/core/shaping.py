@@ -5,6 +5,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pymlxc.core.arrays import Array, Axes, Scalar, list_ops, live, ops
 from pymlxc.core.native import ints
 
@@ -27,8 +29,11 @@ def checked_shape(shape: int | Iterable[int]) -> tuple[int, ...]:
 
 def spread(arguments: tuple[Any, ...]) -> Sequence[int]:
     """Lets a variadic function be called as `f(2, 3)` or as `f((2, 3))`."""
-    if len(arguments) == 1 and isinstance(arguments[0], Sequence):
-        return arguments[0]
+    if len(arguments) == 1 and type(first := arguments[0]) is not int:
+        if isinstance(first, (tuple, list, Sequence)):
+            return first
+        if isinstance(first, np.ndarray) and first.ndim:
+            return list(first)
     return arguments
 
 
@@ -59,30 +64,29 @@ def reshape(a: Array, *shape: int | Sequence[int]) -> Array:
 
 def flatten(a: Array, start_axis: int = 0, end_axis: int = -1) -> Array:
     """Merge the axes from `start_axis` to `end_axis`, both included."""
-    live(a)
-    start, end = normal_axes((start_axis, end_axis), a.ndim or 1)
+    start, end = normal_axes((start_axis, end_axis), live(a).ndim or 1)
     checked_shape([math.prod(a.shape[start : end + 1])])
     return ops.mlx_flatten(a, start, end)
 
 
 def transpose(a: Array, *axes: int | Sequence[int]) -> Array:
     """Permute the axes, or with none given, reverse them."""
-    return ops.mlx_transpose_axes(live(a), *ints(spread(axes) or range(a.ndim)[::-1]))
+    return ops.mlx_transpose_axes(a, *ints(spread(axes) or range(live(a).ndim)[::-1]))
 
 
 def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
     """Exchange two axes."""
-    return ops.mlx_swapaxes(live(a), *normal_axes((axis1, axis2), a.ndim))
+    return ops.mlx_swapaxes(a, *normal_axes((axis1, axis2), live(a).ndim))
 
 
 def moveaxis(a: Array, source: int, destination: int) -> Array:
     """Move one axis, keeping the others in order."""
-    return ops.mlx_moveaxis(live(a), *normal_axes((source, destination), a.ndim))
+    return ops.mlx_moveaxis(a, *normal_axes((source, destination), live(a).ndim))
 
 
 def expand_dims(a: Array, axis: int) -> Array:
     """Insert an axis of length 1."""
-    return ops.mlx_expand_dims(live(a), normal_axis(axis, a.ndim + 1))
+    return ops.mlx_expand_dims(a, normal_axis(axis, live(a).ndim + 1))
 
 
 def squeeze(a: Array, *axes: int | Sequence[int]) -> Array:
@@ -145,8 +149,7 @@ def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
 
 def split(a: Array, sections: int | Sequence[int], axis: int = 0) -> list[Array]:
     """Cut into that many equal parts, or at the given ascending positions."""
-    live(a)
-    axis = normal_axis(axis, a.ndim)
+    axis = normal_axis(axis, live(a).ndim)
     length = a.shape[axis]
     if isinstance(sections, Sequence):
         cuts = ints(sections)[0]
@@ -163,8 +166,7 @@ def repeat(a: Array, repeats: int, axis: int | None = None) -> Array:
     """Repeat each element along `axis`, or along the flattened array."""
     if axis is None:
         a, axis = flatten(a), 0
-    live(a)
-    axis = normal_axis(axis, a.ndim)
+    axis = normal_axis(axis, live(a).ndim)
     checked_shape((operator.index(repeats) * (a.shape[axis] or 1), *a.shape[:axis]))
     return ops.mlx_repeat_axis(a, repeats, axis)
 
@@ -180,8 +182,7 @@ def tile(a: Array, reps: int | Sequence[int]) -> Array:
 
 def flip(a: Array, axis: Axes = None) -> Array:
     """Reverse the order along axes."""
-    live(a)
-    axes = normal_axes(axis, a.ndim)
+    axes = normal_axes(axis, live(a).ndim)
     return a[tuple(slice(None, None, -1 if i in axes else 1) for i in range(a.ndim))]
 
 
@@ -189,8 +190,7 @@ def roll(a: Array, shift: int, axis: int | None = None) -> Array:
     """Shift elements along `axis`, or along the flattened array, wrapping round."""
     if axis is None:
         return reshape(roll(flatten(a), shift, 0), a.shape)
-    live(a)
-    length = a.dim(axis)
+    length = live(a).dim(axis)
     if not length:
         return a.clone()
     return ops.mlx_roll_axis(a, *ints([shift % length]), normal_axis(axis, a.ndim))
@@ -207,22 +207,27 @@ def pad(a: Array, widths: int | Sequence[Sequence[int]], value: Scalar = 0) -> A
     filler, axes = Array(value, a.dtype), ints(range(a.ndim))
     if filler.ndim:
         raise TypeError("the padding value must be a number")
-    return ops.mlx_pad(a, *axes, *ints(low), *ints(high), live(filler), b"constant")
+    return ops.mlx_pad(a, *axes, *ints(low), *ints(high), filler, b"constant")
 
 
 def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """The elements `a[i, i + offset]` of two axes, as a new last axis."""
-    live(a)
-    axes = normal_axes((axis1, axis2), a.ndim)
+    axes = normal_axes((axis1, axis2), live(a).ndim)
     offset = max(-a.dim(axis1), min(offset, a.dim(axis2)))
     return ops.mlx_diagonal(a, offset, *axes)
 
 
+def _near_diagonal(a: Array, k: int) -> int:
+    """`k`, or the nearest diagonal that means the same and cannot overflow in MLX."""
+    reach = max(live(a).shape[-2:], default=0)
+    return max(-reach, min(operator.index(k), reach))
+
+
 def tril(a: Array, k: int = 0) -> Array:
     """Zero the elements above diagonal `k` of the last two axes."""
-    return ops.mlx_tril(a, k)
+    return ops.mlx_tril(a, _near_diagonal(a, k))
 
 
 def triu(a: Array, k: int = 0) -> Array:
     """Zero the elements below diagonal `k` of the last two axes."""
-    return ops.mlx_triu(a, k)
+    return ops.mlx_triu(a, _near_diagonal(a, k))

@@ -1,12 +1,14 @@
 """safetensors files, a tensor at a time: a checked reader and the one streaming writer."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
 import stat
 import struct
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
@@ -42,6 +44,23 @@ def readable_file(path: str | os.PathLike[str]) -> Path:
     return path
 
 
+@contextlib.contextmanager
+def native_path(path: Path) -> Iterator[bytes]:
+    """A name for the file that has no % in it, since Apple's mlx-c gives MLX's errors to printf."""
+    if "%" not in str(path):
+        yield os.fsencode(path)
+        return
+    with scratch_folder() as folder:
+        link = Path(folder, "file" + path.suffix.replace("%", ""))
+        link.symlink_to(path.absolute())
+        yield os.fsencode(link)
+
+
+def scratch_folder() -> contextlib.AbstractContextManager[str]:
+    """A temporary folder that is safe to name to MLX; see `native_path`."""
+    return tempfile.TemporaryDirectory(dir="/tmp" if "%" in tempfile.gettempdir() else None)
+
+
 class TensorFile:
     """An open safetensors file whose header has been checked against its size."""
 
@@ -75,7 +94,8 @@ class TensorFile:
         if any(spec.dtype is DType.FLOAT64 for spec in self.specs.values()):
             return self._read_without_mlx(name)
         if name not in self._lazy:
-            tensors, _ = lib.mlx_load_safetensors(os.fsencode(self.path))
+            with native_path(self.path) as file:
+                tensors, _ = lib.mlx_load_safetensors(file)
             get = lib.mlx_map_string_to_array_get
             self._lazy = {key: get(tensors, c_string(key)) for key in self.specs}
         array = self._lazy.pop(name)

@@ -4,9 +4,10 @@ import contextlib
 import enum
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from pymlxc.core.arrays import Array
-from pymlxc.core.native import lib, version
+from pymlxc.core.native import IS_MLX_0_31, lib
 
 
 class Transform(enum.Enum):
@@ -33,34 +34,33 @@ class _State(threading.local):
         self.at_end: list[Callable[[], None]] = []
 
 
+_Result = TypeVar("_Result")
 _state = _State()
 # Before 0.32, MLX's record of running transforms is global and has no lock.
-_lock = threading.RLock() if version().startswith("0.31.") else contextlib.nullcontext()
+_lock = threading.RLock() if IS_MLX_0_31 else contextlib.nullcontext()
 
 
-class Tracing:
-    """The span of one transform's native call."""
+def run(transform: Transform, call: Callable[..., _Result], *arguments: object) -> _Result:
+    """`call(*arguments)` as the span of one transform.
 
-    def __init__(self, transform: Transform) -> None:
-        self._transform = transform
-
-    def __enter__(self) -> None:
-        _lock.__enter__()
-        self._outer = outer = _state.running
-        if not outer:
-            lib.set_tracing(True)
-        _state.running = (*outer, self._transform)
-
-    def __exit__(self, *exception: object) -> None:
-        _state.running = self._outer
-        if not self._outer:
-            lib.set_tracing(False)
-            # Graphs keep their closures but never call them again. Dropping the callables now
-            # stops one that refers to its own result from living for ever.
-            actions = _state.at_end
-            while actions:
-                actions.pop()()
-        _lock.__exit__(None, None, None)
+    This is no context manager, because a Ctrl-C can land at the start of an `__exit__`.
+    """
+    outer = _state.running
+    with _lock:
+        try:
+            _state.running = (*outer, transform)
+            if not outer:
+                lib.set_tracing(True)
+            return call(*arguments)
+        finally:
+            _state.running = outer
+            if not outer:
+                lib.set_tracing(False)
+                # Graphs keep their closures but never call them again. Dropping the callables now
+                # stops one that refers to its own result from living for ever.
+                actions = _state.at_end
+                while actions:
+                    actions.pop()()
 
 
 def running() -> tuple[Transform, ...]:
@@ -75,6 +75,11 @@ def is_tracing() -> bool:
 def is_differentiating() -> bool:
     """Whether this code runs inside a reverse-mode or forward-mode derivative."""
     return Transform.REVERSE in _state.running or Transform.FORWARD in _state.running
+
+
+def is_mapping() -> bool:
+    """Whether this code runs inside vmap."""
+    return Transform.VMAP in _state.running
 
 
 def is_first_order() -> bool:

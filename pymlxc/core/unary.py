@@ -2,7 +2,8 @@
 
 import math
 
-from pymlxc.core.arrays import Array, ops
+from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.dtype import DType
 
 
 def abs(a: Array) -> Array:
@@ -75,14 +76,21 @@ def sigmoid(a: Array) -> Array:
     return ops.mlx_sigmoid(a)
 
 
+def _real(a: Array) -> Array:
+    """MLX 0.31 finds out on its worker thread that an op has no complex form, and aborts."""
+    if live(a).dtype is DType.COMPLEX64:
+        raise TypeError("this function takes real numbers, got complex64")
+    return a
+
+
 def erf(a: Array) -> Array:
     """The error function."""
-    return ops.mlx_erf(a)
+    return ops.mlx_erf(_real(a))
 
 
 def erfinv(a: Array) -> Array:
     """The inverse of `erf`."""
-    return ops.mlx_erfinv(a)
+    return ops.mlx_erfinv(_real(a))
 
 
 def sin(a: Array) -> Array:
@@ -240,8 +248,7 @@ def nan_to_num(
 
 def relu(a: Array) -> Array:
     """`max(a, 0)`."""
-    zeros = ops.mlx_zeros_like(a)
-    return ops.mlx_maximum(a, zeros)
+    return ops.mlx_maximum(a, ops.mlx_zeros_like(a))
 
 
 def silu(a: Array) -> Array:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from pymlxc.core import trace
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.closure import ArrayFunction, array_list, checked_callable, new_closure
 from pymlxc.core.native import ints, lib
 from pymlxc.core.shaping import normal_axis
-from pymlxc.core.trace import Tracing, Transform
+from pymlxc.core.trace import Transform
 
 _UNMAPPED = -1
 
@@ -22,14 +23,11 @@ def vmap(
         mapped = _axes(in_axes, [array.ndim for array in arguments], "in_axes")
         if all(axis == _UNMAPPED for axis in mapped):
             raise ValueError("vmap needs at least one input with an axis to map")
-        with Tracing(Transform.VMAP):
-            traced = lib.mlx_detail_vmap_trace(new_closure(fn), arguments, *ints(mapped))
-            placed = _axes(out_axes, [array.ndim + 1 for array in traced[1]], "out_axes")
-            return list_ops.mlx_detail_vmap_replace(
-                arguments, *traced, *ints(mapped), *ints(placed)
-            )
+        traced = lib.mlx_detail_vmap_trace(new_closure(fn), arguments, *ints(mapped))
+        placed = _axes(out_axes, [array.ndim + 1 for array in traced[1]], "out_axes")
+        return list_ops.mlx_detail_vmap_replace(arguments, *traced, *ints(mapped), *ints(placed))
 
-    return call
+    return lambda inputs: trace.run(Transform.VMAP, call, inputs)
 
 
 def _axes(axes: int | Sequence[int | None], ndims: list[int], name: str) -> list[int]:

@@ -45,8 +45,7 @@ class VectorArray(_Vector[Array]):
     """A list of arrays, each of which outlives a `free` of the one that was put in."""
 
     def _own(self, item: Array) -> Array:
-        live(item)
-        return item.clone()
+        return live(item).clone()
 
     def set_value(self, a: Array) -> None:
         """Replace the contents with one array."""

@@ -2,7 +2,12 @@
 // that go in, and boxes the results with what is known about their inputs.
 #pragma once
 
+#ifdef __linux__
+#include <sys/sysinfo.h>
+#endif
+
 #include <algorithm>
+#include <cstdio>
 
 #include "holders.h"
 
@@ -22,6 +27,28 @@ template <class H, auto Free> struct Owned {
 
 using OwnedArray = Owned<mlx_array, mlx_array_free>;
 using OwnedVector = Owned<mlx_vector_array, mlx_vector_array_free>;
+
+// The most bytes that the system would grant at once. A Mac's swap grows, and Metal checks for itself.
+static const double largest_host_array = [] {
+#ifdef __linux__
+  struct sysinfo system;
+  if (sysinfo(&system) == 0) return double(system.totalram + system.totalswap) * system.mem_unit;
+#endif
+  return 0x1p48;
+}();
+
+// Refuses an array that could never be computed. MLX would overflow counting its elements, or on
+// Apple's mlx-c, write through the null pointer that its CPU allocator returns.
+static void check_size(mlx_array array) {
+  double bytes = mlx_array_itemsize(array);
+  const int* lengths = mlx_array_shape(array);
+  for (size_t axis = mlx_array_ndim(array); axis--;) bytes *= unsigned(lengths[axis]);
+  if (bytes <= (process.device == MLX_GPU ? 0x1p48 : largest_host_array)) return;
+  char message[80];
+  std::snprintf(message, sizeof message, "an array of %.4g GB does not fit in memory", bytes / 1e9);
+  PyErr_SetString(PyExc_MemoryError, message);
+  throw Raised{};
+}
 
 class Call {
  public:
@@ -79,8 +106,17 @@ class Call {
   }
 
   template <class F, class... Arguments> auto run(F function, Arguments... arguments) {
-    if (mode_ == Traces) stream();
     return function(arguments...);
+  }
+
+  // A gradient's graph is about twice as deep as its function's.
+  template <class F, class... Arguments> auto tracing(F function, Arguments... arguments) {
+    stream();
+    Chain outer = std::exchange(thread_.traced, {});
+    auto status = function(arguments...);
+    Chain inner = std::exchange(thread_.traced, outer);
+    depth_ = std::max(depth_, inner.before) + 2 * inner.added;
+    return status;
   }
 
   template <class F, class... Arguments> auto blocking(F function, Arguments... arguments) {
@@ -97,11 +133,12 @@ class Call {
       return Object(list_of(result.handle));
     } else {
       constexpr bool is_array = std::is_same_v<H, mlx_array>;
+      if constexpr (is_array) check_size(result.handle);
       auto free_handle = [](void* ctx) { Free(H{ctx}); };
       uint64_t trace = thread_.trace && trace_ >= thread_.trace ? trace_ : 0;
       ++process.live;
       Box* box = new Box{std::exchange(result.handle.ctx, nullptr), free_handle,
-                         process.next_serial++, trace, depth_ + is_array, 1};
+                         process.next_serial++, trace, std::min(depth_ + is_array, kDeepest), 1};
       return Object(hold(box, is_array ? process.array_type : process.holder_type));
     }
   }
@@ -126,6 +163,7 @@ class Call {
 
  private:
   static constexpr uint32_t kShallow = 256;
+  static constexpr uint32_t kDeepest = 1 << 28;
   static constexpr int kMostHandles = 8;
 
   void inherit(const Box* box) {

@@ -18,6 +18,7 @@ Object assign(Object array, Object source);
 void drop(Object holder);
 uint64_t serial_of(Object array);
 bool is_traced(Object array);
+void forget_depths(Object arrays);
 Object shape_of(Object array);
 
 // call.h

@@ -26,6 +26,7 @@ static void unregister(void* id) {
 
 // How deep a graph this thread's stack can take: MLX's transforms walk it by recursion.
 static uint32_t deepest_graph() {
+  // A node of the graph took 210 to 235 bytes on x86-64, and most ops make up to four nodes.
   constexpr size_t kStackPerOp = 1024;
   static thread_local size_t stack = [] {
 #ifdef __APPLE__
@@ -49,6 +50,7 @@ template <class Arguments> int trampoline(mlx_vector_array* result, void* id, Ar
   int status = 1;
   try {
     Call entering(Call::Traces);
+    uint64_t first = process.next_serial;
     Reference function(PyObject_GetItem(registry, Reference(PyLong_FromVoidPtr(id))));
     Reference outputs(PyObject_CallObject(function, Reference(arguments(entering))));
     Call leaving(Call::Builds);
@@ -57,6 +59,9 @@ template <class Arguments> int trampoline(mlx_vector_array* result, void* id, Ar
       refuse("the function chains more ops than MLX can transform on this thread's stack; "
              "shorten the chain, or raise the stack size (ulimit -s, threading.stack_size)");
     }
+    uint32_t added = std::min<uint64_t>(leaving.depth(), process.next_serial - first);
+    thread.traced = {std::max(thread.traced.before, leaving.depth() - added),
+                     std::max(thread.traced.added, added)};
     status = mlx_vector_array_set(result, vector.handle);
   } catch (const Raised&) {
   }

@@ -122,6 +122,15 @@ static bool is_traced(Object array) {
   return shim::with_box(array, [=](Box* box) { return trace && box->trace >= trace; });
 }
 
+// For a list of arrays that MLX has scheduled, and so has cut from their graphs.
+static void forget_depths(Object arrays) {
+  using namespace shim;
+  for (Py_ssize_t i = 0; i < PyList_Size(python(arrays)); ++i) {
+    Box* box = box_of(PyList_GetItem(python(arrays), i));
+    if (box && !box->trace) box->depth = 0;
+  }
+}
+
 static Object shape_of(Object array) {
   using namespace shim;
   return with_box(array, [](Box* box) {

@@ -51,8 +51,10 @@ template <class Init> mlx_distributed_group init_group(Init init, const char* ba
   }
 }
 
-// A group lasts as long as the process, and v0.6.0 cannot free one.
-static void keep_group(mlx_distributed_group) {}
+// MPI is finalised when its group dies. v0.6.0 cannot free one.
+template <class Group> void free_group(Group group) {
+  if constexpr (requires { mlx_distributed_group_free(group); }) mlx_distributed_group_free(group);
+}
 
 }  // namespace shim
 
@@ -68,7 +70,7 @@ static Object initialise(Object error_type) {
 static Object join_group(const char* backend) try {
   using namespace shim;
   Call call(Call::Builds);
-  Owned<mlx_distributed_group, keep_group> group{
+  Owned<mlx_distributed_group, free_group<mlx_distributed_group>> group{
       call.blocking([&] { return init_group(mlx_distributed_init, backend); })};
   return call.give(group);
 } catch (const shim::Raised&) {

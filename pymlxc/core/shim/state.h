@@ -28,11 +28,17 @@ struct Raised {};
 
 inline PyObject* python(Object object) { return reinterpret_cast<PyObject*>(object); }
 
+// A chain of ops, as the part that existed before a callback and the part that the callback added.
+struct Chain {
+  uint32_t before, added;
+};
+
 struct Thread {
   mlx_stream streams[2];  // By mlx_device_type. Apple's mlx-c has other ones for each thread.
   uint64_t trace;         // The serial at which the outermost running transform began, or 0.
   uint64_t watch_below;   // Arrays older than this go through `on_capture`.
   PyObject* on_capture;
+  Chain traced;  // The longest that the callbacks of the running native call have returned.
 };
 
 static thread_local Thread thread;
@@ -70,6 +76,11 @@ static struct Process {
 // Raises the cause of the mlx-c call that has just failed: a callback's own exception, or the message.
 [[noreturn]] static void fail() {
   if (PyErr_Occurred()) throw Raised{};
+  for (const char* sign : {"out of memory", "std::bad_alloc"}) {
+    if (resources.error.find(sign) == std::string::npos) continue;
+    PyErr_Format(PyExc_MemoryError, "%s", resources.error.c_str());
+    throw Raised{};
+  }
   refuse(resources.error.c_str());
 }
 
