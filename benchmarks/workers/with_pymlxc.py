@@ -52,16 +52,17 @@ def hand_written_loop(work: Work) -> None:
         tokens, targets, mask = arrays[count:]
         return [mlx.masked_cross_entropy_loss(net.forward(tokens, net.new_cache()), targets, mask)]
 
+    function = mlx.value_and_grad(loss, *range(count))
+
     def run() -> int:
         for rows in protocol.batches(work):
             ids, mask = (mlx.array([row[key] for row in rows]) for key in rows[0])
             params = adapter.all_trainable_params()
-            values, grads = gradient.apply(*params, ids[:, :-1], ids[:, 1:], mask[:, 1:])
+            values, grads = function.apply(*params, ids[:, :-1], ids[:, 1:], mask[:, 1:])
             adapter.set_all_params(optimizer.step(params, grads))
             mlx.eval(*values, *adapter.all_trainable_params())
         return protocol.real_tokens(work["rows"])
 
-    gradient = mlx.value_and_grad(loss, *range(count))
     protocol.serve(run, device_peak)
 
 
@@ -130,13 +131,14 @@ def lora_step(work: Work) -> None:
         layer.set_params(*weights)
         return [mlx.mse_loss(layer.forward(x), x)]
 
+    function = mlx.value_and_grad(loss, 0, 1)
+
     def call() -> Array:
         values, grads = function.apply(*params)
         params[:] = optimizer.step(params, grads)
         mlx.eval(*values, *params)
         return values[0]
 
-    function = mlx.value_and_grad(loss, 0, 1)
     protocol.announce([call().float(), call().float()])
     protocol.repeat(call, work["calls"])
 

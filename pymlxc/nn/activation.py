@@ -27,7 +27,7 @@ def _recomputing(function: Callable[[Array], Array], gate: Array, up: Array) -> 
     def backward(inputs: list[Array], seeds: list[Array], _: list[Array]) -> list[Array]:
         # Each `depends` gives a gate that compile cannot recognise, and so cannot share.
         for_gate, for_up = (mx.depends(inputs[:1], seeds)[0] for _ in range(2))
-        slope = _SLOPES[function](for_gate)
+        slope = (_gelu_tanh_slope if function is mx.gelu_tanh else _silu_slope)(for_gate)
         return [slope * inputs[1] * seeds[0], function(for_up) * seeds[0]]
 
     return mx.custom_vjp(lambda both: function(both[0]) * both[1], backward)([gate, up])[0]
@@ -42,6 +42,3 @@ def _gelu_tanh_slope(x: Array) -> Array:
     linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
     opening = mx.sigmoid(x * (linear + cubic * mx.square(x)))
     return opening * (1 + x * (1 - opening) * (linear + 3 * cubic * mx.square(x)))
-
-
-_SLOPES = {mx.silu: _silu_slope, mx.gelu_tanh: _gelu_tanh_slope}
