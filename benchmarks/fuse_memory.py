@@ -30,7 +30,7 @@ PROJECTIONS = {
 }
 ADAPTED = {f"model.layers.{i}.{name}": s for i in range(LAYERS) for name, s in PROJECTIONS.items()}
 NORMS = ("input_layernorm", "post_attention_layernorm")
-SHAPES = {
+SHAPES: dict[str, tuple[int, ...]] = {
     "model.embed_tokens": (VOCAB, HIDDEN),
     "model.norm": (HIDDEN,),
     **ADAPTED,
@@ -55,7 +55,7 @@ OTHERS = {
 }
 
 
-def build(folder):
+def build(folder: Path) -> None:
     """Write the bfloat16 pack, and an adapter on all seven projections."""
     import numpy as np
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -65,7 +65,7 @@ def build(folder):
 
     pool = np.random.default_rng(0).standard_normal(1_000_003, np.float32) * 0.02
 
-    def draw(*shape):
+    def draw(*shape: int) -> mx.Array:
         return mx.from_numpy(np.resize(pool, shape)).astype(mx.DTYPE_BFLOAT16)
 
     model = folder / "model"
@@ -84,7 +84,7 @@ def build(folder):
     (folder / "adapter" / "adapter_config.json").write_text(json.dumps({"rank": RANK}))
 
 
-def measure(folder, *arguments):
+def measure(folder: str, *arguments: str) -> tuple[float, float]:
     """The peak resident megabytes and the seconds of a new Python process."""
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
@@ -95,7 +95,7 @@ def measure(folder, *arguments):
     return usage.ru_maxrss * unit / 1e6, time.perf_counter() - start
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--all", action="store_true", help="also quantise, merge and export")
     parser.add_argument("--scratch", help="where to make the temporary folder")

@@ -52,7 +52,7 @@ class DenseTensor:
                 scales, biases = (factor.astype(mx.DTYPE_FLOAT32) for factor in factors)
                 group_size, bits = self.quantization.group_size, self.quantization.bits
                 values = mx.dequantize(values, scales, biases, group_size, bits)
-            yield values.astype(mx.DTYPE_FLOAT32).numpy()
+            yield np.asarray(values.numpy(), np.float32)
 
     def whole(self) -> Floats:
         """All of the values at once."""

@@ -23,7 +23,7 @@ for name in sys.argv[1:]:
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Answers as the Hub does for a missing, gated or refused model, and otherwise drops the line."""
+    """Answers as the Hub does for a missing, gated or refused model, or else drops the line."""
 
     def do_GET(self):
         for name, code in (("absent", "RepoNotFound"), ("gated", "GatedRepo")):

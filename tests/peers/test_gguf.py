@@ -1,5 +1,7 @@
 """llama.cpp runs our GGUF files of tiny models, with our token ids and our greedy tokens."""
 
+from pydoc_data.topics import topics
+
 import gguf
 import numpy as np
 import pytest
@@ -72,6 +74,27 @@ def test_a_four_bit_model(tmp_path, case):
     dense = make_model(tmp_path / "dense", case)
     pymlxc.quantize_model_pack(model_path=dense, output_path=tmp_path / "model")
     assert_runs_as_ours(tmp_path / "model")
+
+
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "GemmaTokenizer"])
+def test_a_trained_sentencepiece_vocabulary_as_transformers_converts_it(tmp_path, kind):
+    sentencepiece, transformers = map(pytest.importorskip, ("sentencepiece", "transformers"))
+    model = tiny.make_model(tmp_path / "model", "mistral", tokenizer=False, vocab_size=1024)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(topics["types"].splitlines()),
+        model_prefix=model / "tokenizer",
+        model_type="bpe",
+        vocab_size=1000,
+        byte_fallback=True,
+        allow_whitespace_only_pieces=True,
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    getattr(transformers, kind).from_pretrained(model).save_pretrained(model)
+    text = topics["execmodel"] + TEXTS[1]
+    with llama_cpp.serving(export(model)) as server:
+        assert server.tokenize(text) == load_tokenizer(model).encode(text)
+    assert len(load_tokenizer(model).encode(text)) < len(text) / 2
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "tekken"])

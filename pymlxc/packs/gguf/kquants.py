@@ -122,7 +122,8 @@ def _shared_unit(values: Floats, limit: int) -> tuple[Floats, Floats]:
 
 def _codes(values: Floats, low: int, high: int) -> Floats:
     """Round and clamp in place."""
-    return np.clip(np.rint(values, out=values), low, high, out=values)
+    np.clip(np.rint(values, out=values), low, high, out=values)
+    return values
 
 
 def _ratio(above: Floats | float, below: Floats) -> Floats:
