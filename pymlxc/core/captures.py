@@ -4,7 +4,9 @@ MLX differentiates only the explicit inputs of a checkpointed function. While on
 reports every array older than the call that reaches an op, whatever Python path it came by.
 """
 
+import contextlib
 import threading
+import types
 from collections.abc import Callable
 from typing import Protocol
 
@@ -56,11 +58,25 @@ def _watch(watcher: _Watcher, floor: int, run: Callable[[], object]) -> list[Arr
         lib.watch(outer[-1][0] if outer else 0, _on_capture)
 
 
+def _as_it_is_now(fn: ArrayFunction) -> ArrayFunction:
+    """A twin of `fn` whose own variables keep their present values, when its loop moves on."""
+    if not isinstance(fn, types.FunctionType):
+        return fn
+    cells = []
+    for cell in fn.__closure__ or ():
+        cells.append(types.CellType())
+        with contextlib.suppress(ValueError):  # Not yet assigned.
+            cells[-1].cell_contents = cell.cell_contents
+    twin = types.FunctionType(fn.__code__, {**fn.__globals__}, None, fn.__defaults__, tuple(cells))
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    return twin
+
+
 class Recording:
     """One run of a function, and what it captured in the order of first use."""
 
     def __init__(self, fn: ArrayFunction, inputs: list[Array]) -> None:
-        self._fn = fn
+        self._fn = _as_it_is_now(fn)
         self._seen: dict[int, Array] = {}
         floor = lib.next_serial()
         arguments = [_renewed(array) for array in inputs]
@@ -86,8 +102,8 @@ class Recording:
 class _Replay:
     """Matches captures by their order, not their identity.
 
-    By the backward pass a loop variable has moved on, or a layer has its real weights back, so the
-    same line of code may reach another array.
+    By the backward pass a layer may have its real weights back, so the same line of code reaches
+    another array.
     """
 
     def __init__(self, recording: Recording, swaps: dict[int, Array]) -> None:

@@ -79,7 +79,8 @@ def checkpoint(fn: ArrayFunction) -> Transformed:
     """`fn`, with its intermediate arrays recomputed in the backward pass instead of kept.
 
     Arrays that `fn` captures, such as a LoRA layer's weights, get their gradients too, and random
-    draws repeat. Under jvp, vmap or a second derivative it just calls `fn`, which saves no memory.
+    draws repeat. Other state that it reads, such as a layer's scale, must not change before the
+    backward pass. Under jvp, vmap or a second derivative it just calls `fn`, which saves no memory.
     """
     checked_callable(fn)
 
@@ -113,7 +114,8 @@ def _checkpointed(fn: ArrayFunction, arguments: list[Array]) -> list[Array]:
         # Waiting for the cotangents keeps MLX from recomputing every layer at once.
         waiting = depends([given[i] for i in varied], cotangents)
         _, grads = context.copy().run(pull_back, recompute, waiting, cotangents)
-        found = dict(zip(varied, grads, strict=True))
+        # Tying the gradients together keeps it from putting off those of the weights.
+        found = dict(zip(varied, depends(grads, []), strict=True))
         return [found[i] if i in found else zeros_like(array) for i, array in enumerate(given)]
 
     return _with_backward(outputs, primals, backward, None)

@@ -1,7 +1,7 @@
 """Evaluation, and data crossing between Python and MLX. Data is always copied."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ _INT32 = np.iinfo(np.int32)
 # Python's numbers have no width, and MLX's defaults are 32 bits.
 _DEFAULT_DTYPES = {"i": DType.INT32, "f": DType.FLOAT32, "c": DType.COMPLEX64}
 _LARGEST_PRINTED = 2**24
+_BLOCK = 2**22
 
 
 def eval(*outputs: Array | None) -> None:
@@ -54,19 +55,35 @@ def is_available(array: Array) -> bool:
     return bool(query("bool", lib._mlx_array_is_available, array))
 
 
-def stored(array: Array) -> NDArray[Any]:
-    """A row-major copy of the elements as they are stored, so bfloat16 as uint16."""
+def _row_major(array: Array) -> tuple[Array, Any]:
+    """An evaluated row-major twin, and a pointer to its data that is valid while it lives."""
     array = live(array).clone()  # Another thread may `set` or `free` the caller's meanwhile.
     if not array.is_row_contiguous():
         array = shaping.contiguous(array)
         eval(array)
+    if not array.size:
+        return array, ffi.NULL
+    data = lib.mlx_array_data_uint8(array)
+    if not data:
+        raise MLXError("an evaluated array has no data")
+    return array, data
+
+
+def stored(array: Array) -> NDArray[Any]:
+    """A row-major copy of the elements as they are stored, so bfloat16 as uint16."""
+    array, data = _row_major(array)
     result = np.empty(array.shape, array.dtype.storage)
     if result.size:
-        data = lib.mlx_array_data_uint8(array)
-        if not data:
-            raise MLXError("an evaluated array has no data")
         ffi.memmove(result.reshape(-1).view(np.uint8), data, result.nbytes)
     return result
+
+
+def stored_blocks(array: Array) -> Iterator[bytes]:
+    """The bytes of `stored`, a block at a time, so that no second copy exists whole."""
+    array, data = _row_major(array)
+    size = array.num_bytes()
+    for start in range(0, size, _BLOCK):
+        yield ffi.buffer(data + start, min(_BLOCK, size - start))[:]
 
 
 def to_numpy(array: Array) -> NDArray[Any]:

@@ -18,6 +18,8 @@ _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 def widened(product: Callable[..., Array], *arrays: Array) -> Array:
     """`product(*arrays)`, computed in float32 if that is faster here."""
+    if IS_MLX_0_31 and not all(live(array).size for array in arrays):
+        return ops.mlx_zeros_like(product(*arrays))  # Evaluating some empty products crashes it.
     dtype = live(arrays[0]).dtype
     if dtype in _HALVES and device.on_cpu() and all(live(a).dtype is dtype for a in arrays):
         return product(*(array.astype(DType.FLOAT32) for array in arrays)).astype(dtype)

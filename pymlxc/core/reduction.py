@@ -112,6 +112,8 @@ def min(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
 
 def logsumexp(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """`log(sum(exp(a)))`, without overflow."""
+    if not live(a).size:  # MLX refuses even a batch of no rows.
+        return ops.mlx_log(sum(a, axis, keep_dims))
     return _widely(lambda wide: _reduce(lib.mlx_logsumexp_axes, wide, axis, keep_dims), a)
 
 

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-import numpy as np
-
 from pymlxc.core import host
 from pymlxc.core.arrays import Array
 from pymlxc.core.dtype import DType
@@ -147,7 +145,8 @@ def write_tensors(
 def _write_tensor(stream: IO[bytes], name: str, spec: TensorSpec, array: Array) -> None:
     if (array.dtype, array.shape) != (spec.dtype, tuple(spec.shape)):
         raise ValueError(f"{name} was announced as {spec} but is {array.dtype} {array.shape}")
-    remaining = memoryview(host.stored(array).reshape(-1).view(np.uint8))  # type: ignore[arg-type]
-    while remaining:
-        # An unbuffered stream may take only part of it.
-        remaining = remaining[stream.write(remaining) or len(remaining) :]
+    for block in host.stored_blocks(array):
+        remaining = memoryview(block)
+        while remaining:
+            # An unbuffered stream may take only part of it.
+            remaining = remaining[stream.write(remaining) or len(remaining) :]

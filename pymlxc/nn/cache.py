@@ -6,6 +6,7 @@ from typing import Protocol, TypeVar, runtime_checkable
 
 from pymlxc import core as mx
 from pymlxc.core import Array
+from pymlxc.core.arrays import live
 
 _BLOCK = 256
 _TIME = 2
@@ -66,8 +67,7 @@ class _Buffers:
 
     def restore(self, k: Array, v: Array, offset: int) -> None:
         """Hold `k` and `v` as the latest of `offset` positions."""
-        self.reset()
-        self._check(k, v, k.dim(_TIME))
+        _check_pair(k, v, live(k).dim(_TIME))
         if k.dim(_TIME) < self._needed(offset) or k.dim(_TIME) > offset:
             raise ValueError(f"{k.dim(_TIME)} positions cannot restore a cache at offset {offset}")
         self._offset, self._held = offset, min(k.dim(_TIME), self._capacity(offset))
@@ -101,15 +101,16 @@ class _Buffers:
         return offset
 
     def _check(self, k: Array, v: Array, seq_len: int) -> None:
-        if not (isinstance(k, Array) and isinstance(v, Array)):
-            raise TypeError("keys and values must be Arrays")
-        if k.ndim != 4 or v.shape[:-1] != k.shape[:-1] or k.shape[_TIME] != seq_len:
-            raise ValueError(
-                f"keys and values must be [B, H, {seq_len}, D], got {k.shape} and {v.shape}"
-            )
+        _check_pair(k, v, seq_len)
         for new, held in zip((k.shape, v.shape), (b.shape for b in self._buffers), strict=False):
             if new[:_TIME] != held[:_TIME] or new[-1] != held[-1]:
                 raise ValueError(f"an update of shape {new} does not fit a cache of shape {held}")
+
+
+def _check_pair(k: Array, v: Array, seq_len: int) -> None:
+    keys, values = live(k).shape, live(v).shape
+    if len(keys) != 4 or values[:-1] != keys[:-1] or keys[_TIME] != seq_len:
+        raise ValueError(f"keys and values must be [B, H, {seq_len}, D], got {keys} and {values}")
 
 
 def _latest(array: Array, count: int) -> Array:

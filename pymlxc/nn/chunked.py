@@ -8,9 +8,17 @@ from pymlxc.core.grad import pull_back
 
 RowFunction = Callable[[list[Array]], Array]
 
+# The identity on a chunk's result and the next one's input. The first gradient awaits the second.
+_backward_in_turn = mx.custom_vjp(
+    list, lambda _, seeds, __: [*mx.depends(seeds[:1], seeds[1:]), seeds[1]]
+)
+
 
 def _in_turn(
-    step: Callable[[list[Array]], list[Array]], arrays: Sequence[Array], rows: int
+    step: Callable[[list[Array]], list[Array]],
+    arrays: Sequence[Array],
+    rows: int,
+    backward_too: bool = False,
 ) -> list[Array]:
     """Run `step` on even chunks of at most `rows` rows, one after another; join the results."""
     total = arrays[0].dim(0)
@@ -23,13 +31,15 @@ def _in_turn(
         head, *rest = chunk
         if results and trace.is_first_order():  # `depends` has no other rule.
             (head,) = mx.depends([head], results[-1])
+            if backward_too and head.dtype.is_floating:
+                results[-1][0], head = _backward_in_turn([results[-1][0], head])
         results.append(step([head, *rest]))
     return [mx.concatenate(parts) for parts in zip(*results, strict=True)]
 
 
 def chunked_rows(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Array:
     """`fn(arrays)` for a function that treats each row alone. The backward pass recomputes it."""
-    return _in_turn(mx.checkpoint(fn), arrays, rows)[0]
+    return _in_turn(mx.checkpoint(fn), arrays, rows, backward_too=True)[0]
 
 
 def chunked_scalars(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Array:

@@ -46,3 +46,14 @@ def output_of(source, **environment):
     done = run_python(source, **environment)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def gradient(fn, *inputs):
+    """The gradients of `sum(fn(*inputs))` for all inputs."""
+    return mx.value_and_grad(lambda xs: [fn(*xs).sum()], *range(len(inputs)))(*inputs)[1]
+
+
+def softmax(x, axis=-1):
+    """NumPy's answer, in float64."""
+    weights = np.exp(np.float64(1) * x - np.max(x, axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)

@@ -61,7 +61,10 @@ class Call {
              "child with multiprocessing's 'spawn' method");
     }
     wait_for_gate();
-    if (process.exiting && process.exiting != &thread_) refuse("the interpreter is exiting");
+    if (process.exiting && process.exiting != &thread_) {
+      PyErr_SetNone(PyExc_SystemExit);  // Ends a daemon thread without a traceback.
+      throw Raised{};
+    }
     if (mode == Traces) trace_ = thread_.trace;
   }
 
@@ -85,7 +88,7 @@ class Call {
   // A vector of any iterable of Arrays.
   OwnedVector vector(Object arrays) {
     if (is_holder(arrays)) wrong_type("a list of Arrays", python(arrays));
-    Reference items(PySequence_Tuple(python(arrays)));
+    Reference items(or_sleep([=] { return PySequence_Tuple(python(arrays)); }));
     wait_for_gate();  // An iterator runs Python, so another thread may have begun to evaluate.
     OwnedVector vector(mlx_vector_array_new());
     for (Py_ssize_t i = 0; i < PyTuple_Size(items); ++i) {
@@ -186,7 +189,8 @@ class Call {
 
   Box* substitute(PyObject* array) {
     uint64_t watched = std::exchange(thread_.watch_below, 0);
-    PyObject* chosen = PyObject_CallFunctionObjArgs(thread_.on_capture, array, nullptr);
+    PyObject* chosen =
+        or_sleep([&] { return PyObject_CallFunctionObjArgs(thread_.on_capture, array, nullptr); });
     thread_.watch_below = watched;
     wait_for_gate();
     return retain(open_box(Reference(chosen)));

@@ -13,11 +13,11 @@ static PyObject* registry;
 // ours, in which a KeyboardInterrupt would be lost.
 static void unregister(void* id) {
   if (!Py_IsInitialized()) return;
-  PyGILState_STATE gil = PyGILState_Ensure();
+  PyGILState_STATE gil = or_sleep(PyGILState_Ensure);
   PyObject *type, *value, *traceback;
   PyErr_Fetch(&type, &value, &traceback);
   if (PyObject* key = PyLong_FromVoidPtr(id)) {
-    PyDict_DelItem(registry, key);
+    or_sleep([=] { return PyDict_DelItem(registry, key); });
     Py_DECREF(key);
   }
   PyErr_Restore(type, value, traceback);
@@ -52,7 +52,8 @@ template <class Arguments> int trampoline(mlx_vector_array* result, void* id, Ar
     Call entering(Call::Traces);
     uint64_t first = process.next_serial;
     Reference function(PyObject_GetItem(registry, Reference(PyLong_FromVoidPtr(id))));
-    Reference outputs(PyObject_CallObject(function, Reference(arguments(entering))));
+    Reference given(arguments(entering));
+    Reference outputs(or_sleep([&] { return PyObject_CallObject(function, given); }));
     Call leaving(Call::Builds);
     OwnedVector vector = leaving.vector(Object(static_cast<PyObject*>(outputs)));
     if (leaving.depth() > deepest_graph()) {

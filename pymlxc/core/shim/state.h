@@ -4,6 +4,8 @@
 // long gives up the GIL and closes the gate instead, so Python runs on but nothing else enters MLX.
 #pragma once
 
+#include <unistd.h>
+
 #include <mutex>
 #include <string>
 #include <vector>
@@ -88,12 +90,30 @@ static void succeed(int status) {
   if (status) fail();
 }
 
+// Runs something that may have to take the GIL. During exit, Python before 3.14 ends a daemon thread
+// there by unwinding it, which would run our destructors without the GIL. It sleeps instead.
+template <class Action> auto or_sleep(Action action) {
+  struct Sleeper {
+    bool returned = false;
+    ~Sleeper() {
+      while (!returned) pause();
+    }
+  } sleeper;
+  auto result = action();
+  sleeper.returned = true;
+  return result;
+}
+
+static void take_gil(PyThreadState* state) {
+  or_sleep([=] { return PyEval_RestoreThread(state), 0; });
+}
+
 static void wait_for_gate() {
   while (process.inside && process.inside != &thread) {
     PyThreadState* state = PyEval_SaveThread();
     process.gate.lock();
     process.gate.unlock();
-    PyEval_RestoreThread(state);
+    take_gil(state);
   }
 }
 
@@ -125,7 +145,7 @@ template <class Work> auto without_gil(Work work) {
   process.inside = &thread;
   PyThreadState* state = PyEval_SaveThread();
   auto result = work();
-  PyEval_RestoreThread(state);
+  take_gil(state);
   process.inside = nullptr;
   process.gate.unlock();
   for (Box* box : std::exchange(process.to_free, {})) destroy(box);

@@ -1,0 +1,67 @@
+"""Seeded random numbers."""
+
+import numpy as np
+import pytest
+
+from pymlxc import core as mx
+from support.arrays import close
+
+COUNT = 20_000
+
+
+def draw():
+    return mx.random_normal(shape=(4,)).tolist()
+
+
+def test_a_seed_repeats_a_sequence():
+    runs = []
+    for seed in (1, 1, 2):
+        mx.seed(seed)
+        runs.append([draw(), draw()])
+    assert runs[0] == runs[1] != runs[2]
+    assert runs[0][0] != runs[0][1]
+
+
+def test_a_stream_depends_on_its_key_alone_and_leaves_the_seeded_one_be():
+    mx.seed(0)
+    expected = draw()
+    mx.seed(0)
+    runs = []
+    for key in (5, 5, 6):
+        with mx.random_stream(mx.random_key(key)):
+            runs.append([draw(), draw()])
+    assert runs[0] == runs[1] != runs[2]
+    assert draw() == expected
+
+
+def test_keys_fix_draws_and_split_into_different_ones():
+    keys = [mx.random_key(3), mx.random_key(3), *mx.random_split(mx.random_key(3), 3)]
+    assert len({mx.random_uniform(key=key).float() for key in keys}) == 4
+    with pytest.raises(ValueError, match="two uint32"):
+        mx.random_uniform(key=mx.array([1, 2]))
+
+
+def test_distributions():
+    mx.seed(0)
+    uniform, normal = mx.random_uniform(2, 5, (COUNT,)), mx.random_normal(2, 3, (COUNT,))
+    close([uniform.min(), uniform.mean(), uniform.max()], [2, 3.5, 5], 0.01)
+    close([normal.mean(), mx.std(normal)], [2, 3], 0.03)
+    close(mx.random_bernoulli(0.2, (COUNT,)).mean(), 0.2, 0.01)
+    logits = mx.broadcast_to(mx.log(mx.array([0.2, 0.0, 0.8])), (COUNT, 3))
+    close(np.bincount(mx.random_categorical(logits).numpy()) / COUNT, [0.2, 0, 0.8], 0.01)
+    shuffled = mx.random_permutation(50).tolist()
+    assert sorted(shuffled) == list(range(50)) != shuffled
+    assert mx.random_permutation(0).tolist() == []
+
+
+@pytest.mark.parametrize(("low", "dtype"), [(-2, "int8"), (2**30, "int32"), (-(2**60), "int64")])
+def test_every_integer_of_a_range_is_as_likely(low, dtype):
+    drawn = mx.random_randint(low, low + 4, (COUNT,), dtype, key=mx.random_key(0)).numpy()
+    close(np.bincount(drawn - low) / COUNT, [0.25] * 4, 0.01)
+
+
+def test_an_integer_range_must_be_filled_and_fit():
+    with pytest.raises(ValueError, match="no int32 integer"):
+        mx.random_randint(3, 3)
+    with pytest.raises(OverflowError, match="999 does not fit"):
+        mx.random_randint(0, 1000, dtype=mx.DTYPE_UINT8)
