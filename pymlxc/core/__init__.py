@@ -175,7 +175,6 @@ from pymlxc.core.reduction import (
     max_axis,
     mean,
     mean_all,
-    median,
     min,
     prod,
     softmax,
@@ -207,7 +206,7 @@ from pymlxc.core.shaping import (
     tril,
     triu,
 )
-from pymlxc.core.sorting import argpartition, argsort, partition, sort, top_k
+from pymlxc.core.sorting import argpartition, argsort, median, partition, sort, top_k
 from pymlxc.core.unary import (
     abs,
     arccos,

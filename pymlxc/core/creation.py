@@ -79,5 +79,7 @@ def linspace(start: float, stop: float, num: int = 50, dtype: DType = DType.FLOA
 def eye(n: int, m: int | None = None, k: int = 0, dtype: DType = DType.FLOAT32) -> Array:
     """An `n` by `m` matrix with ones on diagonal `k`."""
     rows, columns = checked_shape((n, n if m is None else m))
+    if not rows * columns:
+        return zeros((rows, columns), dtype)
     diagonal = arange(rows).reshape(rows, 1) == arange(columns) - max(-rows, min(k, columns))
     return diagonal.astype(dtype)

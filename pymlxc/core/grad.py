@@ -13,7 +13,7 @@ from pymlxc.core.closure import (
     new_closure,
     outputs_of,
 )
-from pymlxc.core.creation import zeros_like
+from pymlxc.core.creation import ones_like, zeros_like
 from pymlxc.core.native import IS_MLX_0_31, ints, lib
 from pymlxc.core.trace import Transform
 from pymlxc.core.unary import copy, stop_gradient
@@ -146,6 +146,6 @@ def _jvp_by_reversal(fn: ArrayFunction, primals: list[Array], tangents: list[Arr
     if not primals:
         return outputs, list(map(zeros_like, outputs))
     with repeat_draws():
-        zeros = list(map(zeros_like, outputs))
-        _, products = pull_back(lambda seeds: pull_back(fn, primals, seeds)[1], zeros, tangents)
+        ones = list(map(ones_like, outputs))  # Any point will do, but some rules take logarithms.
+        _, products = pull_back(lambda seeds: pull_back(fn, primals, seeds)[1], ones, tangents)
     return outputs, products

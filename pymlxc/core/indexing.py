@@ -11,7 +11,7 @@ from pymlxc.core import host, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import clip
-from pymlxc.core.native import lib
+from pymlxc.core.native import IS_MLX_0_31, lib
 from pymlxc.core.shaping import flatten, normal_axis
 
 _SIGNED = (DType.INT32, DType.INT64)
@@ -62,12 +62,17 @@ def _index_array(indices: Operand | Sequence[int]) -> Array:
     return host.operand(indices, DType.BOOL)
 
 
+def unless_empty(result: Array) -> Array:
+    """`result`, but cut from its graph if it is empty, where MLX 0.31 would divide by zero."""
+    return ops.mlx_zeros_like(result) if IS_MLX_0_31 and not result.size else result
+
+
 def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) -> Array:
     """The entries of `axis`, or of the flattened array, at `indices`."""
     if axis is None:
         a, axis = flatten(a), 0
     safe = in_range(_index_array(indices), live(a).dim(axis))
-    return ops.mlx_take_axis(a, safe, normal_axis(axis, a.ndim))
+    return unless_empty(ops.mlx_take_axis(a, safe, normal_axis(axis, a.ndim)))
 
 
 def take_rows(a: Array, safe_indices: Array) -> Array:

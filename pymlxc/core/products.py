@@ -100,7 +100,7 @@ def conv2d(
     reach = (dilation_h * (weight.shape[1] - 1) + 1, dilation_w * (weight.shape[2] - 1) + 1)
     if reach[0] > padded[0] or reach[1] > padded[1]:
         raise ValueError(f"a kernel that spans {reach} does not fit a padded input of {padded}")
-    if IS_MLX_0_31 and (pad_h or pad_w):
+    if IS_MLX_0_31 and (pad_h or pad_w) and trace.is_differentiating():
         # Its gradient writes out of bounds when the padding is wider than the kernel.
         input, pad_h, pad_w = pad(input, [(0, 0), (pad_h, pad_h), (pad_w, pad_w), (0, 0)]), 0, 0
     options = stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w, groups

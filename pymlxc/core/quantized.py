@@ -9,6 +9,7 @@ import math
 from pymlxc.core import device, kernels, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dtype import DType, code
+from pymlxc.core.indexing import unless_empty
 from pymlxc.core.products import matmul, matrix_indices
 
 _AFFINE = b"affine"
@@ -133,4 +134,4 @@ def gather_qmm(
     _refuse_float64(*arrays)
     indices = matrix_indices(x, lhs_indices), matrix_indices(w, rhs_indices)
     options = transpose, group_size, bits, mode.encode(), sorted
-    return ops.mlx_gather_qmm(*arrays, *indices, *options)
+    return unless_empty(ops.mlx_gather_qmm(*arrays, *indices, *options))

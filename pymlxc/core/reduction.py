@@ -114,12 +114,9 @@ def logsumexp(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """`log(sum(exp(a)))`, without overflow."""
     if not live(a).size:  # MLX refuses even a batch of no rows.
         return ops.mlx_log(sum(a, axis, keep_dims))
-    return _widely(lambda wide: _reduce(lib.mlx_logsumexp_axes, wide, axis, keep_dims), a)
-
-
-def median(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
-    """The middle value, or the mean of the middle two."""
-    return _reduce(lib.mlx_median, a, axis, keep_dims)
+    # MLX 0.31 drops only the last axis when the others have length 1.
+    kept = _widely(lambda wide: _reduce(lib.mlx_logsumexp_axes, wide, axis, True), a)
+    return kept if keep_dims else _reduce(lib.mlx_squeeze_axes, kept, axis)
 
 
 def var(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> Array:

@@ -168,6 +168,8 @@ def repeat(a: Array, repeats: int, axis: int | None = None) -> Array:
         a, axis = flatten(a), 0
     axis = normal_axis(axis, live(a).ndim)
     checked_shape((operator.index(repeats) * (a.shape[axis] or 1), *a.shape[:axis]))
+    if not repeats:  # MLX 0.31 would drop the other axes.
+        return split(a, [0], axis)[0]
     return ops.mlx_repeat_axis(a, repeats, axis)
 
 

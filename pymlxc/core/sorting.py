@@ -1,20 +1,27 @@
 """Sorting and selection along an axis.
 
-Under a derivative, values are gathered by position, because MLX 0.31's own rules permute the
-gradient the wrong way.
+Under a derivative or vmap, values are gathered by position: MLX 0.31's own rules permute the
+gradient the wrong way, and misplace the batch axis.
 """
 
+import math
 import operator
 from collections.abc import Callable
 
 from pymlxc.core import indexing, trace
-from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.arrays import Array, Axes, live, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.shaping import normal_axis
+from pymlxc.core.elementwise import where
+from pymlxc.core.native import IS_MLX_0_31
+from pymlxc.core.shaping import normal_axes, normal_axis
 
 
 def _axis(a: Array, axis: int) -> int:
     return normal_axis(axis, live(a).ndim)
+
+
+def _gathers() -> bool:
+    return trace.is_differentiating() or trace.is_mapping()
 
 
 def _ordered(function: Callable[..., Array], a: Array, dtype: DType, *options: int) -> Array:
@@ -24,7 +31,7 @@ def _ordered(function: Callable[..., Array], a: Array, dtype: DType, *options: i
 
 def sort(a: Array, axis: int = -1) -> Array:
     """The values in ascending order, with NaN last."""
-    if trace.is_differentiating():
+    if _gathers():
         return indexing.take_along_axis(a, argsort(a, axis), axis)
     return _ordered(ops.mlx_sort_axis, a, live(a).dtype, _axis(a, axis))
 
@@ -36,14 +43,19 @@ def argsort(a: Array, axis: int = -1) -> Array:
 
 def partition(a: Array, kth: int, axis: int = -1) -> Array:
     """The values reordered so that the `kth` is in its sorted place, with the smaller before it."""
-    if trace.is_differentiating():
+    if _gathers():
         return indexing.take_along_axis(a, argpartition(a, kth, axis), axis)
     return _ordered(ops.mlx_partition_axis, a, live(a).dtype, operator.index(kth), _axis(a, axis))
 
 
 def argpartition(a: Array, kth: int, axis: int = -1) -> Array:
     """The uint32 positions that would `partition` the values."""
-    return _ordered(ops.mlx_argpartition_axis, a, DType.UINT32, operator.index(kth), _axis(a, axis))
+    length = live(a).dim(axis)
+    if not -length <= operator.index(kth) < length:
+        raise IndexError(f"position {kth} is out of range for an axis of {length}")
+    if IS_MLX_0_31 and trace.is_mapping():  # Its rule takes the axis for the position.
+        return argsort(a, axis)
+    return _ordered(ops.mlx_argpartition_axis, a, DType.UINT32, kth, _axis(a, axis))
 
 
 def top_k(a: Array, k: int, axis: int = -1) -> Array:
@@ -53,3 +65,18 @@ def top_k(a: Array, k: int, axis: int = -1) -> Array:
         raise ValueError(f"cannot take the top {k} of {length} values")
     ordered = partition(a, -k, axis) if 0 < k < length else a
     return indexing.slice_axis(ordered, axis, length - k, length)
+
+
+def median(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
+    """The middle value, or the mean of the middle two; NaN wins."""
+    shape = live(a).shape
+    axes = normal_axes(axis, len(shape))
+    others = [i for i in range(len(shape)) if i not in axes]
+    count = math.prod(shape[i] for i in axes)
+    if not count:
+        raise ValueError(f"there are no values to take the median of in an array of shape {shape}")
+    rows = sort(a.transpose(others + axes).reshape([*(shape[i] for i in others), count]))
+    middle, last = rows[..., (count - 1) // 2 : count // 2 + 1].mean(-1), rows[..., -1]
+    middle = where(ops.mlx_isnan(last), math.nan, middle)
+    kept = [1 if i in axes else length for i, length in enumerate(shape)]
+    return middle.reshape(kept) if keep_dims else middle

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
+from pymlxc.core.native import IS_MLX_0_31
 from support.arrays import close, gradient, normal, output_of, rand
 from support.functions import FUNCTIONS
 
@@ -43,6 +44,8 @@ def test_a_custom_rule_is_never_silently_wrong():
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_vmap_equals_a_loop(name):
+    if name == "pad" and IS_MLX_0_31:
+        pytest.skip("this MLX has no vmap rule for it, and says so")
     fn, batch = FUNCTIONS[name], mx.tanh(rand(3, 2, 4))
     expected = mx.stack([fn(batch[:, i]) for i in range(2)], -1)
     close(mx.vmap(lambda xs: fn(*xs), 1, -1)([batch]), [expected], 1e-4)

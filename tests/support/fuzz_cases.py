@@ -11,7 +11,7 @@ from pymlxc import nn
 
 # Files, transforms and process-wide settings have tests of their own.
 MODULES = """arrays creation elementwise fast host indexing products quantized random reduction
-    shaping unary""".split()  # noqa: SIM905
+    shaping sorting unary""".split()  # noqa: SIM905
 LOSSES = ["cross_entropy_loss", "masked_cross_entropy_loss", "mse_loss", "repeat_kv"]
 ODD_INTS = [-(2**63), -(2**31), -7, -3, 7, 31, 64, 1000, 2**31 - 1, 2**31, 2**40, 2**64]
 ODD_FLOATS = [0.0, -1.0, 0.5, 2.0, 1e-30, 1e30, -1e300, math.inf, math.nan]
