@@ -103,7 +103,8 @@ def _fit_step(x: Floats) -> Floats:
     position = x * _ratio(-1, np.where(highest > -lowest, highest, lowest))
     importance = np.abs(position)
     weighted = importance * x
-    best_step, best_gain = np.zeros_like(highest), np.zeros_like(highest)
+    best_step: Floats = np.zeros_like(highest)
+    best_gain = np.zeros_like(highest)
     for reach in _Q6_REACHES:
         codes = _codes(position * reach, -32, 31)
         sum_cx = _dot(weighted, codes)
