@@ -102,14 +102,15 @@ def runner_batches(
     return batches
 
 
-def to_batches(data: EncodedData, ordering: Ordering) -> BatchList:
+def to_batches(data: EncodedData, ordering: Ordering, pads: bool = True) -> BatchList:
+    """The rows in batches, for a model that `pads` them to rectangles or one that does not."""
     lengths = [input_length(row) for row in data.rows]
     plan = ordering.plan(lengths)
     batches = BatchList(
         _batch([[data.rows[index] for index in sequence] for sequence in batch]) for batch in plan
     )
     batches.report = data.report
-    batches.report.padding_share = padding_share(plan, lengths)
+    batches.report.padding_share = padding_share(plan, lengths) if pads else 0.0
     return batches
 
 

@@ -50,12 +50,11 @@ def make_feed(
     readers = [decoder, teacher] if teacher else [decoder]
     train = encode_for(readers, samples, batching, cancel, progress)
     lengths = [input_length(row) for row in train.rows]
-    train.report.padding_share = padding_share(ordering.plan(lengths), lengths)
+    if pads(decoder):
+        train.report.padding_share = padding_share(ordering.plan(lengths), lengths)
     identity: dict[str, object] = {
         "the training data": _fingerprint(samples),
-        "the tokenizer or its chat template": _tokenizer_fingerprint(
-            _tokenizer_for(decoder, samples)
-        ),
+        **tokenizer_identity(_tokenizer_for(decoder, samples)),
         "batch_size": ordering.batch_size,
         "max_seq_len": batching.max_seq_len,
         "sequence_packing": batching.sequence_packing,
@@ -71,7 +70,8 @@ def make_feed(
     held_out = encode_for(readers, valid_samples, batching, cancel, progress)
     valid_lengths = [input_length(row) for row in held_out.rows]
     plan = batching.ordering(pads=pads(decoder)).plan(valid_lengths)
-    held_out.report.padding_share = padding_share(plan, valid_lengths)
+    if pads(decoder):
+        held_out.report.padding_share = padding_share(plan, valid_lengths)
     data.validation = select(plan, held_out.rows)
     if settings.keep_best or settings.patience:  # only then does it shape the result
         identity["the validation data"] = _fingerprint(valid_samples)
@@ -136,8 +136,10 @@ def _listed(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else repr(value)
 
 
-def _tokenizer_fingerprint(tokenizer: Tokenizer | None) -> str:
-    if tokenizer is None:
-        return ""
-    template = tokenizer.chat_template.text if tokenizer.chat_template else ""
-    return hashlib.sha256((tokenizer.fingerprint() + template).encode()).hexdigest()
+def tokenizer_identity(tokenizer: Tokenizer | None) -> dict[str, object]:
+    """The entry by which a resume notices that the same samples would now be other tokens."""
+    digest = ""
+    if tokenizer is not None:
+        template = tokenizer.chat_template.text if tokenizer.chat_template else ""
+        digest = hashlib.sha256((tokenizer.fingerprint() + template).encode()).hexdigest()
+    return {"the tokenizer or its chat template": digest}

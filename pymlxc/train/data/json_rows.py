@@ -18,9 +18,12 @@ from pymlxc.train.data.record import (
 )
 
 # Files that were joined with `cat` keep their byte order marks, and DOS tools add a Ctrl-Z.
-_BLANK = re.compile(r"[\s\ufeff\x1a]*")
 _BETWEEN_ROWS = re.compile(r"[\s\ufeff\x1a,]*")
 _LIST_OF_NUMBERS = re.compile(r"\[\s*[-\d]")
+# A line that holds one chat as a bare list. An array of rows may have a "role" column too.
+_MESSAGE = r'"(role|from)"\s*:\s*"(system|developer|user|human)"\s*,\s*"(content|value|text)"'
+_LIST_OF_MESSAGES = re.compile(r"\[\s*\{\s*" + _MESSAGE, re.IGNORECASE)
+_LOOK_AHEAD = 256
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
 
@@ -93,9 +96,8 @@ def _unwrap(record: Record) -> Iterator[Record]:
 
 
 def _holds_rows(value: object) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    return any(key.lower() in KNOWN_KEYS for key in value[0])
+    rows = (row for row in value if isinstance(row, dict)) if isinstance(value, list) else ()
+    return any(key.lower() in KNOWN_KEYS for row in rows for key in row)
 
 
 class _Scanner:
@@ -122,12 +124,13 @@ class _Scanner:
                 return self._text[self._position : self._position + 1]
 
     def at_array_of_rows(self) -> bool:
-        """Whether an array starts here that is not itself a row of token ids."""
+        """Whether an array starts here that is not itself a row, of token ids or of messages."""
         if self._text[self._position] != "[":
             return False
-        if _BLANK.fullmatch(self._text, self._position + 1):
-            self._read_more()
-        return not _LIST_OF_NUMBERS.match(self._text, self._position)
+        while len(self._text) - self._position < _LOOK_AHEAD and self._read_more():
+            pass
+        rows = (_LIST_OF_NUMBERS, _LIST_OF_MESSAGES)
+        return not any(pattern.match(self._text, self._position) for pattern in rows)
 
     def record(self, detail: str = "") -> Record:
         origin = self.origin() + detail

@@ -14,18 +14,18 @@ class PairShape:
     response: tuple[str, ...]
 
 
-_CONTEXT = ("input", "context")
+CONTEXT_KEYS = ("input", "context")
 _THINKING = ("thinking", "reasoning")
 _RESPONSES = ("response", "completion", "output", "solution", "answer")
 
 # go-mlx's shapes in its order. Each also takes the others' names for the response, after its own.
 PAIR_SHAPES = (
     PairShape("prompt_response", ("prompt",), (), (), _RESPONSES),
-    PairShape("alpaca", ("instruction",), _CONTEXT, (), ("output", *_RESPONSES)),
+    PairShape("alpaca", ("instruction",), CONTEXT_KEYS, (), ("output", *_RESPONSES)),
     PairShape(
         "reasoning",
         ("problem", "question"),
-        _CONTEXT,
+        CONTEXT_KEYS,
         _THINKING,
         ("solution", "answer", *_RESPONSES),
     ),
@@ -35,10 +35,9 @@ CHAT_FORMATS = {"messages": "openai_messages", "conversations": "sharegpt"}
 TOKEN_KEYS = ("input_ids", "token_ids", "tokens", "ids")
 MASK_KEYS = ("loss_mask", "mask", "assistant_masks", "completion_mask")
 
-KNOWN_KEYS = frozenset(
-    ["text", "input_ids", "token_ids", "tokens", *CHAT_FORMATS, *_RESPONSES]
-    + [key for shape in PAIR_SHAPES for key in shape.prompt]
-)
+#: Each of these makes a row on its own.
+WHOLE_ROW_KEYS = frozenset(["text", "input_ids", "token_ids", "tokens", *CHAT_FORMATS])
+KNOWN_KEYS = WHOLE_ROW_KEYS.union(_RESPONSES, *(shape.prompt for shape in PAIR_SHAPES))
 ACCEPTED_FORMS = (
     "text; messages; conversations; prompt + response (or completion); "
     "instruction + input + output; question (or problem) + thinking + answer (or solution); "

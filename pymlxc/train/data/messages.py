@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ _ROLES = {
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _LABEL_KEYS = ("name", "tool_call_id")
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 
 
 def read_messages(value: Any, key: str) -> list[ChatMessage]:
@@ -36,6 +38,17 @@ def read_messages(value: Any, key: str) -> list[ChatMessage]:
         except DataError as error:
             raise DataError(f"message {number}: {error}") from None
     return messages
+
+
+def holds_messages(value: object) -> bool:
+    """Whether a prompt or a response is a list of messages, or a table's cell with one as JSON."""
+    if isinstance(value, str) and _MESSAGES_AS_JSON.match(value):
+        try:
+            value = parse_json_cell(value)
+        except ValueError:
+            return False
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and any(str(key).lower() == "role" for key in first)
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:

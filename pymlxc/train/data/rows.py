@@ -24,7 +24,7 @@ class DataReport:
 
     `tokens` counts the model's input positions and `target_tokens` those in the loss. `truncated`
     samples lost some targets to the length limit; `left_out` ones have none, for any reason.
-    `padding_share` is the part of the first epoch's batches, as rectangles, that holds no token.
+    `padding_share` is the part of the first epoch's batches that is padding: none on a CPU.
     """
 
     samples: int = 0

@@ -5,8 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pymlxc.train.data.keys import ACCEPTED_FORMS, CHAT_FORMATS, PAIR_SHAPES, TOKEN_KEYS, PairShape
-from pymlxc.train.data.messages import ChatMessage, read_messages, read_tools
+from pymlxc.train.data.keys import (
+    ACCEPTED_FORMS,
+    CHAT_FORMATS,
+    CONTEXT_KEYS,
+    PAIR_SHAPES,
+    TOKEN_KEYS,
+    PairShape,
+)
+from pymlxc.train.data.messages import ChatMessage, holds_messages, read_messages, read_tools
 from pymlxc.train.data.record import DataError, DataWarning, Record
 from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample, fixed_chat
 from pymlxc.train.data.token_ids import read_token_ids
@@ -33,7 +40,7 @@ class SampleReader:
 
     def __init__(self, config: DatasetConfig) -> None:
         self._config = config
-        self._warned = False
+        self._warned: set[str] = set()
 
     def read(self, record: Record) -> SFTSample:
         try:
@@ -48,7 +55,7 @@ class SampleReader:
         if _filled(fields.get("input_ids")):
             return _token_sample(fields, "input_ids")
         if text := first_text(fields, ("text",)):
-            self._warn_if_text_hides_a_reply(record)
+            self._warn_of_unused(record, "text", (*CHAT_FORMATS, *PAIR_SHAPES[0].response))
             return SFTSample(text=text, meta={"format": "text"})
         for key, name in CHAT_FORMATS.items():
             if _filled(fields.get(key)):
@@ -57,7 +64,10 @@ class SampleReader:
         if shapes:
             # A table of mixed shapes has every column in every row, most of them blank.
             used = (shape for shape in shapes if any(_filled(fields.get(k)) for k in shape.prompt))
-            return self._pair(fields, next(used, shapes[0]))
+            shape = next(used, shapes[0])
+            if not shape.context:
+                self._warn_of_unused(record, "prompt", CONTEXT_KEYS)
+            return self._pair(fields, shape)
         for key in TOKEN_KEYS:
             if _filled(fields.get(key)):
                 return _token_sample(fields, key)
@@ -88,7 +98,7 @@ class SampleReader:
         return sample
 
     def _pair(self, fields: _Fields, shape: PairShape) -> SFTSample:
-        if _holds_messages(fields.get("prompt")):
+        if holds_messages(fields.get("prompt")):
             return self._chat(fields, _split_chat(fields, shape), shape.format)
         prompt = _joined(first_text(fields, shape.prompt), first_text(fields, shape.context))
         response = _joined(first_text(fields, shape.thinking), first_text(fields, shape.response))
@@ -98,14 +108,15 @@ class SampleReader:
         prompt = _joined(first_text(fields, ("system",)), prompt)
         return SFTSample(prompt, response, meta={"format": shape.format})
 
-    def _warn_if_text_hides_a_reply(self, record: Record) -> None:
-        if self._warned:
+    def _warn_of_unused(self, record: Record, used: str, others: tuple[str, ...]) -> None:
+        """Say once that the key `used` hides one of `others`, which other shapes would read."""
+        if used in self._warned:
             return
-        replies = (*CHAT_FORMATS, *PAIR_SHAPES[0].response)
-        if hidden := [key for key in replies if _filled(record.fields.get(key))]:
-            self._warned = True
+        if hidden := [key for key in others if _filled(record.fields.get(key))]:
+            self._warned.add(used)
             warnings.warn(
-                f"{record.origin}: the row has both 'text' and {hidden[0]!r}; only 'text' is used",
+                f"{record.origin}: the row has both {used!r} and {hidden[0]!r}; "
+                f"only {used!r} is used",
                 DataWarning,
                 stacklevel=2,
             )
@@ -139,17 +150,16 @@ def _history(fields: _Fields) -> list[ChatMessage]:
     return [turn for pair in pairs for turn in _exchange(*pair)]
 
 
-def _holds_messages(value: object) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Mapping) and any(str(key).lower() == "role" for key in first)
-
-
 def _split_chat(fields: _Fields, shape: PairShape) -> list[ChatMessage]:
     """A chat whose prompt is a list of messages, and whose response is more of them or a text."""
-    key = next(key for key in shape.response if not is_missing(fields.get(key)))
-    response = fields[key]
-    turns = response if _holds_messages(response) else [{"role": "assistant", "content": response}]
-    return read_messages([*fields["prompt"], *turns], "prompt")
+    given = (key for key in shape.response if not is_missing(fields.get(key)))
+    key = next(given, None)
+    if key is None:
+        raise DataError("the row has a chat for its prompt, but no response")
+    turns = [{"role": "assistant", "content": fields[key]}]
+    if holds_messages(fields[key]):
+        turns = as_list(fields[key], key)
+    return read_messages([*as_list(fields["prompt"], "prompt"), *turns], "prompt")
 
 
 def _token_sample(fields: _Fields, key: str) -> SFTSample:

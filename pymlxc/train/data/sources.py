@@ -37,16 +37,24 @@ def read_records(source: DataSource, encoding: str | None = None) -> Iterator[Re
         for number, row in enumerate(source, 1):
             yield make_record(row, f"row {number}")
     else:
+        advice = "; pass one split of it" if isinstance(source, Mapping) else ""
+        if _is_frame(source):
+            advice = '; pass its rows as dicts, as to_dict("records") gives them in pandas'
         raise TypeError(
-            f"data must be a path, an open file or an iterable of rows, not {type(source).__name__}"
-            + ("; pass one split of it" if isinstance(source, Mapping) else "")
+            "data must be a path, an open file or an iterable of rows, "
+            f"not {type(source).__name__}{advice}"
         )
 
 
 def is_rows(source: object) -> TypeGuard[Iterable[Any]]:
-    """Whether iterating over `source` gives rows, not characters, lines or keys."""
+    """Whether iterating over `source` gives rows, not characters, lines, keys or columns."""
     gives_other_things = isinstance(source, str | bytes | Mapping) or hasattr(source, "read")
-    return isinstance(source, Iterable) and not gives_other_things
+    return isinstance(source, Iterable) and not gives_other_things and not _is_frame(source)
+
+
+def _is_frame(source: object) -> bool:
+    """A data frame iterates over its columns."""
+    return hasattr(source, "columns") and hasattr(source, "to_dict")
 
 
 def source_name(source: object) -> str:

@@ -1,16 +1,19 @@
 """Rows from CSV and TSV, as spreadsheets and scripts write them."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from pymlxc.train.data.keys import ACCEPTED_FORMS, KNOWN_KEYS
+from pymlxc.train.data.keys import ACCEPTED_FORMS, KNOWN_KEYS, WHOLE_ROW_KEYS
 from pymlxc.train.data.record import MAX_ROW_CHARACTERS, DataError, Record, normal_key, too_long
 
 _HEADER_SEARCH_LINES = 50
 _LONGEST_HEADER = 1 << 16
+_LONGEST_NAME = 256
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose text may hold any of them unquoted
+_MARKDOWN_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 
 
 def read_table_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
@@ -22,13 +25,16 @@ def read_table_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
     start, delimiter = _find_header(head, name)
     rows = _rows(chain(head[start:], lines), delimiter, name, start + 1)
     header, origin = next(rows)
-    columns = [normal_key(cell) for cell in header]
+    columns = _columns(header)
     for column in KNOWN_KEYS:
         if columns.count(column) > 1:
             raise DataError(f"{origin}: two columns are called {column!r}; keep one")
+    if delimiter == "|" and _MARKDOWN_RULE.fullmatch("".join(head[start + 1 : start + 2])):
+        next(rows)
     for cells, origin in rows:
-        # Tables that were joined with `cat` repeat their header.
-        if cells[0].lstrip("\ufeff") == header[0] and cells[1:] == header[1:] and len(cells) > 1:
+        # Tables that were joined with `cat` repeat their header, perhaps in another order.
+        if _repeats(cells, columns):
+            columns = _columns(cells)
             continue
         if any(cell.strip() for cell in cells[len(columns) :]):
             raise DataError(
@@ -36,6 +42,17 @@ def read_table_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
                 f"put double quotes around text that contains {delimiter!r}"
             )
         yield Record({key: cell for key, cell in zip(columns, cells, strict=False) if key}, origin)
+
+
+def _columns(cells: list[str]) -> list[str]:
+    return [normal_key(cell.lstrip("\ufeff")) for cell in cells]
+
+
+def _repeats(cells: list[str], columns: list[str]) -> bool:
+    """Whether a row names the same columns as the header. With one column, it is only a word."""
+    if not len(cells) == len(columns) > 1 or max(map(len, cells)) > _LONGEST_NAME:
+        return False
+    return sorted(_columns(cells)) == sorted(columns)
 
 
 def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
@@ -56,20 +73,36 @@ def _lines(chunks: Iterator[str], name: str) -> Iterator[str]:
 
 def _find_header(lines: list[str], name: str) -> tuple[int, str]:
     """The header's index and delimiter. Two known names beat one, which a title may have too."""
-    best, found = 0, None
+    found, stands_alone = None, False
     for index, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            names = _names(line[:_LONGEST_HEADER], delimiter)
-            score = min(2, len(KNOWN_KEYS.intersection(names)))
-            if score > best:
-                best, found = score, (index, delimiter if len(names) > 1 else _NO_DELIMITER)
+        names, delimiter = _best_split(line)
+        known = KNOWN_KEYS.intersection(names)
+        if known and found is None:
+            found, stands_alone = index, not known.isdisjoint(WHOLE_ROW_KEYS)
+        if found is None or len(known) < 2:
+            continue
+        between = "".join(lines[found + 1 : index])
+        if not (stands_alone and between.strip(_DELIMITERS + " \n")):
+            return index, delimiter
+        if between.count('"') % 2 == 0:  # or else this line is inside a cell
+            raise DataError(
+                f"{name}: line {found + 1} and line {index + 1} could each be the header; delete "
+                f"the lines above line {index + 1}, or put double quotes around its text"
+            )
     if found is None:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise DataError(
             f"{name}: no header in the first {_HEADER_SEARCH_LINES} lines (the first is "
             f"{first[:60]!r}); the columns of a table must be one of: {ACCEPTED_FORMS}"
         )
-    return found
+    return found, _best_split(lines[found])[1]
+
+
+def _best_split(line: str) -> tuple[list[str], str]:
+    """The line's names, and the delimiter that gives the most that we know."""
+    splits = [(_names(line[:_LONGEST_HEADER], each), each) for each in _DELIMITERS]
+    names, delimiter = max(splits, key=lambda split: len(KNOWN_KEYS.intersection(split[0])))
+    return names, delimiter if len(names) > 1 else _NO_DELIMITER
 
 
 def _names(line: str, delimiter: str) -> list[str]:

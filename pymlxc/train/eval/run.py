@@ -40,6 +40,7 @@ from pymlxc.train.eval.report import (
     EvalConfig,
     EvalMetrics,
     EvalQualityContext,
+    EvalQualityProbe,
     EvalReport,
 )
 from pymlxc.train.loop.memory import bounded_cache
@@ -101,6 +102,9 @@ def run_dataset_eval(
     began = time.perf_counter()
     cfg = cfg or EvalConfig()
     check_count("max_samples", cfg.max_samples)
+    for probe in cfg.quality_probes:
+        if not isinstance(probe, EvalQualityProbe):
+            raise TypeError(f"a probe must be an EvalQualityProbe(name, check), got {probe!r:.60}")
     if runner.evaluate_batch is None:
         raise ValueError("the eval runner needs evaluate_batch")
     if cfg.adapter_path and runner.load_adapter is None:
@@ -164,7 +168,7 @@ def _build_batches(
     decoder: Decoder, dataset: SFTDataset, config: DatasetBatchConfig
 ) -> list[SFTBatch]:
     ordering = config.ordering(pads=pads(decoder))
-    return to_batches(encode_for([decoder], read_samples(dataset), config), ordering)
+    return to_batches(encode_for([decoder], read_samples(dataset), config), ordering, pads(decoder))
 
 
 def _evaluate_batch(decoder: Decoder, batch: SFTBatch) -> EvalBatchMetrics:

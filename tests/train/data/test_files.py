@@ -61,6 +61,10 @@ LAYOUTS = {
     "empty_rows.csv": table() + ",\n\n , \n",
     "index_column.csv": table(",", ("", "prompt", "response"), [(0, *pair) for pair in PAIRS]),
     "joined.csv": table(pairs=PAIRS[:1]) + table(pairs=PAIRS[1:]),
+    "joined_in_another_order.csv": table(pairs=PAIRS[:1])
+    + table(",", ("Response", "Prompt"), [pair[::-1] for pair in PAIRS[1:]]),
+    "markdown.txt": table("|").replace("\n", "\n|:--- | ---|\n", 1),
+    "title_that_names_a_column.csv": "Text,\n\n" + table(),
 }
 
 
@@ -114,6 +118,8 @@ BROKEN = [
     ("a.jsonl", gzip.compress(JSONL.encode()), "is a gzip archive"),
     ("a.jsonl", "", "holds no samples"),
     ("a.csv", "prompt,response\n", "holds no samples"),
+    ("a.csv", "text\na\nname, question, answer\nb\n", "line 1 and line 3 could each be the header"),
+    ("a.json", '{"a": [{"text": "a"}], "b": [{}, {"text": "b"}]}', r"the keys found \(a, b\)"),
 ]
 
 
@@ -193,3 +199,26 @@ def test_iterables_and_streams_are_sources_too(source):
 def test_a_mapping_of_splits_is_not_taken_for_rows():
     with pytest.raises(TypeError, match="pass one split"):
         load_dataset({"train": ROWS})
+
+
+def test_a_table_inside_a_cell_is_not_taken_for_the_header():
+    texts = ["first", "see\n| question | answer |\n| 1 | 2 |"]
+    dataset = load_dataset(io.StringIO(table(",", ("text", "label"), [(t, 0) for t in texts])))
+    assert [sample.text for sample in dataset] == texts
+
+
+ASKED, SAID = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        (json.dumps([ASKED, SAID]) + "\n") * 2,
+        (json.dumps([ASKED, SAID]).replace("content", "text") + "\n") * 2,
+        json.dumps([[ASKED, SAID]] * 2),
+        table(pairs=[(json.dumps([ASKED]), json.dumps([SAID])), (json.dumps([ASKED]), "b")]),
+    ],
+)
+def test_a_chat_may_be_a_bare_list_or_json_in_the_prompts_cell(content):
+    chats = [sample.messages for sample in load_dataset(io.StringIO(content))]
+    assert chats == [[ASKED, SAID]] * 2

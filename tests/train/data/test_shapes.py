@@ -152,3 +152,8 @@ def test_gos_dataset_interface(make):
     ]
     dataset.reset()
     assert load_dataset(dataset).samples() == load_dataset(dataset).samples() == samples
+
+
+def test_an_input_beside_a_prompt_is_not_dropped_silently():
+    with pytest.warns(DataWarning, match="row 1: the row has both 'prompt' and 'input'"):
+        assert read({"prompt": "Add", "input": "1 2", "response": "3"}).prompt == "Add"

@@ -131,3 +131,8 @@ def test_it_can_be_cancelled(model):
     cancel.set()
     with pytest.raises(Cancelled):
         run_model_eval(model, echo_chats(2), cancel=cancel)
+
+
+def test_a_bare_function_as_a_probe_is_refused(model):
+    with pytest.raises(TypeError, match="must be an EvalQualityProbe"):
+        run_model_eval(model, echo_chats(1), quality_probes=[lambda context: None])
