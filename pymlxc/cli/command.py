@@ -19,14 +19,17 @@ EXIT_INTERRUPTED = 130
 class Report:
     """A command's result: `values` for `--json`, and `text` for people.
 
-    Without `text`, people get one aligned line for each value.
+    Without `text`, people get one aligned line for each value. A `silent` one prints nothing.
     """
 
     values: Mapping[str, Any]
     text: str | None = None
     exit_code: int = 0
+    silent: bool = False
 
     def render(self, as_json: bool) -> str:
+        if self.silent:
+            return ""
         if as_json:
             return json.dumps(_without_non_finite(self.values), default=str)
         if self.text is not None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
 from pymlxc.cli.command import note
+from pymlxc.cli.training import check_validation
 
 if TYPE_CHECKING:
     from pymlxc.model import Model
@@ -70,6 +71,7 @@ def load_splits(args: argparse.Namespace) -> tuple[JSONLDataset, JSONLDataset | 
 
     train = load_split(args, args.data, "train")
     valid = validation_source(args.data, args.valid)
+    check_validation(args, valid is not None)
     return train, None if valid is None else load_split(args, valid, "valid")
 
 

@@ -83,11 +83,10 @@ def run(args: argparse.Namespace) -> Report:
     with training.stop_message(args):
         result = run_distillation(runner, train, config, valid=valid, progress=args.progress)
     values = {
-        **training.run_values(result.run, args),
         "kl": result.run.last_metrics["kl"],
         "valid_kl_before": result.valid_before.kl if result.valid_before else None,
         "teacher_cache_hits": result.metrics.teacher_cache_hits,
         "teacher_cache_misses": result.metrics.teacher_cache_misses,
     }
-    values.pop("valid_teacher_cache_hit_rate", None)
-    return Report(values | (datasets.data_values(result.data) if result.data else {}))
+    counts = datasets.data_values(result.data) if result.data else {}
+    return training.run_report(result.run, args, values | counts)

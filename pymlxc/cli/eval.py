@@ -28,7 +28,9 @@ def register(subparsers: Subparsers) -> None:
     group.add_argument(
         "--max-samples", type=flags.positive_int, metavar="N", help="use only the first N rows"
     )
-    group.add_argument("--report", metavar="FILE", help="also write go-mlx's full JSON report")
+    group.add_argument(
+        "--report", type=flags.path, metavar="FILE", help="also write go-mlx's full JSON report"
+    )
 
 
 def run(args: argparse.Namespace) -> Report:
@@ -37,7 +39,7 @@ def run(args: argparse.Namespace) -> Report:
     config = EvalConfig(datasets.batching(args), max_samples=args.max_samples or 0)
     dataset = datasets.load_split(args, args.data, "valid")
     if args.report:
-        check_writable(Path(args.report).parent)
+        _check_report(Path(args.report), args.data)
     report = run_model_eval(flags.load_model_from(args), dataset, config, progress=args.progress)
     if args.report:
         report.save(args.report)
@@ -45,3 +47,13 @@ def run(args: argparse.Namespace) -> Report:
     values = {"loss": metrics.loss, "perplexity": metrics.perplexity, "tokens": metrics.tokens}
     counts = datasets.data_values(report.data) if report.data else {}
     return Report({**values, **counts, "seconds": report.duration})
+
+
+def _check_report(path: Path, data: str) -> None:
+    from pymlxc.train.data.sources import split_file
+
+    if path.is_dir():
+        raise IsADirectoryError(f"--report needs the name of a file, and {path} is a folder")
+    if path.exists() and path.samefile(split_file(data, "valid")):
+        raise ValueError(f"--report would overwrite the data in {path}")
+    check_writable(path.parent)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
@@ -34,6 +35,13 @@ finite_float = _number(float, "a number", lambda value: True)
 positive_float = _number(float, "a number above 0", lambda value: value > 0)
 non_negative_float = _number(float, "a number, 0 or more", lambda value: value >= 0)
 fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+
+def path(text: str) -> str:
+    """A path to write to. An unset shell variable gives an empty one, which must not pass."""
+    if not text:
+        raise argparse.ArgumentTypeError("expected a path, got an empty one")
+    return os.path.expanduser(text)
 
 
 def name_list(text: str) -> list[str]:

@@ -76,9 +76,10 @@ def run(args: argparse.Namespace) -> Report:
     config.check()
     prompts = read_prompts(args.data, encoding=args.encoding)
     source = validation_source(args.data, args.valid)
+    training.check_validation(args, source is not None)
     valid = None if source is None else read_prompts(source, split="valid", encoding=args.encoding)
     model = flags.load_model_from(args)
     with training.stop_message(args):
         report = train_grpo(model, prompts, config, valid=valid, progress=args.progress).run
     last = {name: report.last_metrics[name] for name in _LAST_STEP_FIGURES}
-    return Report(last | training.run_values(report, args))
+    return training.run_report(report, args, last)

@@ -31,4 +31,4 @@ def run(args: argparse.Namespace) -> Report:
     datasets.suggest_chat(model, train)
     with training.stop_message(args):
         result = train_sft(model, train, config, valid=valid, progress=args.progress)
-    return Report(training.run_values(result.run, args) | datasets.data_values(result.data))
+    return training.run_report(result.run, args, datasets.data_values(result.data))

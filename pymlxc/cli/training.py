@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
-from pymlxc.cli.command import note
+from pymlxc.cli.command import Report, note
 
 if TYPE_CHECKING:
     from pymlxc.train.loop.report import RunReport
@@ -45,7 +45,11 @@ def add_run_flags(
 def _add_length_flags(group: argparse._ArgumentGroup, batch_size: int) -> None:
     count = {"type": flags.positive_int, "metavar": "N"}
     group.add_argument(
-        "--out", required=True, metavar="DIR", help="the folder for the adapter and checkpoints"
+        "--out",
+        required=True,
+        type=flags.path,
+        metavar="DIR",
+        help="the folder for the adapter and checkpoints",
     )
     length = group.add_mutually_exclusive_group()
     _add(length, "--steps", "train for this many steps, over as many epochs as they take", count)
@@ -167,8 +171,18 @@ def stop_message(args: argparse.Namespace) -> Iterator[None]:
             signal.signal(signal.SIGTERM, previous)
 
 
-def run_values(report: RunReport, args: argparse.Namespace) -> dict[str, Any]:
-    """What every training command reports. Validation figures are those of the kept adapter."""
+def check_validation(args: argparse.Namespace, has_data: bool) -> None:
+    """Refuse the flags that do nothing without validation data."""
+    for name in ("eval_every", "keep_best", "patience"):
+        if getattr(args, name) and not has_data:
+            raise ValueError(f"--{name.replace('_', '-')} needs validation data; add --valid FILE")
+
+
+def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, Any]) -> Report:
+    """What every training command reports, then its `own` values. Only rank 0 prints it.
+
+    Validation figures are those of the kept adapter.
+    """
     values: dict[str, Any] = {
         "steps": report.steps,
         "loss": report.last_loss,
@@ -180,8 +194,7 @@ def run_values(report: RunReport, args: argparse.Namespace) -> dict[str, Any]:
         "stopped_early": report.stopped_early,
         "peak_memory": report.peak_memory,
     }
-    if report.validations:
-        kept = report.best if args.keep_best and report.best else report.validations[-1]
+    if kept := report.kept_validation(args.keep_best):
         values["valid_step"] = kept.step
         values.update({f"valid_{name}": value for name, value in kept.metrics.items()})
-    return {**values, "adapter": args.out}
+    return Report({**values, "adapter": args.out, **own}, silent=report.rank > 0)

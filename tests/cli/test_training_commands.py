@@ -14,6 +14,7 @@ import pytest
 from pymlxc.cli.main import main
 from support import tiny
 from support.chats import echo_chats, write_jsonl
+from support.runs import finish, ring
 
 TRAIN = "train --model model --data train.jsonl --out out --lr 1e-2"
 EVAL = "eval --model model --data valid.jsonl"
@@ -85,6 +86,17 @@ def test_rows_that_do_not_fit_are_counted_and_named(run):
     assert "train.jsonl, line" in run.err
 
 
+def launch(command, variables=None):
+    home = str(Path(sys.modules["pymlxc"].__file__).parents[1])
+    return subprocess.Popen(
+        [sys.executable, "-m", "pymlxc", *command.split()],
+        env={**os.environ, "PYTHONPATH": home, **(variables or {})},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
 def snapshot():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
@@ -103,6 +115,10 @@ def snapshot():
         (f"{TRAIN} --targets q_prj", "'q_prj' matches no layer"),
         (f"{TRAIN} --resume", "holds no run"),
         (f"{TRAIN} --keep-best", "validation data"),
+        (f"{TRAIN} --eval-every 2", "--eval-every needs validation data"),
+        (f"{TRAIN} --out=", "expected a path"),
+        (f"{EVAL} --report valid.jsonl", "would overwrite the data"),
+        (f"{EVAL} --report model", "is a folder"),
         (f"{TRAIN} --max-seq-len 4", "no sample has a token in the loss"),
         (f"{TRAIN} --adapter model --rank 4", "do not apply"),
         (f"{EVAL} --adapter missing", "missing"),
@@ -136,9 +152,7 @@ def test_a_finished_run_is_not_overwritten(run, capsys):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(run, number):
-    environment = {**os.environ, "PYTHONPATH": str(Path(sys.modules["pymlxc"].__file__).parents[1])}
-    command = [sys.executable, "-m", "pymlxc", *TRAIN.split(), "--steps", "100000", "--quiet"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+    with launch(f"{TRAIN} --steps 100000 --quiet") as process:
         log = Path("out/metrics.jsonl")
         while process.poll() is None and not (log.exists() and log.stat().st_size):
             time.sleep(0.01)
@@ -150,3 +164,11 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_unbroken_one(run, number):
     run(f"{TRAIN} --steps {steps} --out whole")
     resumed, whole = (Path(name, "adapter.safetensors").read_bytes() for name in ("out", "whole"))
     assert resumed == whole
+
+
+@pytest.mark.cpu_only
+def test_of_two_ranks_only_the_first_prints_the_result():
+    ranks = [launch(f"{TRAIN} --steps 1 --json", variables) for variables in ring(".")]
+    (first, _), (second, _) = finish(*ranks)
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert json.loads(first)["steps"] == 1 and second == ""

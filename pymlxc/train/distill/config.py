@@ -51,6 +51,7 @@ class DistillConfig(RunSettings):
     teacher_cache_bytes: int = DEFAULT_CACHE_BYTES  # 0 keeps nothing
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         # Go's zero values stand for its defaults.
         self.temperature = self.temperature or 1.0
         try:

@@ -24,6 +24,7 @@ class DistillObjective(Objective[TokenRow]):
     distribution even when training keeps only its top k.
     """
 
+    method = "distillation"
     metrics = ("kl", "soft_cross_entropy", "teacher_entropy")
     tallies = (CACHE_HITS,)
 
@@ -35,7 +36,8 @@ class DistillObjective(Objective[TokenRow]):
         assert micro.batch is not None
         size = micro.batch.positions.shape[0]
         micro.extras, hits = self._teacher.targets(items, size, exact=not training)
-        micro.tallies[CACHE_HITS] = (hits, len(items))
+        if training:
+            micro.tallies[CACHE_HITS] = (hits, len(items))
         return micro
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:

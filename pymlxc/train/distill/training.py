@@ -102,8 +102,8 @@ class ModelRun:
         result.losses = [self._step_loss(record) for record in report.history]
         result.checkpoints = [str(path) for path in report.checkpoints]
         result.checkpoint_metadata = [self._saved[path] for path in report.checkpoints]
-        if report.validations and not result.stopped:
-            kept = report.best if self._config.keep_best and report.best else report.validations[-1]
+        kept = report.kept_validation(self._config.keep_best)
+        if kept is not None and not result.stopped:
             result.valid_after = self._loss(kept.metrics, self._valid_tokens)
         return result
 

@@ -43,6 +43,7 @@ class _Completion:
 class GRPOObjective(Objective[Prompt]):
     """The clipped surrogate plus the KL penalty, summed over completion tokens."""
 
+    method = "GRPO"
     metrics = ("kl", "clipped_share")
     tallies = TALLIES
     monitor = "reward"

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pymlxc.train.data.record import DataError
 from pymlxc.train.grpo.types import (
     GRPOConfig,
     GRPOReward,
@@ -98,6 +99,20 @@ def weighted_rewards(config: GRPOConfig) -> list[tuple[GRPORewardFunc, float]]:
     """The run's reward functions, each with the factor for its score."""
     functions = config.reward_funcs or [grpo_reward_contains_answer()]
     return list(zip(functions, config.reward_weights or [1.0] * len(functions), strict=True))
+
+
+def check_answers(samples: Sequence[GRPOSample], config: GRPOConfig) -> None:
+    """Refuse samples on which a built-in reward could only ever score 0.
+
+    Beside a function of the user's, it is enough that some sample has an answer.
+    """
+    built_in = [isinstance(function, AnswerReward) for function, _ in weighted_rewards(config)]
+    unanswered = [sample for sample in samples if not sample.expected_answer.strip()]
+    if unanswered and (all(built_in) or (any(built_in) and len(unanswered) == len(samples))):
+        raise DataError(
+            f"{unanswered[0].origin} has no expected answer for the built-in rewards to check; "
+            "give it an 'answer', or use a reward function of your own"
+        )
 
 
 def reward_name(function: GRPORewardFunc) -> str:

@@ -14,7 +14,7 @@ from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.feed import validation_source
 from pymlxc.train.grpo.callbacks import CallbackRun
 from pymlxc.train.grpo.results import GRPOResult, GRPORunner
-from pymlxc.train.grpo.rewards import score_group
+from pymlxc.train.grpo.rewards import check_answers, score_group
 from pymlxc.train.grpo.sampler import Sampler
 from pymlxc.train.grpo.samples import read_prompts
 from pymlxc.train.grpo.train import PolicyRun
@@ -82,7 +82,9 @@ def mean_grpo_reward(
     """The mean reward of groups sampled as in training, or of one greedy completion a prompt."""
     config = _checked(config, settings)
     sampler = Sampler(training_model(model), config)
-    prompts = [sampler.encode(sample) for sample in read_prompts(dataset, split="valid")]
+    samples = read_prompts(dataset, split="valid")
+    check_answers(samples, config)
+    prompts = [sampler.encode(sample) for sample in samples]
     count, temperature = (1, 0.0) if greedy else (config.group_size, config.temperature)
     size = config.batch_size * config.group_size // count
     rewards = []

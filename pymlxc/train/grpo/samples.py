@@ -12,7 +12,7 @@ from typing import Any
 from pymlxc.common.records import plain
 from pymlxc.train.data.dataset import Data, SFTDataset, read_samples
 from pymlxc.train.data.keys import CHAT_FORMATS, PAIR_SHAPES, TOKEN_KEYS
-from pymlxc.train.data.messages import ChatMessage, read_messages, read_tools
+from pymlxc.train.data.messages import ChatMessage, holds_messages, read_messages, read_tools
 from pymlxc.train.data.record import DataError, DataWarning, Record, make_record
 from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.sources import is_rows, read_records, source_name, split_file
@@ -42,6 +42,11 @@ def extract_grpo_expected_answer(sample: SFTSample) -> str:
 
 def grpo_sample_from_sft(sample: SFTSample) -> GRPOSample:
     """The sample's prompt, with its response as the reference answer."""
+    # A sample that was built by hand has not been through the reader.
+    if sample.messages and not sample.origin:
+        turns = read_messages(sample.messages, "messages")
+        said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
+        sample = replace(sample, messages=turns, response=sample.response or "".join(said[-1:]))
     expected, response = extract_grpo_expected_answer(sample), sample.response.strip()
     replies = [at for at, turn in enumerate(sample.messages) if turn["role"] == "assistant"]
     return GRPOSample(
@@ -90,7 +95,7 @@ def _stream(data: Data, limit: int, encoding: str | None) -> Iterator[GRPOSample
     else:
         for number, row in enumerate(data, 1):
             if isinstance(row, GRPOSample):
-                yield row
+                yield replace(row, expected_answer=as_text(row.expected_answer, "expected_answer"))
             elif isinstance(row, SFTSample):
                 yield grpo_sample_from_sft(row)
             else:
@@ -100,48 +105,56 @@ def _stream(data: Data, limit: int, encoding: str | None) -> Iterator[GRPOSample
 
 def _read_record(record: Record) -> GRPOSample:
     try:
-        sample = _read_prompt(record.fields)
-        _read_answer(record.fields, sample)
+        sample, used = _read_prompt(record.fields)
+        others = {key: value for key, value in record.fields.items() if key not in (*used, "tools")}
+        _read_answer(others, sample)
     except DataError as error:
         raise DataError(f"{record.origin}: {error}") from None
     sample.origin = record.origin
     return sample
 
 
-def _read_prompt(fields: Mapping[str, Any]) -> GRPOSample:
+def _read_prompt(fields: Mapping[str, Any]) -> tuple[GRPOSample, list[str]]:
+    """A sample with the row's prompt, and the keys that it came from."""
     system = first_text(fields, ("system",))
     opening = [{"role": "system", "content": system}] if system else []
     for key in (*CHAT_FORMATS, "prompt"):
         if _is_chat(key, fields.get(key)):
             turns = read_messages(fields[key], key)
             own_system = bool(turns) and turns[0]["role"] == "system"
-            return _chat_sample(turns if own_system else opening + turns, fields)
-    if prompt := _plain_prompt(fields):
+            return _chat_sample(turns if own_system else opening + turns, fields), [key]
+    if parts := _plain_prompt(fields):
+        prompt = "\n\n".join(parts.values())
         turns = [*opening, {"role": "user", "content": prompt}] if system else []
-        return GRPOSample(prompt, messages=turns)
+        return GRPOSample(prompt, messages=turns), list(parts)
     for key in TOKEN_KEYS:
         if _column_text(fields.get(key), key):
-            return GRPOSample(ids=_prompt_ids(*read_token_ids(fields, key)))
+            return GRPOSample(ids=_prompt_ids(*read_token_ids(fields, key))), [key]
     if not fields.keys() & {*_PROMPT_KEYS, *CHAT_FORMATS}:
         raise DataError(
             f"the keys found ({', '.join(fields)[:200] or 'none'}) include no prompt; use one of "
             f"{', '.join([*_PROMPT_KEYS, *CHAT_FORMATS, 'input_ids'])}"
         )
-    return GRPOSample()
+    return GRPOSample(), []
 
 
 def _is_chat(key: str, value: Any) -> bool:
     if key != "prompt":
         return bool(_column_text(value, key))
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, Mapping) and "role" in map(str.lower, first)
+    return holds_messages(value)
 
 
-def _plain_prompt(fields: Mapping[str, Any]) -> str:
+def _plain_prompt(fields: Mapping[str, Any]) -> dict[str, str]:
+    """The parts of a prompt that is text, under their keys."""
+
+    def first(keys: tuple[str, ...]) -> dict[str, str]:
+        texts = ((key, as_text(fields.get(key), key)) for key in keys)
+        return next(({key: text} for key, text in texts if text), {})
+
     for shape in PAIR_SHAPES:
-        if prompt := first_text(fields, shape.prompt):
-            return "\n\n".join(filter(None, [prompt, first_text(fields, shape.context)]))
-    return first_text(fields, ("text",))
+        if prompt := first(shape.prompt):
+            return prompt | first(shape.context)
+    return first(("text",))
 
 
 def _chat_sample(turns: list[ChatMessage], fields: Mapping[str, Any]) -> GRPOSample:
@@ -157,8 +170,7 @@ def _chat_sample(turns: list[ChatMessage], fields: Mapping[str, Any]) -> GRPOSam
 
 
 def _read_answer(fields: Mapping[str, Any], sample: GRPOSample) -> None:
-    prompts = {*_PROMPT_KEYS, *CHAT_FORMATS, *TOKEN_KEYS, "tools"}
-    texts = {key: _column_text(value, key) for key, value in fields.items() if key not in prompts}
+    texts = {key: _column_text(value, key) for key, value in fields.items()}
     sample.meta = {key: text for key, text in texts.items() if text}
     sample.reference_answer = sample.reference_answer or _one_text(fields, _RESPONSE_KEYS)
     reasoning, answer = split_answer(_one_text(fields, ("answer",)) or sample.reference_answer)

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from pymlxc.common.records import plain
 from pymlxc.models import training_model
+from pymlxc.models.decoder import Decoder
+from pymlxc.train.data.feed import tokenizer_identity
 from pymlxc.train.data.order import Ordering, select
-from pymlxc.train.data.record import DataError
 from pymlxc.train.grpo.callbacks import call_rollout
 from pymlxc.train.grpo.objective import GRPOObjective
 from pymlxc.train.grpo.results import (
@@ -26,7 +27,7 @@ from pymlxc.train.grpo.results import (
     record_evaluation,
     save_grpo_checkpoint_metadata,
 )
-from pymlxc.train.grpo.rewards import AnswerReward, reward_name, score_group, weighted_rewards
+from pymlxc.train.grpo.rewards import check_answers, reward_name, score_group, weighted_rewards
 from pymlxc.train.grpo.sampler import Prompt, Sampler
 from pymlxc.train.grpo.types import GRPOConfig, GRPORolloutRequest, GRPOSample, GRPOUpdate
 from pymlxc.train.loop.events import Handlers, TrainingEvent
@@ -60,7 +61,12 @@ class PolicyRun:
         cancel: threading.Event | None,
         progress: bool,
     ) -> None:
-        _check_can_learn(samples, config)
+        if config.group_size < 2:
+            raise ValueError(
+                "group_size must be at least 2: advantages compare a group's completions"
+            )
+        check_answers(samples, config)
+        check_answers(valid, config)
         decoder = training_model(runner.policy)
         self._runner, self._config = runner, config
         self._sampler = Sampler(decoder, config)
@@ -69,7 +75,7 @@ class PolicyRun:
         self._trainer = trainer = LoRATrainer(
             decoder,
             GRPOObjective(decoder, config, self._groups),
-            self._data(samples, valid),
+            self._data(decoder, samples, valid),
             config,
             cancel=cancel,
             progress=progress,
@@ -104,7 +110,7 @@ class PolicyRun:
         return self._result
 
     def _data(
-        self, samples: Sequence[GRPOSample], valid: Sequence[GRPOSample]
+        self, decoder: Decoder, samples: Sequence[GRPOSample], valid: Sequence[GRPOSample]
     ) -> TrainingData[Prompt]:
         config = self._config
         prompts, held_out = ([self._sampler.encode(s) for s in part] for part in (samples, valid))
@@ -112,6 +118,7 @@ class PolicyRun:
         lengths = [len(prompt.ids) for prompt in prompts]
         identity = {name: getattr(config, name) for name in _SHAPING_SETTINGS} | {
             "the training data": _fingerprint(samples),
+            **tokenizer_identity(decoder.tokenizer() if decoder.has_tokenizer else None),
             "rewards": [[reward_name(f), factor] for f, factor in weighted_rewards(config)],
         }
         if config.keep_best or config.patience:  # only then does it shape the result
@@ -197,18 +204,6 @@ class PolicyRun:
             self._runner.save_checkpoint(GRPOCheckpointContext(os.fspath(staging), last, metadata))
         save_grpo_checkpoint_metadata(staging, metadata)
         self._saved[final] = metadata
-
-
-def _check_can_learn(samples: Sequence[GRPOSample], config: GRPOConfig) -> None:
-    if config.group_size < 2:
-        raise ValueError("group_size must be at least 2: advantages compare a group's completions")
-    needs_answers = all(isinstance(f, AnswerReward) for f, _ in weighted_rewards(config))
-    unanswered = next((s for s in samples if not s.expected_answer.strip()), None)
-    if needs_answers and unanswered is not None:
-        raise DataError(
-            f"{unanswered.origin} has no expected answer for the built-in rewards to check; "
-            "give it an 'answer', or use a reward function of your own"
-        )
 
 
 def _fingerprint(samples: Sequence[GRPOSample]) -> str:

@@ -95,6 +95,7 @@ class GRPOConfig(RunSettings):
     chat: bool = False  # write plain prompts as a user's turn in the chat template
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         # Ported code leaves these at Go's zero to mean the default.
         self.group_size = self.group_size or DEFAULT_GROUP_SIZE
         self.advantage_epsilon = self.advantage_epsilon or DEFAULT_ADVANTAGE_EPSILON

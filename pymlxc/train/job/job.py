@@ -90,6 +90,7 @@ class Job:
         self._token = auth_token
         self._emitter = Emitter(_JOB_EVENTS)
         self._model = None
+        self._why_no_model = "the job has not been accepted yet; call request() first"
         if params is not None:
             self._model = JobModel([as_array(array).clone() for array in params])
             mx.eval(*self._model.parameters)
@@ -98,7 +99,7 @@ class Job:
     def model(self) -> JobModel:
         """The model as it was given or downloaded."""
         if self._model is None:
-            raise RuntimeError("the job has not been accepted yet; call request() first")
+            raise RuntimeError(self._why_no_model)
         return self._model
 
     def on(self, event: str, handler: Handler) -> "Job":
@@ -130,6 +131,8 @@ class Job:
             event = JobEvent("accepted", self, self.model, self.client_config)
         except Rejected as rejection:
             event = JobEvent("rejected", self, timeout=rejection.timeout)
+            wait = "later" if rejection.timeout is None else f"in {rejection.timeout:.0f} s"
+            self._why_no_model = f"the server rejected the request; call request() again {wait}"
         except Exception as error:
             self._emitter.emit_error(error, JobEvent("error", self, error=error))
             raise
@@ -170,7 +173,7 @@ class Job:
         bound = self._bind(plan, plan_inputs, plan_outputs)
         if not bound.outputs:
             raise ValueError("plan_outputs is needed, to say what the plan returns")
-        saved = read_state(checkpoint, CHECKPOINT_KIND) if checkpoint else None
+        saved = read_state(Path(checkpoint).expanduser(), CHECKPOINT_KIND) if checkpoint else None
         order, default_epochs = self._defaults(saved)
         chosen: dict[str, Any] = {
             "batch_size": batch_size,
@@ -228,8 +231,9 @@ class Job:
             plans[name] = PlanToTrace(
                 function, bound.inputs, bound.outputs, call, config["batch_size"]
             )
+        folder = Path(folder).expanduser()
         write_job(folder, self.model.parameters, plans, config)
-        return Path(folder)
+        return folder
 
     def _bind(self, name: str, inputs: InputSpecs | None, outputs: OutputSpecs | None) -> BoundPlan:
         count = len(self.model.parameters)

@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
@@ -88,7 +89,7 @@ class TrainingProcess(Process[JobBatch]):
             "identity": self._identity(),
         }
         arrays = {"parameters": parameters, "original": self._original}
-        write_state(path, CHECKPOINT_KIND, SavedState(values, arrays))
+        write_state(Path(path).expanduser(), CHECKPOINT_KIND, SavedState(values, arrays))
 
     def _restore(self, state: SavedState, path: StrPath) -> None:
         saved = state.values

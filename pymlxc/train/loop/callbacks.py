@@ -9,6 +9,7 @@ from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.train.loop.events import Handlers
 from pymlxc.train.loop.folder import (
     checkpoint_path,
+    continues_in,
     list_checkpoints,
     newest_checkpoint,
     refuse_used_folder,
@@ -47,11 +48,7 @@ class CallbackProcess(Process[Batch]):
             cancel=cancel,
             progress=progress,
         )
-        if settings.resume_path:
-            newest_checkpoint(settings.resume_path)  # a mistyped path must not start a new run
-        folder = settings.checkpoint_dir
-        if folder and list_checkpoints(folder) and not resumed_step:
-            refuse_used_folder(folder)
+        _check_folder(settings, resumed_step)
         self._settings = settings
         self._epoch_batches = batches
         self._step = step
@@ -104,3 +101,19 @@ class CallbackProcess(Process[Batch]):
         if folder and self._saved_step != self.step:
             self._checkpoint(checkpoint_path(folder, self.step), self.step, self._last_epoch)
             self._saved_step = self.step
+
+
+def _check_folder(settings: RunSettings, resumed_step: int) -> None:
+    """Refuse a mistyped path, which would start a new run, and a folder with another run in it."""
+    folder = settings.checkpoint_dir
+    if settings.resume_path:
+        source = newest_checkpoint(settings.resume_path)
+        source = source.parent if source.is_file() else source
+        is_own = bool(resumed_step) and continues_in(folder, source)
+    else:
+        # With `resume`, a run whose only checkpoint is unfinished starts again.
+        is_own = settings.resume
+        if settings.resume:
+            newest_checkpoint(folder)
+    if folder and list_checkpoints(folder) and not is_own:
+        refuse_used_folder(folder)

@@ -1,5 +1,6 @@
 """The layout of a run's output folder."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -29,10 +30,12 @@ def list_checkpoints(folder: StrPath) -> list[Path]:
 
 
 def newest_checkpoint(path: StrPath) -> Path:
-    """The last checkpoint of a run's folder. Any other folder stands for itself."""
+    """The last checkpoint of a run's folder, or the one that a file is in, or else `path`."""
     folder = Path(path)
     if not folder.exists():
         raise FileNotFoundError(f"cannot resume from {folder}: it does not exist")
+    if folder.is_file() and (folder.suffix == ".json" or folder.with_name(STATE_FILE).exists()):
+        return folder.parent
     return [folder, *list_checkpoints(folder)][-1]
 
 
@@ -47,6 +50,24 @@ def refuse_used_folder(folder: StrPath) -> None:
     weights = sorted(Path(folder).glob("*.safetensors"))
     if weights:
         raise FileExistsError(f"{folder} already holds {weights[0].name}; choose another folder")
+    if _is_foreign_log(Path(folder) / METRICS_FILE):
+        raise FileExistsError(
+            f"{folder} holds a {METRICS_FILE} that pymlxc did not write; choose another folder"
+        )
+
+
+def _is_foreign_log(path: Path) -> bool:
+    """Our log of a run that never reached a checkpoint may be replaced, but no other file."""
+    opening = json.dumps({"kind": "train"}).encode()[:-1]
+    if not path.is_file():
+        return False
+    with path.open("rb") as stream:
+        return not opening.startswith(stream.read(len(opening)))
+
+
+def continues_in(folder: StrPath, checkpoint: Path) -> bool:
+    """Whether `checkpoint` belongs to the run in `folder`."""
+    return checkpoint.resolve().parent == Path(folder).resolve()
 
 
 def prune_checkpoints(folder: StrPath, keep: int, current: Path) -> None:

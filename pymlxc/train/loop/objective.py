@@ -33,6 +33,8 @@ class MicroBatch:
 class Objective(ABC, Generic[Item]):
     """A loss over items, such as token rows or prompts."""
 
+    #: What checkpoints and messages call this kind of training.
+    method: str = "supervised fine-tuning"
     #: Names of the sums that `loss` returns after the loss. Each is reported over the weight.
     metrics: tuple[str, ...] = ()
     #: Names of the means that `prepare` counts on the host.

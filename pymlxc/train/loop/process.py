@@ -104,7 +104,7 @@ class Process(ABC, Generic[Batch]):
         return self.max_steps is not None and self.step >= self.max_steps
 
     def _should_stop(self) -> bool:
-        return self._stop_wanted or self._is_interrupted()
+        return self._stop_wanted or self.interrupted
 
     @property
     def step(self) -> int:
@@ -149,7 +149,7 @@ class Process(ABC, Generic[Batch]):
                 while self._resume_wanted and not self.finished:
                     self._resume_wanted = False
                     self._run_with_events()
-                    self._resume_wanted &= not self._is_interrupted()
+                    self._resume_wanted &= not self.interrupted
             finally:
                 self._owner, self._signalled = None, False
         if self.stopped:
@@ -159,7 +159,9 @@ class Process(ABC, Generic[Batch]):
     def _on_signal(self) -> None:
         self._signalled = True
 
-    def _is_interrupted(self) -> bool:
+    @property
+    def interrupted(self) -> bool:
+        """Whether a signal or `cancel` has asked for a stop."""
         return self._signalled or (self._cancel is not None and self._cancel.is_set())
 
     def _seek(self, position: Position) -> None:

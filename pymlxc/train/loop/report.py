@@ -82,6 +82,7 @@ class RunReport:
     validations: list[Validation] = field(default_factory=list)
     best: Validation | None = None
     stopped_early: bool = field(default=False, metadata=SKIP)
+    rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run
     peak_memory: int = field(default=0, metadata=SKIP)
     history: list[StepRecord] = field(default_factory=list, metadata=SKIP)
     checkpoints: list[Path] = field(default_factory=list, metadata=SKIP)
@@ -132,6 +133,11 @@ class RunReport:
         record = sign * self.best.metrics[monitor] if self.best else -math.inf
         if sign * validation.metrics[monitor] > record:
             self.best = validation
+
+    def kept_validation(self, keep_best: bool) -> Validation | None:
+        """The validation of the adapter that a finished run ends with, if there was any."""
+        last = self.validations[-1] if self.validations else None
+        return self.best if keep_best and self.best else last
 
     def validations_since_best(self) -> int:
         """How many validations in a row have failed to improve."""

@@ -9,12 +9,13 @@ from typing import Any
 from pymlxc import core as mx
 from pymlxc.common.writable import check_writable
 from pymlxc.core import Array
-from pymlxc.models.adapter import LoRAAdapter
+from pymlxc.models.adapter import LoRAAdapter, LoRAConfig
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapter_files import read_adapter
 from pymlxc.train.loop.folder import (
     METRICS_FILE,
     STATE_FILE,
+    continues_in,
     list_checkpoints,
     newest_checkpoint,
     refuse_used_folder,
@@ -71,6 +72,27 @@ def run_identity(
     return identity
 
 
+def check_same_adapter(wanted: LoRAConfig, existing: LoRAAdapter) -> None:
+    """Refuse LoRA settings that the adapter already on the model would leave without effect."""
+    asked, default, found = map(_lora_values, (wanted, LoRAConfig(), existing.config))
+    for name, value in asked.items():
+        if value not in (default[name], found[name]):
+            raise ValueError(
+                f"the model already has an adapter of {name} {found[name]}, not {value}; "
+                "train it as it is, or unload or merge it first"
+            )
+
+
+def _lora_values(config: LoRAConfig) -> dict[str, object]:
+    return {
+        "rank": config.rank,
+        "alpha": round(config.alpha, 6),
+        "targets": sorted({target.rpartition(".")[2] for target in config.target_keys}),
+        "dropout": config.dropout,
+        "lambda": config.lambda_,
+    }
+
+
 def find_start(
     settings: RunSettings, identity: Mapping[str, Any], adapter: LoRAAdapter, ranks: Ranks
 ) -> Start:
@@ -100,7 +122,6 @@ def _source(settings: RunSettings) -> Path | None:
     source = None
     if settings.resume_path:
         source = newest_checkpoint(settings.resume_path)
-        source = source.parent if source.name == STATE_FILE or source.suffix == ".json" else source
     elif settings.resume:
         checkpoints = list_checkpoints(folder)
         source = checkpoints[-1] if checkpoints else None
@@ -108,9 +129,7 @@ def _source(settings: RunSettings) -> Path | None:
         if source is None and not (Path(folder) / METRICS_FILE).exists():
             raise FileNotFoundError(f"cannot resume: {folder} holds no run")
     continues_here = (
-        source is not None
-        and (source / STATE_FILE).exists()
-        and source.resolve().parent == Path(folder).resolve()
+        source is not None and (source / STATE_FILE).exists() and continues_in(folder, source)
     )
     if folder and not continues_here:
         refuse_used_folder(folder)
@@ -123,7 +142,13 @@ def _load(source: Path, identity: Mapping[str, Any], adapter: LoRAAdapter) -> Sa
     if not (source / STATE_FILE).exists():
         return SavedState({}, {"params": _bare_weights(source, adapter)})
     state = read_state(source / STATE_FILE, STATE_KIND)
-    check_same_run(state.values.get("identity", {}), identity, source)
+    saved = state.values.get("identity", {})
+    if saved.get("method", identity["method"]) != identity["method"]:
+        raise ValueError(
+            f"cannot resume from {source}: it is a run of {saved['method']}, "
+            f"not of {identity['method']}"
+        )
+    check_same_run(saved, identity, source)
     return state
 
 

@@ -1,5 +1,6 @@
 """The settings that supervised fine-tuning, distillation and GRPO share."""
 
+import os
 from dataclasses import dataclass, field
 
 from pymlxc.common.checks import check_amount, check_count
@@ -58,6 +59,10 @@ class RunSettings:
     cache_limit: int = 0  # bytes of freed buffers that MLX may keep; 0 chooses by device
     probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
 
+    def __post_init__(self) -> None:
+        self.checkpoint_dir = expand_home(self.checkpoint_dir)
+        self.resume_path = expand_home(self.resume_path)
+
     def peak_learning_rate(self) -> float:
         """The learning rate after warm-up and before decay."""
         return self.learning_rate or self.adamw.learning_rate
@@ -77,6 +82,12 @@ class RunSettings:
             raise ValueError("resume needs checkpoint_dir, the folder of the run to continue")
         if self.probe_sink is not None and not isinstance(self.probe_sink, ProbeSink):
             raise TypeError("probe_sink needs emit_probe(event); wrap a function in ProbeSinkFunc")
+
+
+def expand_home(path: StrPath) -> StrPath:
+    """`path` with a leading `~` expanded, as the paths of models and data are. None is unset."""
+    text = os.fspath(path or "")
+    return os.path.expanduser(text) if text.startswith("~") else path or ""
 
 
 def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:

@@ -78,7 +78,7 @@ def describe_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
             continue
         # Hashes and long lists would only bury the name.
         if max(len(str(before)), len(str(after))) > 40:
-            clauses.append(f"the {name} changed")
+            clauses.append(f"the {name.removeprefix('the ')} changed")
         else:
             clauses.append(f"{name} was {before!r} and is now {after!r}")
     return "; ".join(clauses)

@@ -15,7 +15,7 @@ from pymlxc import core as mx
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.records import from_json
 from pymlxc.core import Array
-from pymlxc.models.adapter import LoRAAdapter, LoRAConfig
+from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn.joined import join, part
 from pymlxc.nn.optim import AdamWState, global_norm, new_adamw
@@ -28,7 +28,7 @@ from pymlxc.train.loop.process import Position, Process, StepResult
 from pymlxc.train.loop.randomness import derive_key
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
-from pymlxc.train.loop.resume import find_start, run_identity
+from pymlxc.train.loop.resume import check_same_adapter, find_start, run_identity
 from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.statefile import SavedState
@@ -113,11 +113,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         """Yield the adapter to train. A new one is taken off again if the start is refused."""
         wanted, existing = self.settings.lora, self._decoder.adapter
         if existing is not None:
-            if wanted.rank not in (LoRAConfig().rank, existing.config.rank):
-                raise ValueError(
-                    f"the model already has an adapter of rank {existing.config.rank}, not "
-                    f"{wanted.rank}; train it as it is, or unload or merge it first"
-                )
+            check_same_adapter(wanted, existing)
             yield existing
             return
         with mx.random_stream(derive_key(self.settings.seed, _INIT)):
@@ -130,6 +126,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     def _start(self) -> None:
         self._identity = {
+            "method": self._objective.method,
             **run_identity(self._decoder, self.adapter, self.settings, self.total_steps),
             **self._data.identity,
         }
@@ -148,6 +145,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                 AdamWState(self.report.updates, join(arrays["m"]), join(arrays["v"]))
             )
             self._best_params = arrays["best"]
+        self.report.rank, self.report.peak_memory = self._ranks.rank, mx.get_peak_memory()
         self.adapter.set_all_params(arrays["params"])
         mx.eval(*arrays["params"])
 

@@ -1,5 +1,6 @@
 """Supervised fine-tuning."""
 
+from pymlxc.train.loop.trainer import NonFiniteError
 from pymlxc.train.sft.config import (
     SFTConfig,
     build_sft_batches,
@@ -24,6 +25,7 @@ from pymlxc.train.sft.train import train_sft
 
 __all__ = [
     "SFT_CHECKPOINT_METADATA_VERSION",
+    "NonFiniteError",
     "SFTAdamWMetadata",
     "SFTCheckpointMetadata",
     "SFTConfig",

@@ -7,7 +7,7 @@ from pymlxc.common.records import StrPath
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.batches import DatasetBatchConfig, SFTBatch, build_dataset_batches
 from pymlxc.train.data.dataset import Data
-from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.settings import RunSettings, expand_home
 
 DEFAULT_EVAL_TOKENS = 96
 
@@ -30,6 +30,10 @@ class SFTConfig(RunSettings):
     merge: bool = False
     no_eos: bool = False
     group_by_length: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.save_path = expand_home(self.save_path)
 
     def batching(self) -> DatasetBatchConfig:
         """The batching fields on their own."""

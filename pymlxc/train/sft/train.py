@@ -92,7 +92,6 @@ class _Run:
             NextTokenObjective(decoder, config),
             feed.data,
             config,
-            events=events,
             cancel=cancel,
             progress=progress,
             on_checkpoint=self._add_metadata,
@@ -102,6 +101,8 @@ class _Run:
         )
         if self._trainer.resumed_from is not None:
             note_resume(self._result, self._trainer.resumed_from)
+        # Handlers, because Ctrl-C, SIGTERM and `cancel` take their course before `run` returns.
+        self._trainer.on_all({"end": self._save, "stop": self._save}).on_all(events)
         if self._prompts and config.eval_every:
             self._trainer.on("batchEnd", self._continue_prompts)
 
@@ -113,15 +114,21 @@ class _Run:
         result.losses = [record.loss for record in trainer.report.history]
         result.checkpoints = [str(path) for path in trainer.report.checkpoints]
         result.checkpoint_metadata = [self._saved[path] for path in trainer.report.checkpoints]
-        if trainer.is_leader and result.steps:
-            if config.checkpoint_dir:
-                self._record_adapter(config.checkpoint_dir)
-            if config.save_path:
-                trainer.adapter.save(config.save_path)
-                self._record_adapter(config.save_path)
         if config.merge and not trainer.stopped:
             trainer.adapter.merge()
         return result
+
+    def _save(self, event: TrainingEvent) -> None:
+        trainer, config = self._trainer, self._config
+        if not (trainer.is_leader and trainer.step):
+            return
+        if config.checkpoint_dir:
+            self._record_adapter(config.checkpoint_dir)
+        # An interrupted run must not replace an adapter that another run finished.
+        spare = trainer.stopped and trainer.interrupted and _holds_weights(config.save_path)
+        if config.save_path and not spare:
+            trainer.adapter.save(config.save_path)
+            self._record_adapter(config.save_path)
 
     def _catch_up(self) -> None:
         result, report = self._result, self._trainer.report
@@ -155,6 +162,10 @@ class _Run:
                 i for i in ids if i not in self._decoder.stop_ids
             )
             self._result.evaluations.append(SFTEvalResult(step, prompt, text))
+
+
+def _holds_weights(path: StrPath) -> bool:
+    return Path(path).is_file() or any(Path(path).glob("*.safetensors"))
 
 
 def _prompt_ids(decoder: Decoder, prompt: str) -> list[int]:

@@ -146,3 +146,17 @@ def test_a_resume_goes_on_from_the_next_sample(tmp_path):
 def test_a_broken_runner_is_refused(runner, message):
     with pytest.raises(ValueError, match=message):
         run(runner)
+
+
+def test_a_run_killed_in_its_first_checkpoint_starts_again(tmp_path):
+    (tmp_path / "step-000001").mkdir()
+    assert run(checkpoint_dir=tmp_path, checkpoint_every=1, resume=True).updates[0].step == 1
+
+
+def test_a_resume_goes_neither_into_another_run_nor_from_a_mistyped_folder(tmp_path):
+    for name in "ab":
+        run(checkpoint_dir=tmp_path / name, checkpoint_every=1)
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        run(checkpoint_dir=tmp_path / "b", resume_path=tmp_path / "a" / "step-000001")
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        run(checkpoint_dir=tmp_path / "c", resume=True)

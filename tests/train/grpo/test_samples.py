@@ -1,7 +1,8 @@
 import pytest
 
+from pymlxc.inference import Message
 from pymlxc.train.data import DataError, DataWarning, SFTSample, load_dataset
-from pymlxc.train.grpo import extract_grpo_expected_answer, grpo_sample_from_sft
+from pymlxc.train.grpo import GRPOSample, extract_grpo_expected_answer, grpo_sample_from_sft
 from pymlxc.train.grpo.samples import read_prompts
 
 USER = {"role": "user", "content": "2 + 2?"}
@@ -72,3 +73,28 @@ def test_no_row_is_dropped_silently():
         assert len(read_prompts(["a prompt", {"prompt": " ", "answer": "4"}])) == 1
     with pytest.raises(DataError, match=r"row 1: the keys found \(query\)"):
         read_prompts([{"query": "2 + 2?"}])
+
+
+def test_only_the_columns_that_made_the_prompt_are_kept_from_the_reward():
+    (sample,) = read_prompts([{"prompt": "Add", "input": "1 2", "question": "q", "ids": "x7"}])
+    assert (sample.prompt, sample.meta) == ("Add", {"input": "1 2", "question": "q", "ids": "x7"})
+    (sample,) = read_prompts([{"instruction": "Add", "input": "1 2", "text": "t"}])
+    assert (sample.prompt, sample.meta) == ("Add\n\n1 2", {"text": "t"})
+
+
+def test_samples_built_by_hand_are_read_like_rows():
+    chat = SFTSample(messages=[Message("user", "2 + 2?"), Message("assistant", "4")])
+    first, second = read_prompts([chat, GRPOSample("2 + 2?", expected_answer=4)])
+    assert (first.messages, first.expected_answer, second.expected_answer) == ([USER], "4", "4")
+
+
+def test_the_column_names_of_a_data_frame_are_not_taken_for_prompts():
+    class Frame:
+        columns = ("prompt", "answer")
+        to_dict = dict
+
+        def __iter__(self):
+            return iter(self.columns)
+
+    with pytest.raises(TypeError, match="to_dict"):
+        read_prompts(Frame())

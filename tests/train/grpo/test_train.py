@@ -13,6 +13,7 @@ from pymlxc.train.grpo import (
     GRPOEvalResult,
     GRPORewardError,
     GRPORollout,
+    grpo_reward_exact_answer,
     load_grpo_checkpoint_metadata,
     mean_grpo_reward,
     new_grpo_runner,
@@ -20,7 +21,7 @@ from pymlxc.train.grpo import (
     train_grpo,
 )
 from support.runs import logged
-from support.tiny import make_model
+from support.tiny import edit_json, make_model
 
 PROMPTS = [f"say {word}" for word in ("a", "bb", "ccc", "dd", "e", "ff")]
 HELD_OUT = ["say g", "say hh", "say iii"]
@@ -147,6 +148,7 @@ def test_token_ids_need_no_tokenizer(tmp_path):
         ({"temperature": 0}, ValueError, "temperature"),
         ({"reward_weights": [1, 2]}, ValueError, "2 reward_weights for 1"),
         ({"reward_funcs": []}, DataError, "row 1 has no expected answer"),
+        ({"reward_funcs": [low_ids, grpo_reward_exact_answer()]}, DataError, "no expected answer"),
         ({"max_tokens": 10**6}, DataError, "row 1: .* do not fit"),
     ],
 )
@@ -192,3 +194,22 @@ def test_the_command_trains_with_a_reward_from_a_file(command, model, tmp_path, 
 def test_the_command_explains_a_mistyped_reward(command, tmp_path, capsys, reward, message):
     assert main([*command, "--reward", reward.format(tmp_path)]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_held_out_rows_without_answers_are_refused_and_not_scored_zero(model):
+    settings, rows = config(reward_funcs=[]), [{"prompt": "1 + 1", "answer": 2}]
+    with pytest.raises(DataError, match="no expected answer"):
+        train_grpo(load_model(model), rows, settings, valid=HELD_OUT)
+    with pytest.raises(DataError, match="no expected answer"):
+        mean_grpo_reward(load_model(model), HELD_OUT, settings)
+
+
+def test_a_run_is_not_resumed_with_another_template_or_by_another_method(tmp_path):
+    folder = make_model(tmp_path / "model")
+    settings = config(checkpoint_dir=tmp_path / "run", max_steps=1, chat=True)
+    train_grpo(load_model(folder), PROMPTS, settings)
+    with pytest.raises(ValueError, match=r"it is a run of GRPO, not of supervised fine-tuning$"):
+        load_model(folder).train_sft([{"text": "ab"}], checkpoint_dir=tmp_path / "run", resume=True)
+    edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    with pytest.raises(ValueError, match=r": the tokenizer or its chat template changed$"):
+        train_grpo(load_model(folder), PROMPTS, settings, resume=True)

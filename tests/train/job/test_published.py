@@ -183,7 +183,7 @@ def test_a_busy_server_rejects_with_its_retry_time(serve, status, after, timeout
     server, events = serve(lambda handler: handler.reply(status, Retry_After=after)), []
     job = Job(f"{server.root}/job").on("rejected", events.append).request()
     assert [event.timeout for event in events] == [timeout]
-    with pytest.raises(RuntimeError, match=r"call request\(\) first"):
+    with pytest.raises(RuntimeError, match=r"rejected the request; call request\(\) again"):
         train(job)
 
 

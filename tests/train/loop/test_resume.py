@@ -199,3 +199,18 @@ def test_two_runs_cannot_write_to_one_folder(model, tmp_path):
 
     make_trainer(model, checkpoint_dir=tmp_path, max_steps=2, events={"batchEnd": intrude}).run()
     assert len(logged(tmp_path)) == 2
+
+
+def test_the_weight_file_of_a_checkpoint_resumes_it_exactly(model, stopped):
+    file = stopped / "step-000003" / "adapter.safetensors"
+    assert make_trainer(model, resume_path=file, **RUN).step == 3
+
+
+def test_a_new_run_replaces_our_own_unfinished_log_but_no_other(model, tmp_path):
+    log = tmp_path / "metrics.jsonl"
+    log.write_text('{"accuracy": 0.9}\n')
+    with pytest.raises(FileExistsError, match="pymlxc did not write"):
+        make_trainer(model, checkpoint_dir=tmp_path)
+    log.write_text('{"kind": "train", "step": 1}\n{"kind": "tr')
+    make_trainer(model, checkpoint_dir=tmp_path, max_steps=2).run()
+    assert [entry["step"] for entry in logged(tmp_path)] == [1, 2]

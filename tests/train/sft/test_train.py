@@ -205,3 +205,43 @@ def test_gos_batch_builders(folder):
     config.sequence_packing = True
     assert [len(b.targets) for b in mlx.build_sft_training_batches(tokenizer, ROWS, config)] == [1]
     assert [len(b.targets) for b in mlx.build_sft_batches(tokenizer, ROWS, config)] == [2] * 5
+
+
+def test_an_interrupted_run_saves_to_save_path_but_replaces_no_adapter(folder, tmp_path):
+    def cancelled_after(steps):
+        cancel = threading.Event()
+        events = {"batchEnd": lambda event: event.step + 1 == steps and cancel.set()}
+        with pytest.raises(Cancelled):
+            train(folder, save_path=tmp_path, cancel=cancel, events=events)
+        step = mlx.load_sft_checkpoint_metadata(tmp_path).step
+        return step, (tmp_path / "adapter.safetensors").read_bytes()
+
+    first = cancelled_after(2)
+    assert first[0] == 2 and cancelled_after(1) == first
+
+
+@pytest.mark.parametrize(
+    "change", [{"rank": 4}, {"alpha": 64}, {"target_keys": ["up_proj"]}, {"dropout": 0.5}]
+)
+def test_lora_settings_that_an_attached_adapter_would_ignore_are_refused(folder, tmp_path, change):
+    own = mlx.LoRAConfig(2, 3, target_keys=["k_proj"], dropout=0.1)
+    train(folder, lora=own, max_steps=1, save_path=tmp_path)
+    model = mlx.load_model(folder, adapter_path=tmp_path)
+    assert model.train_sft(ROWS, lora=own, max_steps=1).steps == 1
+    with pytest.raises(ValueError, match="already has an adapter"):
+        model.train_sft(ROWS, lora=mlx.LoRAConfig(**change))
+
+
+def test_a_tilde_is_the_home_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    train(folder, max_steps=1, checkpoint_dir="~/run")
+    assert train(folder, resume_path="~/run", save_path=Path("~/out")).resumed_from.step == 1
+    assert sorted(path.name for path in tmp_path.glob("home/*")) == ["out", "run"]
+
+
+@pytest.mark.cpu_only
+def test_a_cpu_reports_no_padding(folder):
+    result = train(folder, valid=ROWS)
+    evaluated = mlx.run_model_eval(mlx.load_model(folder), ROWS, batch=mlx.DatasetBatchConfig(4))
+    assert [r.padding_share for r in (result.data, result.valid_data, evaluated.data)] == [0, 0, 0]
