@@ -10,10 +10,11 @@ import types
 from collections.abc import Callable
 from typing import Protocol
 
-from pymlxc.core import trace
+from pymlxc.core import host, trace
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.closure import ArrayFunction, outputs_of
 from pymlxc.core.native import lib
+from pymlxc.core.shaping import contiguous
 
 
 class _Watcher(Protocol):
@@ -56,6 +57,27 @@ def _watch(watcher: _Watcher, floor: int, run: Callable[[], object]) -> list[Arr
     finally:
         _watchers.active = outer
         lib.watch(outer[-1][0] if outer else 0, _on_capture)
+
+
+class _Compactor:
+    """Swaps each captured array for an evaluated row-major one."""
+
+    def __init__(self) -> None:
+        self._made: dict[int, Array] = {}
+
+    def resolve(self, array: Array) -> Array:
+        if trace.is_traced(array):
+            return array
+        if _serial(array) not in self._made:
+            host.eval(compact := contiguous(array))
+            self._made[_serial(array)] = compact
+        return self._made[_serial(array)]
+
+
+def with_compact_captures(fn: Callable[..., object]) -> Callable[..., list[Array]]:
+    """`fn`, safe to export: MLX writes out a constant's buffer without regard to its strides."""
+    compactor = _Compactor()  # Shared, so that several traces store each constant once.
+    return lambda *arguments: _watch(compactor, lib.next_serial(), lambda: fn(*arguments))
 
 
 def _as_it_is_now(fn: ArrayFunction) -> ArrayFunction:

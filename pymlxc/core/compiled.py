@@ -29,6 +29,9 @@ class CompiledFunc:
         if trace.is_tracing():
             # A cached trace would hold on to whatever traced arrays it captured the first time.
             return outputs_of(self._fn(arguments))
+        if self._shapeless and not all(array.size for array in arguments):
+            # Ops take short cuts for empty arrays, so such a trace would serve no other shape.
+            return outputs_of(self._fn(arguments))
         # The key is an input so that random draws are not frozen into the trace.
         arguments.append(random.next_key())
         closure, self._closure = self._closure or self._compile(), None

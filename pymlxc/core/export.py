@@ -14,6 +14,7 @@ from pymlxc.common.atomic import atomic_file
 from pymlxc.common.errors import MLXError
 from pymlxc.core import closure, trace
 from pymlxc.core.arrays import Array, list_ops
+from pymlxc.core.captures import with_compact_captures
 from pymlxc.core.closure import ArrayFunction, array_list
 from pymlxc.core.io import StrPath
 from pymlxc.core.native import Handle, c_string, handles, lib
@@ -91,7 +92,8 @@ def export_traces(
     """Export one trace of `fn` for each list of example arguments, all in one file."""
 
     def write(file: bytes) -> None:
-        exporter = lib.mlx_function_exporter_new(file, closure.new_closure(fn), shapeless)
+        native = closure.new_closure(with_compact_captures(fn))
+        exporter = lib.mlx_function_exporter_new(file, native, shapeless)
         try:
             for arguments in argument_lists:
                 lib.mlx_function_exporter_apply(exporter, array_list(arguments, "the arguments"))
@@ -127,7 +129,7 @@ def export_function_kwargs(
         return fn(inputs, {name: get(keywords, c_string(name)) for name in kwargs})
 
     def write(file: bytes) -> None:
-        native = closure.new_closure(traced, lib.new_keyword_closure)
+        native = closure.new_closure(with_compact_captures(traced), lib.new_keyword_closure)
         lib.mlx_export_function_kwargs(file, native, *examples, shapeless)
 
     _export(path, write)

@@ -58,11 +58,11 @@ def is_available(array: Array) -> bool:
 def _row_major(array: Array) -> tuple[Array, Any]:
     """An evaluated row-major twin, and a pointer to its data that is valid while it lives."""
     array = live(array).clone()  # Another thread may `set` or `free` the caller's meanwhile.
+    if 0 in array.shape:
+        return array, ffi.NULL
     if not array.is_row_contiguous():
         array = shaping.contiguous(array)
         eval(array)
-    if not array.size:
-        return array, ffi.NULL
     data = lib.mlx_array_data_uint8(array)
     if not data:
         raise MLXError("an evaluated array has no data")

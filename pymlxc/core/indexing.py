@@ -11,8 +11,8 @@ from pymlxc.core import host, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import clip
-from pymlxc.core.native import IS_MLX_0_31, lib
-from pymlxc.core.shaping import flatten, normal_axis
+from pymlxc.core.native import lib
+from pymlxc.core.shaping import flatten, normal_axis, unless_empty
 
 _SIGNED = (DType.INT32, DType.INT64)
 
@@ -60,11 +60,6 @@ def _checked(indices: Array, length: int, lowest: int, what: str) -> Array:
 
 def _index_array(indices: Operand | Sequence[int]) -> Array:
     return host.operand(indices, DType.BOOL)
-
-
-def unless_empty(result: Array) -> Array:
-    """`result`, but cut from its graph if it is empty, where MLX 0.31 would divide by zero."""
-    return ops.mlx_zeros_like(result) if IS_MLX_0_31 and not result.size else result
 
 
 def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) -> Array:

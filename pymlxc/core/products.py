@@ -11,17 +11,18 @@ from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import mapped_together
 from pymlxc.core.native import IS_MLX_0_31, c_string
-from pymlxc.core.shaping import checked_shape, pad
+from pymlxc.core.shaping import checked_shape, pad, unless_empty
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def widened(product: Callable[..., Array], *arrays: Array) -> Array:
     """`product(*arrays)`, computed in float32 if that is faster here."""
-    if IS_MLX_0_31 and not all(live(array).size for array in arrays):
-        return ops.mlx_zeros_like(product(*arrays))  # Evaluating some empty products crashes it.
-    dtype = live(arrays[0]).dtype
-    if dtype in _HALVES and device.on_cpu() and all(live(a).dtype is dtype for a in arrays):
+    for array in arrays:
+        if 0 in live(array).shape:  # MLX writes out of bounds in some empty products.
+            return ops.mlx_zeros_like(product(*arrays))
+    dtype = arrays[0].dtype
+    if dtype in _HALVES and device.on_cpu() and all(a.dtype is dtype for a in arrays):
         return product(*(array.astype(DType.FLOAT32) for array in arrays)).astype(dtype)
     return product(*arrays)
 
@@ -77,7 +78,7 @@ def gather_mm(
 ) -> Array:
     """`a[lhs_indices] @ b[rhs_indices]` over stacks of matrices, without copying them out."""
     indices = matrix_indices(a, lhs_indices), matrix_indices(b, rhs_indices)
-    return widened(lambda *both: ops.mlx_gather_mm(*both, *indices, sorted), a, b)
+    return unless_empty(widened(lambda *both: ops.mlx_gather_mm(*both, *indices, sorted), a, b))
 
 
 def conv2d(
@@ -96,6 +97,8 @@ def conv2d(
         raise ValueError("strides, dilations and groups must be positive, and padding at least 0")
     if live(input).ndim != 4 or live(weight).ndim != 4 or not (input.size and weight.size):
         raise ValueError(f"conv2d needs two filled 4-D arrays, got {input.shape}, {weight.shape}")
+    if DType.FLOAT64 in (input.dtype, weight.dtype):
+        raise TypeError("MLX has no convolution in float64")
     padded = checked_shape((input.shape[1] + 2 * pad_h, input.shape[2] + 2 * pad_w))
     reach = (dilation_h * (weight.shape[1] - 1) + 1, dilation_w * (weight.shape[2] - 1) + 1)
     if reach[0] > padded[0] or reach[1] > padded[1]:

@@ -8,9 +8,10 @@ import math
 
 from pymlxc.core import device, kernels, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
+from pymlxc.core.creation import zeros
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.indexing import unless_empty
 from pymlxc.core.products import matmul, matrix_indices
+from pymlxc.core.shaping import unless_empty
 
 _AFFINE = b"affine"
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
@@ -130,6 +131,9 @@ def gather_qmm(
         raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
     if mode == "affine" and biases is not None:
         checked_layout(w, scales, biases, group_size, bits)
+        # Mixed dtypes crash MLX 0.31, so they are promoted here.
+        dtype = (zeros((), live(x).dtype) + zeros((), scales.dtype)).dtype
+        x, scales, biases = (array.astype(dtype) for array in (x, scales, biases))
     arrays = x, w, scales, biases
     _refuse_float64(*arrays)
     indices = matrix_indices(x, lhs_indices), matrix_indices(w, rhs_indices)

@@ -17,7 +17,7 @@ from pymlxc.core import host
 from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType, code
 from pymlxc.core.native import ints
-from pymlxc.core.shaping import checked_shape, normal_axis
+from pymlxc.core.shaping import checked_shape, normal_axis, unless_empty
 
 _MASK = 2**64 - 1
 
@@ -151,10 +151,7 @@ def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None =
 
 def random_permutation(n: int, *, key: Array | None = None) -> Array:
     """The numbers 0 to n - 1 in a random order."""
-    (n,) = checked_shape([n])
-    if not n:  # MLX 0.31 divides by the length.
-        return host.array([], DType.UINT32)
-    return ops.mlx_random_permutation_arange(n, _key(key))
+    return unless_empty(ops.mlx_random_permutation_arange(*checked_shape([n]), _key(key)))
 
 
 def random_categorical(logprobs: Array, *, key: Array | None = None) -> Array:

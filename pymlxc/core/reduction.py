@@ -8,7 +8,8 @@ from pymlxc.core import device, host, shaping, trace
 from pymlxc.core.arrays import Array, Axes, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import is_close
-from pymlxc.core.native import ints, lib
+from pymlxc.core.native import IS_MLX_0_31, ints, lib
+from pymlxc.core.shaping import unless_empty
 
 # MLX accumulates in the array's own dtype, so that a bfloat16 sum of ones can stop at 256.
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
@@ -206,9 +207,14 @@ def log_softmax(a: Array, axis: int = -1) -> Array:
     return _widely(lambda wide: wide - logsumexp(wide, axis, True), a)
 
 
-def _scan(function: Callable[..., Array], a: Array, axis: int, *options: bool) -> Array:
-    scanned = _along(function, a, axis, *options)
-    return scanned if a.size else a.astype(scanned.dtype)  # MLX 0.31 would divide by the length.
+def _scan(
+    function: Callable[..., Array], a: Array, axis: int, reverse: bool, inclusive: bool
+) -> Array:
+    # MLX 0.31 divides by the axis's length, and by its stride, which may be 0 if the length is 1.
+    if IS_MLX_0_31 and live(a).dim(axis) == 1:
+        doubled = _scan(function, shaping.concatenate([a, a], axis), axis, reverse, inclusive)
+        return shaping.split(doubled, 2, axis)[1 if reverse else 0]
+    return unless_empty(_along(function, a, axis, reverse, inclusive))
 
 
 def cumsum(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:

@@ -51,6 +51,11 @@ def normal_axes(axes: Axes, ndim: int) -> list[int]:
     return [normal_axis(axis, ndim) for axis in (axes if isinstance(axes, Sequence) else [axes])]
 
 
+def unless_empty(result: Array) -> Array:
+    """`result`, but cut from its graph if it is empty, since computing that can crash MLX."""
+    return ops.mlx_zeros_like(result) if 0 in result.shape else result
+
+
 def reshape(a: Array, *shape: int | Sequence[int]) -> Array:
     """The same elements in another shape. One length may be -1."""
     dims = spread(shape)
@@ -216,7 +221,7 @@ def diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array
     """The elements `a[i, i + offset]` of two axes, as a new last axis."""
     axes = normal_axes((axis1, axis2), live(a).ndim)
     offset = max(-a.dim(axis1), min(offset, a.dim(axis2)))
-    return ops.mlx_diagonal(a, offset, *axes)
+    return unless_empty(ops.mlx_diagonal(a, offset, *axes))
 
 
 def _near_diagonal(a: Array, k: int) -> int:

@@ -6,14 +6,12 @@ gradient the wrong way, and misplace the batch axis.
 
 import math
 import operator
-from collections.abc import Callable
 
 from pymlxc.core import indexing, trace
 from pymlxc.core.arrays import Array, Axes, live, ops
-from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import where
 from pymlxc.core.native import IS_MLX_0_31
-from pymlxc.core.shaping import normal_axes, normal_axis
+from pymlxc.core.shaping import normal_axes, normal_axis, unless_empty
 
 
 def _axis(a: Array, axis: int) -> int:
@@ -24,28 +22,23 @@ def _gathers() -> bool:
     return trace.is_differentiating() or trace.is_mapping()
 
 
-def _ordered(function: Callable[..., Array], a: Array, dtype: DType, *options: int) -> Array:
-    """MLX 0.31 divides by zero in sorting an empty array."""
-    return function(a, *options) if a.size else a.astype(dtype)
-
-
 def sort(a: Array, axis: int = -1) -> Array:
     """The values in ascending order, with NaN last."""
     if _gathers():
         return indexing.take_along_axis(a, argsort(a, axis), axis)
-    return _ordered(ops.mlx_sort_axis, a, live(a).dtype, _axis(a, axis))
+    return unless_empty(ops.mlx_sort_axis(a, _axis(a, axis)))
 
 
 def argsort(a: Array, axis: int = -1) -> Array:
     """The uint32 positions that would sort the values."""
-    return _ordered(ops.mlx_argsort_axis, a, DType.UINT32, _axis(a, axis))
+    return unless_empty(ops.mlx_argsort_axis(a, _axis(a, axis)))
 
 
 def partition(a: Array, kth: int, axis: int = -1) -> Array:
     """The values reordered so that the `kth` is in its sorted place, with the smaller before it."""
     if _gathers():
         return indexing.take_along_axis(a, argpartition(a, kth, axis), axis)
-    return _ordered(ops.mlx_partition_axis, a, live(a).dtype, operator.index(kth), _axis(a, axis))
+    return unless_empty(ops.mlx_partition_axis(a, operator.index(kth), _axis(a, axis)))
 
 
 def argpartition(a: Array, kth: int, axis: int = -1) -> Array:
@@ -55,7 +48,7 @@ def argpartition(a: Array, kth: int, axis: int = -1) -> Array:
         raise IndexError(f"position {kth} is out of range for an axis of {length}")
     if IS_MLX_0_31 and trace.is_mapping():  # Its rule takes the axis for the position.
         return argsort(a, axis)
-    return _ordered(ops.mlx_argpartition_axis, a, DType.UINT32, kth, _axis(a, axis))
+    return unless_empty(ops.mlx_argpartition_axis(a, kth, _axis(a, axis)))
 
 
 def top_k(a: Array, k: int, axis: int = -1) -> Array:

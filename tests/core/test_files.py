@@ -203,3 +203,11 @@ def test_a_truncated_function_is_refused(path):
         os.truncate(path, length)
         with pytest.raises(ValueError, match="not a function that this MLX exported"):
             mx.import_function(path)
+
+
+def test_captured_views_are_exported_with_their_own_values(path):
+    views = [rand(2, 2).T, rand(2, 2)[::-1], mx.broadcast_to(rand(1), (2, 2))]
+    mx.eval(*views)
+    views.append(views[0] * 2)
+    mx.export_function(path, mx.Closure(lambda xs: [xs[0] + view for view in views]), [rand(1)])
+    close(mx.import_function(path)(mx.zeros(1)), views, 0)

@@ -105,6 +105,11 @@ def test_a_compiled_function_is_traced_once_for_each_kind_of_input(shapeless, tr
     assert len(calls) == traces
 
 
+def test_an_empty_input_does_not_spoil_a_shapeless_trace():
+    compiled = mx.compile_shapeless(lambda xs: mx.sort(*xs), True)
+    close([compiled(mx.zeros(0)), compiled(mx.array([2.0, 1.0]))], [[np.zeros(0)], [[1, 2]]])
+
+
 def test_compile_inside_and_outside_a_gradient():
     x = rand(2, 2)
     compiled = mx.compile_shapeless(lambda xs: gradient(lambda x: x @ x, *xs))

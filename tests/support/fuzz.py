@@ -67,7 +67,9 @@ def outcome(number, filler):
     mx.seed(0)
     try:
         results = transformed(Case(number))
-        return [a.numpy().tobytes() for a in results if a.size <= MOST_ELEMENTS_READ]
+        small = [array for array in results if array.size <= MOST_ELEMENTS_READ]
+        mx.eval(*small)
+        return [array.bytes() for array in small]
     except REFUSALS:
         return None
 
