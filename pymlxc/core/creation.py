@@ -65,10 +65,10 @@ def _whole_range(start: float, stop: float, step: float, dtype: DType) -> Array:
     (count,) = checked_shape([max(0, int(-((start - stop) // step)))])
     if count:
         host.check_fits(dtype, start, start + (count - 1) * step)
-    steps = ops.mlx_arange(0, count, 1, code(DType.INT32))
-    if (start, step) != (0, 1):  # Unsigned arithmetic wraps round to the right bits.
-        steps = steps.astype(DType.UINT64) * (step % 2**64) + start % 2**64
-    return steps.astype(dtype)
+    if step == 1 and dtype is DType.INT32:
+        return ops.mlx_arange(start, start + count, 1, code(dtype))
+    steps = ops.mlx_arange(0, count, 1, code(DType.INT32)).astype(DType.UINT64)
+    return (steps * (step % 2**64) + start % 2**64).astype(dtype)  # It wraps to the right bits.
 
 
 def linspace(start: float, stop: float, num: int = 50, dtype: DType = DType.FLOAT32) -> Array:

@@ -86,6 +86,8 @@ def _var(a: Array, axis: Axes, keep_dims: bool, ddof: int) -> Array:
 
 def sum(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The sum."""
+    if live(a).dtype is DType.FLOAT32 and a.size <= _LONGEST_RUN:
+        return _reduce(lib.mlx_sum_axes, a, axis, keep_dims)
     return _widely(lambda wide: _sum(wide, axis, keep_dims), a)
 
 

@@ -59,6 +59,8 @@ def unless_empty(result: Array) -> Array:
 def reshape(a: Array, *shape: int | Sequence[int]) -> Array:
     """The same elements in another shape. One length may be -1."""
     dims = spread(shape)
+    if type(dims) is tuple and 0 < len(dims) <= MOST_AXES and min(dims) > 0:
+        return ops.mlx_reshape(a, dims, len(dims))  # cffi and the shim check the rest.
     if -1 not in dims:
         dims = checked_shape(dims)
     else:

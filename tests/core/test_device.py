@@ -32,7 +32,7 @@ def test_descriptions():
 
 
 def test_counters_follow_an_array():
-    mx.gc()
+    mx.runtime_gc()
     mx.synchronize()
     mx.reset_peak_memory()
     before = mx.get_active_memory()

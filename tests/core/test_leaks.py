@@ -104,7 +104,7 @@ def test_a_function_that_refers_to_its_own_transform_is_collected(transform):
     owner.transformed = transform(owner.loss)
     owner.transformed(mx.array(1.0))
     owner = weakref.ref(owner)
-    gc.collect()
+    mx.gc()
     assert owner() is None
 
 

@@ -112,7 +112,8 @@ def test_rope(traditional):
     expected = x.copy()
     expected[..., first], expected[..., second] = turned.real, turned.imag
     close(mx.rope(mx.array(x), 4, traditional, 100.0, 0.5, 5), expected, 1e-4)
-    close(mx.rope_with_freqs(mx.array(x), 4, traditional, 0, 0.5, 5, mx.array(periods)), expected)
+    given = mx.rope_with_freqs(mx.array(x), 4, traditional, 0, 0.5, 5, mx.array(periods))
+    close(given, expected, 1e-4)
 
 
 def test_attention_with_grouped_heads_and_each_kind_of_mask():

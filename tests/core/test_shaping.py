@@ -71,6 +71,8 @@ def test_far_diagonals_and_a_padding_value():
     ("call", "message"),
     [
         (lambda a: a.reshape(4), "Cannot reshape"),
+        (lambda a: a.reshape(-2, -3), "each of 0 to"),
+        (lambda a: a[:0].reshape(*[2**16] * 4), "does not fit in memory"),
         (lambda a: a.transpose(0, 0), "Repeat axes"),
         (lambda a: mx.squeeze(a, 0), "Cannot squeeze"),
         (lambda a: mx.concatenate([]), "at least one"),
@@ -82,5 +84,5 @@ def test_far_diagonals_and_a_padding_value():
     ],
 )
 def test_impossible_shapes_are_refused(call, message):
-    with pytest.raises((ValueError, RuntimeError), match=message):
+    with pytest.raises((ValueError, RuntimeError, MemoryError), match=message):
         call(rand(2, 3))
