@@ -62,6 +62,7 @@ def make_feed(
         "no_eos": batching.no_eos,
     }
     data = TrainingData(lambda epoch: select(ordering.plan(lengths, epoch), train.rows), identity)
+    data.epochs_alike = not (ordering.pack_length and ordering.shuffle)
     valid = validation_source(dataset, valid)
     if valid is None:
         return Feed(data, train.report, None)

@@ -46,7 +46,8 @@ def grpo_sample_from_sft(sample: SFTSample) -> GRPOSample:
     if sample.messages and not sample.origin:
         turns = read_messages(sample.messages, "messages")
         said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
-        sample = replace(sample, messages=turns, response=sample.response or "".join(said[-1:]))
+        response = sample.response or "".join(said[-1:])
+        sample = replace(sample, messages=turns, response=response)
     expected, response = extract_grpo_expected_answer(sample), sample.response.strip()
     replies = [at for at, turn in enumerate(sample.messages) if turn["role"] == "assistant"]
     return GRPOSample(

@@ -129,6 +129,7 @@ class PolicyRun:
             lambda epoch: select(ordering.plan(lengths, epoch), prompts),
             identity,
             [held_out[start : start + size] for start in range(0, len(held_out), size)],
+            epochs_alike=True,
         )
 
     def _groups(self, prompts: Sequence[Prompt], training: bool) -> list[GRPOUpdate]:

@@ -1,5 +1,6 @@
 """The layout of a run's output folder."""
 
+import glob
 import json
 import re
 import shutil
@@ -81,8 +82,10 @@ def prune_checkpoints(folder: StrPath, keep: int, current: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed run was writing or deleting. The caller must hold the folder's lock."""
-    for pattern in (".*step-*.partial", ".step-*.deleted"):
-        for path in folder.glob(pattern):
-            shutil.rmtree(path, ignore_errors=True)
+    folder = folder.resolve()
+    # The adapter at the top is staged beside the folder, with links that keep old checkpoints.
+    beside = folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}.partial")
+    for path in (*beside, *folder.glob(".*step-*.partial"), *folder.glob(".step-*.deleted")):
+        shutil.rmtree(path, ignore_errors=True)
     for path in folder.glob(f".{CURVE_FILE}.*.partial"):
         path.unlink(missing_ok=True)

@@ -68,8 +68,10 @@ class TrainingData(Generic[Item]):
     `epoch(i)` must give the same micro-batches whenever it is asked for epoch `i` (from 0).
     `identity` holds JSON values for all else that shapes the run, such as a hash of the rows and
     the objective's settings. A resume is refused, naming the key, if one of them has changed.
+    `epochs_alike` says that every epoch has as many micro-batches as the first.
     """
 
     epoch: Callable[[int], Sequence[Sequence[Item]]]
     identity: Mapping[str, object]
     validation: Sequence[Sequence[Item]] = ()
+    epochs_alike: bool = False

@@ -89,9 +89,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self._best_params: list[Array] = []
         self._steps_in_epoch = 0
         self._saved_step: int | None = None
-        self.total_steps = settings.max_steps or sum(
-            len(self._windows(epoch)) for epoch in range(epochs or 0)
-        )
+        self.total_steps = settings.max_steps or self._count_steps(epochs or 0)
         folder = settings.checkpoint_dir if self.is_leader else ""
         self._curves = list(dict.fromkeys([objective.monitor, "loss"]))
         self._outputs = RunOutputs(Path(folder) if folder else None, self._curves)
@@ -164,6 +162,12 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         micro_batches = self._data.epoch(epoch)
         size = self.settings.gradient_accumulation_steps or 1
         return [micro_batches[at : at + size] for at in range(0, len(micro_batches), size)]
+
+    def _count_steps(self, epochs: int) -> int:
+        # With early stopping, `epochs` may be far more than will ever be trained.
+        if self._data.epochs_alike:
+            return epochs * len(self._windows(0))
+        return sum(len(self._windows(epoch)) for epoch in range(epochs))
 
     def _batches(self, epoch: int, start: int) -> Iterable[Sequence[Sequence[Item]]]:
         windows = self._windows(epoch)

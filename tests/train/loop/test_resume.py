@@ -214,3 +214,10 @@ def test_a_new_run_replaces_our_own_unfinished_log_but_no_other(model, tmp_path)
     log.write_text('{"kind": "train", "step": 1}\n{"kind": "tr')
     make_trainer(model, checkpoint_dir=tmp_path, max_steps=2).run()
     assert [entry["step"] for entry in logged(tmp_path)] == [1, 2]
+
+
+def test_what_a_kill_left_beside_the_folder_is_removed(model, tmp_path):
+    for name in (".run.0123abcd.partial", ".run2.0123abcd.partial"):
+        (tmp_path / name / "step-000001").mkdir(parents=True)
+    make_trainer(model, checkpoint_dir=tmp_path / "run", max_steps=1).run()
+    assert sorted(os.listdir(tmp_path)) == [".run2.0123abcd.partial", "run"]

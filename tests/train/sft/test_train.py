@@ -245,3 +245,9 @@ def test_a_cpu_reports_no_padding(folder):
     result = train(folder, valid=ROWS)
     evaluated = mlx.run_model_eval(mlx.load_model(folder), ROWS, batch=mlx.DatasetBatchConfig(4))
     assert [r.padding_share for r in (result.data, result.valid_data, evaluated.data)] == [0, 0, 0]
+
+
+def test_epochs_are_not_planned_before_they_are_trained(folder):
+    seen = []
+    events = {"start": lambda event: seen.append(event.process.total_steps) or event.process.stop()}
+    assert train(folder, epochs=10**9, events=events).stopped and seen == [3 * 10**9]
