@@ -97,7 +97,12 @@ def _gradient_call(
     grad = mx.value_and_grad(partial(_loss, adapter, objective, layout, count), *range(count))
 
     def call(arrays: list[Array]) -> list[Array]:
-        values, grads = grad.apply(*arrays)
+        # A checkpointed layer runs again after `_loss` has returned. It is given the first run's
+        # weights then, but only in place of arrays of the same dtype.
+        dtype = working_dtype(adapter.model.dtype)
+        own = adapter.all_trainable_params()
+        with adapter.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
+            values, grads = grad.apply(*arrays)
         return [*values, *grads]
 
     return call

@@ -73,6 +73,18 @@ def test_recomputing_layers_changes_nothing_even_with_dropout(folder):
     assert train(folder).losses[1:] != pytest.approx(plain.losses[1:], abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("weights_as", "lora_as"), [("bfloat16", "float32"), ("float32", "bfloat16")]
+)
+def test_layers_are_recomputed_whatever_the_adapters_dtype(tmp_path, weights_as, lora_as):
+    folder, lora = tiny.make_model(tmp_path, dtype=weights_as), mlx.LoRAConfig(dtype=lora_as)
+    plain, recomputed = (
+        train(folder, lora=lora, gradient_checkpointing=on).run.history for on in (False, True)
+    )
+    norms = [step.grad_norm for step in plain]
+    assert [step.grad_norm for step in recomputed] == pytest.approx(norms, rel=0.02)
+
+
 def test_padding_changes_neither_the_loss_nor_the_gradient(folder):
     ids, mask = [11, 12, 13, 14, 15, 16, 5, 6, 2], [0] * 6 + [1] * 3
     steps = []
