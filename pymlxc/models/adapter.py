@@ -116,6 +116,7 @@ class LoRAAdapter:
             alpha=self.config.alpha,
             dropout=self.config.dropout,
             multimodal=bool(self.model.config.raw.get("text_config")),
+            base_model=self.model.name,
         )
 
     def info(self) -> LoRAAdapterInfo:
@@ -198,7 +199,7 @@ def new_adapter(model: Decoder, config: LoRAConfig) -> LoRAAdapter:
 
 def load_adapter(model: Decoder, path: StrPath) -> LoRAAdapter:
     """Attach a saved adapter in place of any that the model has. A bad one changes nothing."""
-    weights = read_adapter(path)
+    weights = _without_unused_layers(read_adapter(path), model)
     projections = model.projections.items()
     weights.check_fits({name: (base.out_features, base.in_features) for name, base in projections})
     layers = {}
@@ -221,6 +222,19 @@ def concrete_adapter(adapter: object) -> LoRAAdapter:
     if not isinstance(adapter, LoRAAdapter):
         raise TypeError(f"expected an adapter made by pymlxc, got {type(adapter).__name__}")
     return adapter
+
+
+def _without_unused_layers(weights: AdapterWeights, model: Decoder) -> AdapterWeights:
+    """Checkpoints can hold, and so adapters wrap, projections of layers that borrow their keys."""
+    unused = {
+        f"model.layers.{index}.self_attn.{projection}"
+        for index, layer in enumerate(model.config.layers)
+        if layer.kv_source is not None
+        for projection in ("k_proj", "v_proj")
+    }
+    pairs = {name: pair for name, pair in weights.pairs.items() if name not in unused}
+    # An adapter with nothing else would load and do nothing, so it is left to be refused.
+    return replace(weights, pairs=pairs) if pairs else weights
 
 
 def _attach(adapter: LoRAAdapter) -> LoRAAdapter:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import Event
@@ -77,9 +78,11 @@ class BaseModel:
     def close(self) -> None:
         """Let go of the weights. They are freed once no session or adapter object is using them."""
         decoder, self._decoder = self._decoder, None
-        if decoder is not None and decoder.adapter is not None:
-            decoder.adapter.unload()  # the two refer to each other
+        adapted = decoder is not None and decoder.adapter is not None
         del decoder
+        if adapted:
+            # The two refer to each other. Unloading the adapter would change open sessions.
+            gc.collect()
         mx.clear_cache()
 
     def generate_stream(

@@ -24,7 +24,7 @@ from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache, KVCache, Linear, RotatingKVCache
 from pymlxc.nn.loss import linear_cross_entropy
 from pymlxc.nn.rotary import Rotary
-from pymlxc.packs.config import DecoderConfig
+from pymlxc.packs.config import DecoderConfig, generation_eos_ids
 from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer
 
 OwnCache = KVCache | RotatingKVCache  # more than a `Cache`: they can be copied, cut and restored
@@ -37,6 +37,7 @@ class Decoder:
         self, root: Path, config: DecoderConfig, weights: WeightReader, context_limit: int = 0
     ) -> None:
         self.root, self.config = root, config
+        self.name = str(root)  # the folder or Hub name by which saved adapters refer to the model
         self.device, self.dtype = mx.default_device(), weights.dtype
         self.context_limit = context_limit  # above 0, generation sees only this many positions
         self.logit_softcap = config.logit_softcap
@@ -201,8 +202,10 @@ class Decoder:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         """The ids that end a reply: those in the configs, and the chat template's end of turn."""
-        of_text = self.tokenizer().stop_ids() if self.has_tokenizer else ()
-        return frozenset((*self.config.eos_token_ids, *of_text))
+        others = (
+            self.tokenizer().stop_ids() if self.has_tokenizer else generation_eos_ids(self.root)
+        )
+        return frozenset((*self.config.eos_token_ids, *others))
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -246,6 +249,8 @@ def _same_dense_weights(a: Linear, b: Linear) -> bool:
 
 def _checked_mask(mask: Array, span: Span) -> Array:
     """The caller's mask as [B or 1, H or 1, L, S]."""
+    if not isinstance(mask, Array):
+        raise TypeError(f"the mask must be an Array, got {type(mask).__name__}")
     if not mask.dtype.is_floating and mask.dtype != mx.DTYPE_BOOL:
         raise TypeError(f"the mask must be boolean or additive floats, got dtype {mask.dtype}")
     shape, tail = tuple(mask.shape), (span.length, span.offset + span.length)

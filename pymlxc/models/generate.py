@@ -67,14 +67,15 @@ class Context:
         return replace(self, caches=[cache.copy() for cache in self.caches])
 
 
-def checked_prompt(decoder: Decoder, ids: Sequence[int]) -> list[int]:
-    """The ids as a list, if the model can continue them."""
+def checked_prompt(decoder: Decoder, ids: Sequence[int], held: int = 0) -> list[int]:
+    """The ids as a list, if the model can continue them after `held` earlier positions."""
     if not len(ids):
         raise ValueError("the prompt is empty")
     limit = decoder.config.context_length
-    if len(ids) > limit and not decoder.context_limit:
+    if held + len(ids) > limit and not decoder.context_limit:
+        earlier = f" after the session's {held:,}," if held else ""
         raise ValueError(
-            f"the prompt has {len(ids):,} tokens and the model's context holds {limit:,}; "
+            f"the prompt has {len(ids):,} tokens{earlier} and the model's context holds {limit:,}; "
             "shorten it, or load the model with a context length to attend to its end only"
         )
     prompt: list[int] = checked_ids(ids, decoder.config.vocab_size).tolist()

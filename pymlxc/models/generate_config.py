@@ -34,6 +34,8 @@ class GenerateConfig:
         check_amount("top_p", self.top_p, maximum=1)
         check_amount("min_p", self.min_p, maximum=1)
         check_amount("repeat_penalty", self.repeat_penalty)
+        if not isinstance(self.stop_tokens, Iterable):
+            raise TypeError(f"stop_tokens must be a list of token ids, got {self.stop_tokens!r}")
         self.stop_tokens = list(self.stop_tokens)
         for token in self.stop_tokens:
             check_count("a stop token", token)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -35,15 +36,16 @@ def load_decoder(path: StrPath, cfg: LoadConfig | None = None, bits: int = 0) ->
     device = _device(cfg.device)
     dtype = None if cfg.dtype is None else float_dtype("dtype", cfg.dtype)
     root = resolve_model(path).absolute()
+    pack = PackWeights(root)  # first, since it can tell that the folder is an adapter
     config = load_config(root)
     if bits and config.quantization and config.quantization.bits != bits:
         raise ValueError(f"{root} is quantised to {config.quantization.bits} bits, not {bits}")
-    pack = PackWeights(root)
     with mx.using_device(device):
         try:
             decoder = Decoder(root, config, WeightReader(pack, config, dtype), cfg.context_len)
         except ValueError as error:
             raise ValueError(f"{root}: {error}") from None
+    decoder.name = os.fspath(path)
     if cfg.adapter_path:
         load_adapter(decoder, cfg.adapter_path)
     return decoder

@@ -107,6 +107,7 @@ def layer_paths(layers: Collection[str]) -> list[str]:
 
 
 def _names(names: Sequence[str]) -> list[str]:
-    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+    listed = list(names)
+    if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
         raise TypeError(f"lora targets must be a list of names, got {names!r}")
-    return list(names)
+    return listed

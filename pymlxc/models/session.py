@@ -13,7 +13,7 @@ from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath
 from pymlxc.models.capture import capture, restore
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import Context, decode, prefill, stop_ids
+from pymlxc.models.generate import Context, checked_prompt, decode, prefill, stop_ids
 from pymlxc.models.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
 from pymlxc.models.results import Prompt, Token
 from pymlxc.models.snapshot import KVSnapshot, KVSnapshotEncoding, load_kv_snapshot
@@ -48,9 +48,10 @@ class ModelSession:
 
     def append(self, prompt: Prompt, cancel: Event | None = None) -> None:
         """Read more text or ids after what the session holds, such as the user's next turn."""
-        decoder, caches = self._open(), self._live().copy().caches
+        decoder, context = self._open(), self._live().copy()
         ids = encode_prompt(decoder, prompt, add_special_tokens=False)
-        self._become(prefill(decoder, [ids], cancel, caches), self._tokens + ids, [])
+        checked_prompt(decoder, ids, held=context.length)
+        self._become(prefill(decoder, [ids], cancel, context.caches), self._tokens + ids, [])
 
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens. Raises if a sliding layer has dropped what it needs."""
@@ -72,6 +73,7 @@ class ModelSession:
 
     def generate(self, *opts: GenerateOption, cancel: Event | None = None, **settings: Any) -> str:
         """Go on, and return the new text. A stop token joins the session but not the text."""
+        self._open().tokenizer()  # without one, only `generate_stream` has anything to give
         tokens = self.generate_stream(*opts, cancel=cancel, **settings)
         return "".join(token.text for token in tokens)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from pymlxc.common.records import read_json
 from pymlxc.packs.architectures import FAMILIES, SUPPORTED_ARCHITECTURES, Family, architecture_of
-from pymlxc.packs.layout import canonical_name
+from pymlxc.packs.layout import CONFIG_FILE, GENERATION_CONFIG_FILE, canonical_name
 from pymlxc.packs.rope import RopeConfig, parse_rope
 from pymlxc.packs.settings import Settings
 
@@ -21,6 +21,7 @@ __all__ = [
     "LayerConfig",
     "QuantizationConfig",
     "architecture_of",
+    "generation_eos_ids",
     "load_config",
     "parse_config",
 ]
@@ -127,10 +128,20 @@ class DecoderConfig:
 
 def load_config(root: str | os.PathLike[str]) -> DecoderConfig:
     """Read the config.json of a model folder. Whatever we would ignore is refused by name."""
-    path = Path(root) / "config.json"
+    path = Path(root) / CONFIG_FILE
     raw = read_json(path)
     try:
         return parse_config(raw)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def generation_eos_ids(root: Path) -> tuple[int, ...]:
+    """The stop tokens in a model folder's generation_config.json, if it has one."""
+    path = root / GENERATION_CONFIG_FILE
+    settings = Settings(read_json(path) if path.exists() else {})
+    try:
+        return _token_ids(settings.get("eos_token_id", []))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

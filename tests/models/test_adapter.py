@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from support import tiny
+from support import packs, tiny
 from support.decoding import active_adapter, logits_of, quantize_in_place, random_ids
 
 IDS = random_ids(2, 9)
@@ -233,3 +233,23 @@ def test_a_step_that_cannot_be_taken_changes_nothing(model):
         adapter.step(*batch_of(*IDS), optimizer)
     np.testing.assert_array_equal(values_of(adapter), before)
     assert optimizer.state().step == 0
+
+
+def test_targets_may_come_from_a_generator():
+    assert mlx.LoRAConfig(target_keys=(name for name in SEVEN)).target_keys == SEVEN
+
+
+def test_a_peft_adapter_names_the_model_as_it_was_loaded(pack, tmp_path, monkeypatch):
+    monkeypatch.chdir(pack().parent)
+    mlx.new_lora(mlx.load_model(pack().name)).save(tmp_path, format="peft")
+    config = packs.read_json(tmp_path / "adapter_config.json")
+    assert config["base_model_name_or_path"] == pack().name
+
+
+def test_pairs_on_projections_that_a_sharing_layer_never_runs_are_passed_over(pack, tmp_path):
+    model, used = mlx.load_model(pack("gemma4")), packs.random_pairs(pack("gemma4"))
+    unused = {"model.layers.2.self_attn.v_proj": used["model.layers.0.self_attn.v_proj"]}
+    adapter = model.load_lora(packs.save_adapter(tmp_path / "all", used | unused, "peft"))
+    assert adapter.sorted_names() == sorted(used)
+    with pytest.raises(ValueError, match=r"layers\.2\.self_attn\.v_proj"):
+        model.load_lora(packs.save_adapter(tmp_path / "idle", unused, "peft"))

@@ -1,9 +1,19 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
 import pymlxc as mlx
 from support import tiny
-from support.decoding import ids_of, logits_of, quantize_in_place, random_ids
+from support.decoding import (
+    active_adapter,
+    chain_model,
+    ids_of,
+    logits_of,
+    quantize_in_place,
+    random_ids,
+)
 
 IDS = random_ids(1, 6)
 
@@ -110,3 +120,25 @@ def test_a_missing_gpu_falls_back_with_a_warning(pack):
     with pytest.warns(UserWarning, match="no GPU"):
         model = mlx.load_model(pack(), mlx.with_device("gpu"))
     assert mlx.training_model(model).device == "cpu"
+
+
+def test_generation_config_stops_a_model_without_a_tokenizer(tmp_path):
+    folder = chain_model(tmp_path, {5: 6, 6: 7, 7: 8}, tokenizer=False)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    assert ids_of(mlx.load_model(folder).generate_stream([5], max_tokens=3)) == [6]
+
+
+def test_an_adapter_given_as_the_model_is_called_one(model, tmp_path):
+    mlx.new_lora(model).save(tmp_path)
+    with pytest.raises(FileNotFoundError, match="only an adapter"):
+        mlx.load_model(tmp_path)
+
+
+def test_closing_frees_an_adapted_model_at_once(model):
+    layer = weakref.ref(next(iter(active_adapter(model).layers.values())).base)
+    gc.disable()
+    try:
+        model.close()
+        assert layer() is None
+    finally:
+        gc.enable()

@@ -61,7 +61,14 @@ def test_the_penalty_lowers_a_generated_token_once_whatever_its_sign(logits):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"max_tokens": -1}, {"temperature": -1}, {"top_p": 1.5}, {"top_k": 0.5}, {"seed": "1"}],
+    [
+        {"max_tokens": -1},
+        {"temperature": -1},
+        {"top_p": 1.5},
+        {"top_k": 0.5},
+        {"seed": "1"},
+        {"stop_tokens": 5},
+    ],
 )
 def test_settings_out_of_range_are_refused_by_name(settings):
     with pytest.raises((ValueError, TypeError), match=next(iter(settings))):

@@ -9,7 +9,14 @@ import pytest
 
 import pymlxc as mlx
 from support import tiny
-from support.decoding import chain_model, greedy_by_full_passes, ids_of, logits_of, random_ids
+from support.decoding import (
+    active_adapter,
+    chain_model,
+    greedy_by_full_passes,
+    ids_of,
+    logits_of,
+    random_ids,
+)
 
 PROMPT = random_ids(10).tolist()  # well past the tiny models' window of 4
 SAMPLING = {"temperature": 0.8, "seed": 7, "repeat_penalty": 1.3}
@@ -190,3 +197,29 @@ def test_reset_empties_and_close_ends(model):
     session.close()
     with pytest.raises(ValueError, match="closed"):
         session.prefill("Hello")
+
+
+def test_a_session_keeps_its_adapter_when_the_model_is_closed(model):
+    active_adapter(model)
+    expected = logits_of(model, PROMPT)[0, -1]
+    session = model.new_session()
+    model.close()
+    session.prefill(PROMPT)
+    np.testing.assert_allclose(session.logits(), expected, atol=1e-5)
+
+
+def test_appending_beyond_the_context_is_refused(tmp_path):
+    session = mlx.load_model(tiny.make_model(tmp_path, max_position_embeddings=12)).new_session()
+    session.prefill(PROMPT)
+    with pytest.raises(ValueError, match="3 tokens after the session's 10"):
+        session.append([5, 6, 7])
+    session.append([5, 6])
+    assert session.tokens() == [*PROMPT, 5, 6]
+
+
+def test_a_session_gives_no_empty_text_for_want_of_a_tokenizer(tmp_path):
+    session = mlx.load_model(tiny.make_model(tmp_path, tokenizer=False)).new_session()
+    session.prefill(PROMPT)
+    with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
+        session.generate()
+    assert session.tokens() == PROMPT
