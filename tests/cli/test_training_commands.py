@@ -107,7 +107,7 @@ def snapshot():
         (f"{TRAIN} --data missing.jsonl", "missing.jsonl: No such file"),
         (f"{TRAIN} --valid broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
         (f"{TRAIN} --data model", "holds no train.jsonl"),
-        (f"{TRAIN} --model .", "config.json"),
+        (f"{TRAIN} --model .", "holds no model"),
         (f"{TRAIN} --model ./missing", "missing"),
         (f"{TRAIN} --out train.jsonl", "is a file"),
         (f"{TRAIN} --out train.jsonl/out", "train.jsonl/out"),
