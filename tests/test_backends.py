@@ -34,6 +34,16 @@ def test_a_small_bfloat16_or_quantised_model_trains_and_generates(tmp_path, bits
     assert mlx.all(mlx.is_finite(net.forward(mlx.array([[3]]), net.new_cache())))
 
 
+def test_recomputing_a_bfloat16_model_changes_no_loss(tmp_path):
+    folder = tiny.make_model(tmp_path / "model", dtype="bfloat16", tokenizer=False)
+    rows, settings = counting_rows([9, 30]), {"learning_rate": 1e-2, "max_steps": 6}
+    plain, recomputed = (
+        mlx.load_model(folder).train_sft(rows, gradient_checkpointing=on, **settings).losses
+        for on in (False, True)
+    )
+    assert recomputed == pytest.approx(plain, rel=0.02)
+
+
 def test_training_needs_no_compiler(tmp_path):
     folder = tiny.make_model(tmp_path / "model", dtype="bfloat16", tokenizer=False)
     program = f"""
