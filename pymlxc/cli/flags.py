@@ -38,7 +38,7 @@ fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
 
 
 def path(text: str) -> str:
-    """A path to write to. An unset shell variable gives an empty one, which must not pass."""
+    """A path. An unset shell variable gives an empty one, which must not pass."""
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty one")
     return os.path.expanduser(text)
@@ -60,7 +60,7 @@ def add_model_flags(
     group.add_argument(
         "--model", required=True, metavar="M", help="a model folder or a Hugging Face name"
     )
-    group.add_argument("--adapter", metavar="DIR", help=adapter_help)
+    group.add_argument("--adapter", type=path, metavar="DIR", help=adapter_help)
     group.add_argument(
         "--device", choices=["cpu", "gpu"], help="where to run (default: the GPU if there is one)"
     )

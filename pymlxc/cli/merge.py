@@ -12,6 +12,13 @@ _MISMATCHES = {
     "tokenizer": "merge models whose tokens differ, and keep the first one's",
     "tensor": "copy tensors that do not match from the first model",
 }
+# The settings that only some methods read: each one's type, default, methods and meaning.
+_SETTINGS = {
+    "t": (fraction, 0.5, ("slerp",), "0 is the first model and 1 the second"),
+    "density": (fraction, 0.5, ("ties", "dare"), "the share of changes to keep"),
+    "scale": (finite_float, 1.0, ("ties", "dare"), "multiplies the merged change"),
+    "seed": (non_negative_int, 0, ("dare",), "the random seed"),
+}
 
 
 def register(subparsers: Subparsers) -> None:
@@ -46,16 +53,10 @@ def register(subparsers: Subparsers) -> None:
     models = parser.add_argument_group("models")
     methods = ["linear", "slerp", "ties", "dare"]
     models.add_argument("--method", choices=methods, default="linear", help="how to merge")
-    models.add_argument(
-        "--t", type=fraction, default=0.5, help="slerp: 0 is the first model and 1 the second"
-    )
-    models.add_argument(
-        "--density", type=fraction, default=0.5, help="ties, dare: the share of changes to keep"
-    )
-    models.add_argument(
-        "--scale", type=finite_float, default=1.0, help="ties, dare: multiplies the merged change"
-    )
-    models.add_argument("--seed", type=non_negative_int, default=0, help="dare: the random seed")
+    for name, (kind, default, readers, text) in _SETTINGS.items():
+        models.add_argument(
+            f"--{name}", type=kind, default=default, help=f"{', '.join(readers)}: {text}"
+        )
     for name, text in _MISMATCHES.items():
         models.add_argument(f"--allow-{name}-mismatch", action="store_true", help=text)
     add_dtype(parser)
@@ -96,6 +97,11 @@ def _check_flags(args: argparse.Namespace, count: int) -> None:
     """Refuse flags that would otherwise be ignored."""
     if args.weight and len(args.weight) != count:
         raise ValueError(f"give one --weight for each of the {count} sources, or none")
+    if args.weight and not any(args.weight):
+        raise ValueError("every --weight is zero; leave them out for equal shares")
+    for name, (_, default, readers, _) in _SETTINGS.items():
+        if getattr(args, name) != default and args.method not in readers:
+            raise ValueError(f"--{name} is for merging models with --method {' or '.join(readers)}")
     if args.weight and args.method == "slerp":
         raise ValueError("slerp takes --t, not --weight")
     if args.adapter and (args.method != "linear" or args.dtype or args.labels):

@@ -3,7 +3,7 @@
 import copy
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -24,6 +24,8 @@ def apply_options(
     An option is a function that sets fields of the config it is given. The result passes through
     the dataclass's constructor, so its `__post_init__` checks see the final values.
     """
+    if not is_dataclass(config):
+        raise TypeError(f"give the options as their dataclass or as keywords, got {config!r:.60}")
     changed = copy.copy(config)
     for option in options:
         if option is None:

@@ -105,19 +105,23 @@ def write_adapter(
         raise ValueError(f"unknown adapter format {format!r}; use {', '.join(ADAPTER_FORMATS)}")
     if not weights.pairs:
         raise ValueError("the adapter has no layers to save; it was merged or unloaded")
+    if not os.fspath(path):
+        raise ValueError("the adapter's path is empty")
+    path = Path(path).expanduser()
     weights.check_finite()
     weights = replace(
         weights if format == PEFT else weights.uniform(),
         multimodal=weights.multimodal if multimodal is None else multimodal,
         base_model=base_model or weights.base_model,
     )
-    file = Path(path) / ADAPTER_WEIGHT_FILES[format]
+    file = path / ADAPTER_WEIGHT_FILES[format]
     # Another format's weights would be left without their config, and go-mlx reads every file.
     obsolete = list(ADAPTER_WEIGHT_FILES.values())
-    if Path(path).suffix == ".safetensors" and not Path(path).is_dir():
-        if format != GO_MLX and Path(path).name != file.name:
+    if path.suffix == ".safetensors" and not path.is_dir():
+        if format != GO_MLX and path.name != file.name:
             raise ValueError(f"{format} reads only {file.name}; give a folder instead of {path}")
-        file, obsolete = Path(path), []
+        file, obsolete = path, []
+        _warn_of_shared_config(file, format, weights)
 
     if format == PEFT:
         tensors, config = _as_peft(weights)
@@ -130,6 +134,23 @@ def write_adapter(
         mx.save_safetensors(staging / file.name, tensors, metadata)
         write_json(staging / ADAPTER_CONFIG_FILE, config)
     return file
+
+
+def _warn_of_shared_config(file: Path, format: str, weights: AdapterWeights) -> None:
+    """A folder has one config, so new settings change how its other weight files are read."""
+    try:
+        old = read_adapter_config(file.parent / ADAPTER_CONFIG_FILE)
+    except (OSError, ValueError):
+        return
+    others = [each.name for each in files_ending(file.parent, ".safetensors") if each != file]
+    same = (old.format, old.rank) == (format, weights.rank)
+    if others and not (same and math.isclose(old.alpha, weights.alpha)):
+        warnings.warn(
+            f"{listed(others)} in {file.parent} had {old.format}'s format, rank {old.rank} and "
+            f"alpha {old.alpha:g}, and will now be read with the settings of {file.name}; "
+            "give each adapter a folder of its own",
+            stacklevel=4,
+        )
 
 
 def _locate(path: StrPath) -> tuple[Path, AdapterConfig, list[Path]]:

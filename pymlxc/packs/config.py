@@ -45,13 +45,16 @@ _FEATURES = frozenset().union(*(family.features for family in FAMILIES.values())
     "clip_qkv",
     "dual_chunk_attention_config",
     "embedding_multiplier",
+    "interleaved_sliding_window",
     "logit_scale",
     "logits_scaling",
+    "model_file",
     "no_rope_layers",
     "num_local_experts",
     "residual_multiplier",
     "rope_interleaved",
     "rope_traditional",
+    "transformers_weights",
     "use_mrope",
 }
 

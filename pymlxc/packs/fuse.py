@@ -22,6 +22,7 @@ from pymlxc.packs.output import LORA_FUSE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
 from pymlxc.packs.quantization import quantization_table, quantize_rows
+from pymlxc.packs.renaming import for_transformers
 from pymlxc.packs.source import DenseTensor, Floats, SourceModel, quantized_parts, quantized_specs
 
 LOW_SURVIVAL = 0.9
@@ -174,7 +175,7 @@ class _Fusion:
                 pieces.append(output.dense(source, name, self._dtype))
             else:
                 pieces.append(output.copied(source, name, self._dtype))
-        return pieces
+        return pieces if self.packed else for_transformers(source, pieces)
 
     def quantization(self) -> dict[str, Any] | None:
         """config.json's entry for the output."""

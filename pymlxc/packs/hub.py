@@ -11,7 +11,8 @@ from pymlxc.packs.layout import CONFIG_FILE, TOKENIZER_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 # Repositories often hold the same weights again as PyTorch, ONNX or "consolidated" files.
-_WANTED = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+# Early mlx-lm called its files weights.00.safetensors.
+_WANTED = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "weights*.safetensors"]
 _UNWANTED = ["*/*"]
 
 

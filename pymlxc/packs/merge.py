@@ -20,6 +20,7 @@ from pymlxc.packs.layout import WEIGHT_FILE, listed
 from pymlxc.packs.output import MODEL_MERGE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
+from pymlxc.packs.renaming import for_transformers
 from pymlxc.packs.source import DenseTensor, Floats, SourceModel
 from pymlxc.packs.tokenizer import load_tokenizer
 
@@ -128,6 +129,7 @@ def merge_model_packs(
     target = output.check_output(options.output_path, *paths)
     merger = _Merger([SourceModel(path) for path in paths], options)
     pieces, first = merger.pieces(), merger.models[0]
+    written = for_transformers(first, pieces)
 
     provenance = ModelMergeProvenance(
         method=method,
@@ -144,7 +146,7 @@ def merge_model_packs(
         provenance.density, provenance.scale = options.density, options.scale
     with output.new_pack(target, first, output.total_bytes(pieces)) as staging:
         output.write_weights(
-            staging, pieces, "merging", index=False, cancel=cancel, progress=progress
+            staging, written, "merging", index=False, cancel=cancel, progress=progress
         )
         output.write_config(staging, first, merger.config_dtype, None)
         write_json(staging / MODEL_MERGE_PROVENANCE_FILE, provenance)
@@ -156,7 +158,7 @@ def merge_model_packs(
         t=options.t,
         sources=provenance.source_packs,
         pack=inspect_model_pack(target),
-        tensor_count=len(pieces),
+        tensor_count=len(written),
         merged_tensors=provenance.merged_tensors,
         copied_tensors=provenance.copied_tensors,
         skipped_tensors=merger.skipped,
@@ -178,7 +180,10 @@ def _check_options(options: ModelMergeOptions) -> None:
     if count < 2 or (options.method == MODEL_MERGE_SLERP and count > 2):
         wanted = "exactly" if options.method == MODEL_MERGE_SLERP else "at least"
         raise ValueError(f"a {name} merge needs {wanted} two models, got {count}")
-    if math.fsum(source_weights(options.sources)) == 0 and options.method != MODEL_MERGE_SLERP:
+    weights = source_weights(options.sources)
+    # In floating point, 0.1 + 0.2 - 0.3 is not quite zero.
+    cancel_out = abs(math.fsum(weights)) <= 1e-9 * max(map(abs, weights))
+    if cancel_out and options.method != MODEL_MERGE_SLERP:
         raise ValueError("merge weights are divided by their sum, which must not be zero")
     if not 0 <= options.t <= 1:
         raise ValueError(f"t must be from 0 to 1, got {options.t}")

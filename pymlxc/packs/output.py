@@ -22,7 +22,7 @@ from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec, write_tensors
 from pymlxc.packs import layout
-from pymlxc.packs.source import QUANTIZATION_KEYS, Floats, SourceModel
+from pymlxc.packs.source import QUANTIZATION_KEYS, DenseTensor, Floats, SourceModel
 from pymlxc.packs.tokenizer import load_tokenizer
 
 LORA_FUSE_PROVENANCE_FILE = "adapter_provenance.json"
@@ -94,11 +94,13 @@ def write_config(
     dtype: mx.DType | None,
     quantization: Mapping[str, Any] | None,
 ) -> None:
-    """Make config.json state the new weights' dtype, if given, and their quantisation."""
+    """Make config.json state the new weights' dtype, if given, their quantisation and head."""
     config = read_json(source.root / layout.CONFIG_FILE)
     for section in filter(None, (config, config.get("text_config"))):
         for key in QUANTIZATION_KEYS:
             section.pop(key, None)
+        if source.has_own_head:
+            section["tie_word_embeddings"] = False
         if dtype is not None:
             # transformers casts to this on loading, which would undo a wider output.
             keys = [key for key in ("dtype", "torch_dtype") if key in section] or ["torch_dtype"]
@@ -140,9 +142,14 @@ def shard_of(source: SourceModel, name: str) -> str:
 def copied(source: SourceModel, name: str, dtype: mx.DType | None = None) -> Piece:
     """A stored tensor as it is, or cast to `dtype` if it is floating."""
     spec = source.weights.specs[name]
-    if dtype in (None, spec.dtype) or not spec.dtype.is_floating:
+    if dtype is None or dtype == spec.dtype or not spec.dtype.is_floating:
         return Piece(shard_of(source, name), {name: spec}, lambda: [source.read(name)])
-    return dense(source, name, dtype)
+    cast = TensorSpec(dtype, spec.shape)
+
+    def compute() -> list[mx.Array]:
+        return [assembled(name, cast, DenseTensor(spec.shape, [source.read(name)]).chunks())]
+
+    return Piece(shard_of(source, name), {name: cast}, compute)
 
 
 def dense(source: SourceModel, name: str, dtype: mx.DType | None = None) -> Piece:

@@ -12,6 +12,7 @@ from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs import layout
 from pymlxc.packs.architectures import SUPPORTED_ARCHITECTURES, architecture_of
 from pymlxc.packs.chat_template import native_template_name, read_chat_template
+from pymlxc.packs.config import load_config
 from pymlxc.packs.gguf.info import read_gguf_info
 from pymlxc.packs.pack_types import (
     ModelPack,
@@ -69,7 +70,8 @@ def inspect_model_pack(model_path: StrPath, *opts: ModelPackOption, **keywords: 
     _inspect_chat_template(pack, root, wanted.require_chat_template)
     _check_requirements(pack, wanted)
     pack.ok = not pack.has_error_issue()
-    pack.native_loadable = pack.ok and pack.format == ModelPackFormat.SAFETENSORS
+    is_safetensors = pack.format == ModelPackFormat.SAFETENSORS
+    pack.native_loadable = pack.ok and is_safetensors and _decoder_accepts(pack)
     pack.requires_python_conversion = not pack.native_loadable
     return pack
 
@@ -114,6 +116,18 @@ def _inspect_config(pack: ModelPack, path: Path) -> None:
         pack.quant_group = table.integer("group_size", 0, minimum=-1)
     except (OSError, ValueError) as error:
         _report(pack, Code.INVALID_CONFIG, error, path)
+
+
+def _decoder_accepts(pack: ModelPack) -> bool:
+    """A config that loading would refuse is only a warning, since fusing and merging may work."""
+    try:
+        load_config(pack.root)
+    except ValueError as error:
+        severity = ModelPackIssueSeverity.WARNING
+        issue = ModelPackIssue(severity, Code.INVALID_CONFIG, str(error), pack.config_path)
+        pack.issues.append(issue)
+        return False
+    return True
 
 
 def _inspect_weights(pack: ModelPack, path: Path, root: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pymlxc import core as mx
+from pymlxc.common.checks import check_count
 from pymlxc.common.options import apply_options
 from pymlxc.common.records import OMITEMPTY, StrPath, to_json
 from pymlxc.core.tensorfile import TensorSpec
@@ -63,6 +64,8 @@ def quantize_model_pack(
     Vision and audio towers are left out, as mlx-lm leaves them out.
     """
     options = apply_options(opts or QuantizeOptions(), keywords=keywords)
+    check_count("bits", options.bits)
+    check_count("group_size", options.group_size)
     if options.bits not in _BITS:
         raise ValueError(f"bits must be 4 or 8, got {options.bits!r}")
     if options.group_size not in QUANTIZATION_GROUPS:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pymlxc import core as mx
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec
+from pymlxc.packs.architectures import FAMILIES
 from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.layout import CONFIG_FILE, canonical_name
@@ -22,6 +23,7 @@ from pymlxc.packs.weights import PackWeights
 Floats = NDArray[np.float32]
 QUANTIZATION_KEYS = ("quantization", "quantization_config")
 
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # Small enough that a chunk's temporaries stay in the processor's cache.
 _CHUNK_VALUES = 1 << 18
 # Weights can be worked on without text, and a GGUF file beside them does no harm.
@@ -73,7 +75,7 @@ class SourceModel:
         sections = (self.raw_config, self.raw_config.get("text_config") or {})
         declared = any(section.get(key) for section in sections for key in QUANTIZATION_KEYS)
         # Reading the config also refuses GPTQ, FP8 and other schemes that we cannot decode.
-        self.quantization = self.config.quantization if declared else None
+        self.quantization = self._stated.quantization if declared else None
         for name in self.weights.specs:
             if name.endswith(".scales"):
                 self._join_quantized(name.removesuffix(".scales"))
@@ -81,8 +83,26 @@ class SourceModel:
 
     @cached_property
     def config(self) -> DecoderConfig:
-        """The parsed config, which dense weights alone do not need."""
-        return load_config(self.root)
+        """The parsed config, untied if the head is its own. Dense weights alone do not need it."""
+        return (
+            replace(self._stated, tie_word_embeddings=False) if self.has_own_head else self._stated
+        )
+
+    @cached_property
+    def has_own_head(self) -> bool:
+        """Whether the config ties the head to the embedding, and yet another head is stored.
+
+        A fine-tune can leave that behind. The decoder and transformers use the stored head.
+        """
+        defaults = FAMILIES[self.pack.architecture].defaults
+        settings = {**defaults, **(self.raw_config.get("text_config") or {}), **self.raw_config}
+        names = [self.stored_names.get(name, "") for name in (_HEAD, _EMBEDDING)]
+        if not settings.get("tie_word_embeddings") or not all(names):
+            return False
+        head, table = map(self.load, names)
+        if head.shape != table.shape:
+            return True
+        return not all(map(np.array_equal, head.chunks(), table.chunks()))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each tensor's dense shape, by canonical name."""
@@ -109,9 +129,13 @@ class SourceModel:
         parts = [self.read(part) for part in stored]
         return DenseTensor(tuple(self.specs[name].shape), parts, self.quantized.get(name))
 
+    @cached_property
+    def _stated(self) -> DecoderConfig:
+        return load_config(self.root)
+
     def _join_quantized(self, layer: str) -> None:
         names = quantized_parts(f"{layer}.weight")
-        settings = self.config.quantization_for(layer)
+        settings = self._stated.quantization_for(layer)
         if settings is None or not all(name in self.specs for name in names):
             raise ValueError(
                 f"{layer} in {self.root} has scales, but it lacks its weight, its biases "

@@ -215,3 +215,21 @@ def test_adapters_of_other_ranks_layers_and_formats_merge(tmp_path, model, adapt
     for key, (a, b) in others.items():
         expected[key] = expected.get(key, 0) + 0.5 * 5 * b @ a
     assert_updates(tmp_path / "m", expected)
+
+
+def test_saving_reads_a_path_as_loading_does(adapter, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    weights = read_adapter(adapter)
+    write_adapter("~/saved", weights)
+    assert_updates(tmp_path / "home" / "saved", packs.updates(weights))
+    with pytest.raises(ValueError, match="path is empty"):
+        write_adapter("", weights)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_second_weight_file_warns_only_if_it_changes_the_firsts_settings(adapter, pairs, out):
+    write_adapter(adapter / "later.safetensors", read_adapter(adapter))
+    stronger = read_adapter(packs.save_adapter(out, pairs, alpha=32))
+    with pytest.warns(UserWarning, match="rank 4 and alpha 8"):
+        write_adapter(adapter / "other.safetensors", stronger)

@@ -75,8 +75,12 @@ def test_adapters_merge_with_signed_weights(run, out, pairs):
         ("merge --model model --model model --weight 1", "one --weight for each"),
         ("merge --model model --model model --method slerp --weight 1 --weight 2", "--t"),
         ("merge --adapter adapter --method ties", "for models"),
+        ("merge --model model --model model --t 0.2", "--method slerp"),
+        ("merge --adapter adapter --density 0.2", "--method ties or dare"),
+        ("merge --adapter adapter --weight 0", "every --weight is zero"),
         ("fuse --model model --adapter model", "not an adapter"),
         ("fuse --model model --adapter adapter --label run", "KEY=VALUE"),
+        ("generate --model model --prompt hi --adapter=", "got an empty one"),
         ("gguf --model model --format q4km", "q4_k_m"),
     ],
 )

@@ -238,3 +238,38 @@ def test_memory_follows_the_largest_tensor_not_the_model(tmp_path, out, operatio
     else:
         quantize_model_pack(model_path=model, output_path=out, bits=8, group_size=32)
     assert largest <= mx.get_peak_memory() - before < 4 * largest
+
+
+@pytest.mark.parametrize("requantize", [False, True])
+@pytest.mark.filterwarnings("ignore:only .* survived")
+def test_float32_output_widens_the_scales_of_a_quantised_base(tmp_path, adapter, out, requantize):
+    dense, base = tiny.make_model(tmp_path / "dense", dtype="bfloat16"), tmp_path / "base"
+    quantize_model_pack(model_path=dense, output_path=base)
+    fuse_lora_into_model_pack(
+        model_path=base,
+        adapter_path=adapter,
+        output_path=out,
+        dtype="float32",
+        requantize=requantize,
+    )
+    assert set(packs.stored_dtypes(out).values()) == {"F32", "U32"}
+    before, after = (packs.dequantized(packs.load_pack(pack), "lm_head") for pack in (base, out))
+    np.testing.assert_array_equal(after, before)
+
+
+def test_a_bare_path_is_not_taken_for_options(model):
+    with pytest.raises(TypeError, match="as keywords"):
+        fuse_lora_into_model_pack(model)
+
+
+def test_dequantised_experts_get_back_the_names_that_transformers_reads(tmp_path, out):
+    dense, base = tiny.make_model(tmp_path / "dense", "gemma4_moe"), tmp_path / "base"
+    quantize_model_pack(model_path=dense, output_path=base, bits=8)
+    adapter = packs.save_adapter(tmp_path / "adapter", packs.random_pairs(dense, deviation=0.01))
+    fuse_lora_into_model_pack(
+        model_path=base, adapter_path=adapter, output_path=out, dequantize=True
+    )
+    original, fused = packs.load_pack(dense), packs.load_pack(out)
+    assert fused.keys() == original.keys()
+    for name, values in original.items():
+        np.testing.assert_allclose(fused[name], values, atol=0.01)

@@ -147,3 +147,10 @@ def test_a_damaged_header_is_refused_or_read_and_nothing_worse(model, out):
         except ValueError:
             refused += 1
     assert refused > 30
+
+
+def test_a_tied_models_own_head_is_exported(model, out):
+    tiny.edit_json(model / "config.json", tie_word_embeddings=True)
+    export(model, out)
+    expected = packs.load_pack(model)["lm_head.weight"].astype(np.float16)
+    np.testing.assert_array_equal(read(out)[1]["output.weight"].data, expected)

@@ -163,6 +163,7 @@ def test_a_tokenizer_that_was_only_saved_again_matches(family, model, out):
         (3, {"method": "slerp"}, "exactly two"),
         (2, {"method": "mean"}, "unknown merge method 'mean'"),
         (2, {"weights": [1, -1]}, "must not be zero"),
+        (3, {"weights": [0.1, 0.2, -0.3]}, "must not be zero"),
         (2, {"weights": [1, np.nan]}, "finite"),
         (2, {"t": 1.5}, "t must be"),
         (2, {"method": "ties"}, "needs the sources' base"),

@@ -77,3 +77,9 @@ def test_a_chat_template_may_be_native_and_is_required_by_default(model):
 def test_only_a_missing_path_raises(tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         mlx.inspect_model_pack(tmp_path / "absent")
+
+
+def test_a_config_that_loading_would_refuse_is_valid_but_not_loadable(model):
+    tiny.edit_json(model / "config.json", rope_scaling={"type": "dynamic", "factor": 2})
+    pack = mlx.validate_model_pack(model)
+    assert not pack.native_loadable and "dynamic" in pack.issues[0].message

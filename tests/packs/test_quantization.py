@@ -72,3 +72,15 @@ def test_impossible_requests_are_refused(tmp_path, out, keywords, message):
     model = tiny.make_model(tmp_path / "odd", hidden_size=48, intermediate_size=80)
     with pytest.raises(ValueError, match=message):
         quantize_model_pack(model_path=model, output_path=out, **keywords)
+
+
+@pytest.mark.parametrize("differs", [True, False])
+def test_a_tied_models_stored_head_is_kept_only_if_it_differs(model, out, differs):
+    weights = packs.load_pack(model)
+    if not differs:
+        weights["lm_head.weight"] = weights["model.embed_tokens.weight"]
+    tiny.save_weights(model / "model.safetensors", weights)
+    tiny.edit_json(model / "config.json", tie_word_embeddings=True)
+    quantize_model_pack(model_path=model, output_path=out)
+    assert ("lm_head.weight" in packs.load_pack(out)) == differs
+    assert packs.read_json(out / "config.json")["tie_word_embeddings"] != differs

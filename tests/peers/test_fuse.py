@@ -64,3 +64,20 @@ def test_both_libraries_stop_at_the_end_of_a_turn(tmp_path):
     fused, _ = fuse(model, packs.save_adapter(tmp_path / "a", packs.random_pairs(model)), "fused")
     assert logits.load_transformers(fused).generation_config.eos_token_id == [2, 3]
     assert set(mlx_lm.load(str(fused))[1].eos_token_ids) == {2, 3}
+
+
+def test_a_multimodal_mixture_of_experts_returns_from_mlx_lms_layout(tmp_path):
+    text, dense, base = tiny.make_config("gemma4_moe"), tmp_path / "dense", tmp_path / "base"
+    config = transformers.Gemma4Config(text_config=text, vision_config=None, audio_config=None)
+    transformers.Gemma4ForConditionalGeneration(config).save_pretrained(dense)
+    # mlx-lm reads the older keys, which released models have.
+    tiny.edit_json(dense / "config.json", text_config=text, vocab_size=tiny.VOCAB_SIZE)
+    pymlxc.quantize_model_pack(model_path=dense, output_path=base, bits=8)
+    pairs = packs.random_pairs(tiny.make_model(tmp_path / "text", "gemma4_moe"))
+    adapter, merged = packs.save_adapter(tmp_path / "adapter", pairs), tmp_path / "merged"
+
+    fused, _ = fuse(base, adapter, "fused", dequantize=True)
+    pymlxc.merge_model_packs(sources=[pymlxc.ModelMergeSource(base)] * 2, output_path=merged)
+    for reader in (logits.transformers, logits.mlx_lm, logits.ours):
+        logits.assert_agree(reader(fused), logits.ours(base, adapter))
+        logits.assert_agree(reader(merged), logits.ours(base))
