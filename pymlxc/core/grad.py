@@ -56,7 +56,7 @@ class GradFn:
                 )
             return outputs
 
-        values, grads = trace.run(Transform.REVERSE, _value_and_grads, traced, primals)
+        values, grads = trace.run(Transform.REVERSE, _value_and_grads, traced, _shielded(primals))
         return values, grads if len(order) == len(grads) else [grads[i].clone() for i in order]
 
     __call__ = apply
@@ -64,6 +64,15 @@ class GradFn:
     def free(self) -> None:
         """Let go of the function. Calling this is optional, and safe to repeat."""
         self._fn = None
+
+
+def _shielded(primals: list[Array]) -> list[Array]:
+    """Primals that stay tied to an outer transform.
+
+    MLX looks through a copy that it no longer takes for a tracer, and an inner derivative unmarks
+    the tracers that it meets. So it is given another copy to look through.
+    """
+    return list(map(copy, primals)) if trace.is_tracing() else primals
 
 
 def _value_and_grads(fn: ArrayFunction, primals: list[Array]) -> Pair:
@@ -119,7 +128,7 @@ def pull_back(fn: ArrayFunction, primals: list[Array], cotangents: list[Array]) 
 def vjp(fn: ArrayFunction, primals: Sequence[Array], cotangents: Sequence[Array]) -> Pair:
     """`fn(primals)`, and for each primal the cotangents times the Jacobian (reverse mode)."""
     inputs, seeds = array_list(primals, "primals"), array_list(cotangents, "cotangents")
-    return trace.run(Transform.REVERSE, pull_back, _ignoring_integers(fn), inputs, seeds)
+    return trace.run(Transform.REVERSE, pull_back, _ignoring_integers(fn), _shielded(inputs), seeds)
 
 
 def jvp(fn: ArrayFunction, primals: Sequence[Array], tangents: Sequence[Array]) -> Pair:
@@ -128,7 +137,7 @@ def jvp(fn: ArrayFunction, primals: Sequence[Array], tangents: Sequence[Array]) 
     _check_pairs(inputs, seeds, ("primals", "tangents"))
     seeds = [seed.astype(array.dtype) for seed, array in zip(seeds, inputs, strict=True)]
     push = _jvp_by_reversal if IS_MLX_0_31 else _push_forward
-    return trace.run(Transform.FORWARD, push, _ignoring_integers(fn), inputs, seeds)
+    return trace.run(Transform.FORWARD, push, _ignoring_integers(fn), _shielded(inputs), seeds)
 
 
 def _push_forward(fn: ArrayFunction, primals: list[Array], tangents: list[Array]) -> Pair:

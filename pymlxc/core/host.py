@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc.common.errors import MLXError
-from pymlxc.core import shaping, trace
+from pymlxc.core import closure, shaping, trace
 from pymlxc.core.arrays import Array, Operand, Scalar, live, ops
 from pymlxc.core.dtype import DType, code
 from pymlxc.core.native import ffi, ints, lib, query
@@ -22,14 +22,41 @@ _BLOCK = 2**22
 
 def eval(*outputs: Array | None) -> None:
     """Compute the arrays and wait for them. None is skipped."""
-    lib.mlx_eval([array for array in outputs if array is not None])
+    arrays = [array for array in outputs if array is not None]
+    if _have_derivatives(arrays):
+        _eval_keeping_graphs(arrays)
+    else:
+        lib.mlx_eval(arrays)
 
 
 def eval_async(*outputs: Array | None) -> None:
     """Start computing the arrays. Reading one waits for it."""
     arrays = [array for array in outputs if array is not None]
-    lib.mlx_async_eval(arrays)
-    lib.forget_depths(arrays)
+    if _have_derivatives(arrays):
+        _eval_keeping_graphs(arrays)
+    else:
+        lib.mlx_async_eval(arrays)
+        lib.forget_depths(arrays)
+
+
+def _have_derivatives(arrays: list[Array]) -> bool:
+    return trace.is_differentiating() and any(map(trace.is_traced, arrays))
+
+
+def _eval_keeping_graphs(arrays: list[Array]) -> None:
+    """Evaluate without cutting the graphs that a running derivative still needs.
+
+    MLX keeps those of its tracers, but an inner derivative unmarks every tracer that it meets.
+    Within a backward rule it keeps all graphs, so this runs one.
+    """
+
+    def backward(primals: list[Array], seeds: list[Array], _: list[Array]) -> list[Array]:
+        lib.mlx_eval(arrays)
+        return seeds
+
+    rule = closure.new_closure(backward, lib.new_vjp_closure)
+    scalar = ops.mlx_array_new_float32(0)
+    lib.mlx_vjp(lib.mlx_custom_vjp(closure.new_closure(list), rule), [scalar], [scalar])
 
 
 def materialize(*outputs: Array | None) -> None:

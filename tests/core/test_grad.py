@@ -96,6 +96,15 @@ def test_an_inner_derivative_keeps_the_outer_variable_apart():
     close(gradient(lambda x: x * gradient(lambda y: x * y + y, x)[0], mx.array(3.0)), [7.0])
 
 
+def test_a_variable_that_one_inner_derivative_captured_may_be_the_input_of_the_next():
+    def fn(x):
+        (captured,) = gradient(lambda y: x * y, mx.array(1.0))
+        (cube,) = gradient(lambda y: y * y * y, x)
+        return captured + cube + mx.jvp(lambda ys: ys[0] * ys[0], [x], [mx.array(1.0)])[1][0]
+
+    close(gradient(fn, mx.array(2.0)), [1 + 12 + 2])
+
+
 def test_gradients_come_in_the_order_asked_for():
     inputs = [mx.array(value) for value in (2.0, 3.0, 5.0)]
     for argnums, expected in [((), [15]), ((2, 0), [6, 15]), ((1, -1, 1), [10, 6, 10])]:
@@ -126,6 +135,16 @@ def test_vjp_pairs_repeated_and_constant_outputs_with_their_cotangents():
 
 def test_a_value_may_be_read_inside_a_gradient():
     close(gradient(lambda x: x * x if (x * 2).sum().float() > 0 else x, mx.ones(2)), [[2, 2]])
+
+
+@pytest.mark.parametrize("read", [mx.eval, mx.eval_async, float, repr])
+def test_reading_after_an_inner_derivative_keeps_the_outer_gradient(read):
+    def fn(x):
+        total = gradient(lambda y: y * y * y, x)[0] + x * x
+        read(total)
+        return total
+
+    close(gradient(fn, mx.array(2.0)), [12 + 4])
 
 
 def test_a_gradient_has_its_inputs_dtype():

@@ -84,6 +84,17 @@ def test_the_fused_loss_matches_numpy(monkeypatch, rows, softcap, train_head):
     close(grads, [slopes @ head, slopes.T @ hidden][:count], 1e-4)
 
 
+def test_reading_the_fused_loss_inside_a_gradient_changes_nothing():
+    head, targets, hidden = nn.new_linear(rand(CLASSES, 6)), mx.array([1, 2]), rand(2, 6)
+
+    def total(x, read):
+        value = nn.linear_cross_entropy(mx.tanh(x), head, targets, mx.ones(2))
+        read(value)
+        return value
+
+    close(gradient(lambda x: total(x, float), hidden), gradient(lambda x: total(x, id), hidden))
+
+
 def test_the_fused_loss_has_second_derivatives(monkeypatch):
     use_chunks_of(monkeypatch, CHUNK * CLASSES)
     head, targets, hidden = nn.new_linear(rand(CLASSES, 6)), mx.arange(20), rand(20, 6)

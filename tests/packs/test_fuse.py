@@ -231,6 +231,7 @@ def test_memory_follows_the_largest_tensor_not_the_model(tmp_path, out, operatio
     model = tiny.make_model(tmp_path / "deep", num_hidden_layers=40, tokenizer=False)
     adapter = packs.save_adapter(tmp_path / "a", packs.random_pairs(model, ["q_proj"], rank=1))
     largest = max(values.nbytes for values in packs.load_pack(model).values())
+    mx.gc()  # Or earlier tests' arrays may go in the middle of the measurement.
     mx.reset_peak_memory()
     before = mx.get_active_memory()
     if operation == "fuse":
@@ -273,3 +274,9 @@ def test_dequantised_experts_get_back_the_names_that_transformers_reads(tmp_path
     assert fused.keys() == original.keys()
     for name, values in original.items():
         np.testing.assert_allclose(fused[name], values, atol=0.01)
+
+
+def test_a_damaged_generation_config_is_named_where_it_lies(model, adapter, out):
+    (model / "generation_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"model.generation_config\.json"):
+        fuse_lora_into_model_pack(model_path=model, adapter_path=adapter, output_path=out)

@@ -227,6 +227,7 @@ def test_bad_settings_are_refused(model, settings, message):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.bundled_only  # MLX 0.31 has no buffer cache on a CPU.
 def test_the_cache_stays_bounded_over_random_lengths(model):
     limit, cached = 1 << 18, []
     before = mx.set_cache_limit(1 << 30)
