@@ -120,7 +120,10 @@ def _cache_contents(
             f"cache {index} of the snapshot holds {length} positions and this model attends to "
             f"{needed}; it was taken with a shorter window or context length"
         )
-    return np.asarray(tensors, np.float32).reshape(2, 1, layer.num_kv_heads, length, layer.head_dim)
+    pair = np.asarray(tensors, np.float32)
+    if not np.isfinite(pair).all():
+        raise ValueError(f"cache {index} of the snapshot holds NaN or infinity")
+    return pair.reshape(2, 1, layer.num_kv_heads, length, layer.head_dim)
 
 
 def _logits(decoder: Decoder, snapshot: KVSnapshot) -> NDArray[np.float32]:
@@ -131,4 +134,7 @@ def _logits(decoder: Decoder, snapshot: KVSnapshot) -> NDArray[np.float32]:
             f"the snapshot's {len(snapshot.logits)} logits of shape {shape[:4]} do not fit "
             f"this model's vocabulary of {vocab_size}"
         )
-    return np.asarray(snapshot.logits[-vocab_size:], np.float32)[None]
+    logits = np.asarray(snapshot.logits[-vocab_size:], np.float32)
+    if np.isnan(logits).any():
+        raise ValueError("the snapshot's logits hold NaN")
+    return logits[None]

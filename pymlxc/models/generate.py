@@ -104,7 +104,12 @@ def prefill(
         context = Context(decoder, caches, logits, starts)
         if len(distinct) < len(prompts):
             context.select(_indices([distinct[tuple(prompt)] for prompt in prompts]))
-        mx.eval(context.logits)
+        # Otherwise the reply would be token 0 over and over, which often reads as no text at all.
+        if mx.any(mx.is_nan(context.logits)).item():
+            raise ValueError(
+                "the model's logits are NaN: its weights or KV cache are damaged, "
+                f"or its activations overflow {decoder.dtype}"
+            )
     return context
 
 

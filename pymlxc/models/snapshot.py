@@ -105,7 +105,7 @@ class KVSnapshot:
         """Write a file that only its owner can read, since it holds the prompt."""
         if kv_encoding not in ("", "float32", "q8"):
             raise ValueError(f"kv_encoding must be 'float32' or 'q8', got {kv_encoding!r}")
-        with atomic_file(path, mode=0o600) as stream:
+        with atomic_file(os.path.expanduser(path), mode=0o600) as stream:
             _Writer(stream, self.version, quantised=kv_encoding == "q8").snapshot(self)
 
     def save_with_options(self, path: StrPath, opts: KVSnapshotSaveOptions) -> None:
@@ -125,7 +125,7 @@ class KVSnapshot:
 
 def load_kv_snapshot(path: StrPath) -> KVSnapshot:
     """Read a snapshot of version 1, 2 or 3."""
-    with open(path, "rb") as stream:
+    with open(os.path.expanduser(path), "rb") as stream:
         try:
             return _Reader(stream, os.fstat(stream.fileno()).st_size).snapshot()
         except ValueError as error:

@@ -14,7 +14,7 @@ from pymlxc.nn import (
     new_switch_linear,
 )
 from pymlxc.packs.config import QUANTIZATION_BITS, QUANTIZATION_GROUPS, DecoderConfig
-from pymlxc.packs.layout import canonical_name, is_other_modality, listed
+from pymlxc.packs.layout import canonical_name, is_other_modality, is_rotary_table, listed
 from pymlxc.packs.weights import PackWeights
 
 
@@ -31,11 +31,10 @@ class WeightReader:
 
     def __init__(self, pack: PackWeights, config: DecoderConfig, dtype: DType | None) -> None:
         self._pack, self._config = pack, config
-        # Old versions of transformers stored their rotary tables.
         self._unread = {
             canonical_name(name): name
             for name in pack.specs
-            if not is_other_modality(name) and ".rotary_emb." not in name
+            if not is_other_modality(name) and not is_rotary_table(name)
         }
         self.dtype = dtype or self._activation_dtype()
         self.projections: dict[str, Linear] = {}

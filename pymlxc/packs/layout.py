@@ -44,6 +44,11 @@ def is_other_modality(stored: str) -> bool:
     return _OTHER_MODALITY.match(stored) is not None
 
 
+def is_rotary_table(stored: str) -> bool:
+    """Whether a tensor holds frequencies that old versions of transformers saved needlessly."""
+    return ".rotary_emb." in stored
+
+
 def files_ending(folder: Path, suffix: str) -> list[Path]:
     """The files of `folder` with that suffix in any case, by name, without hidden ones.
 
@@ -57,7 +62,9 @@ def weight_files(root: Path) -> list[Path]:
     """A model's safetensors files: those that its index names, or else all that are there."""
     if not (root / INDEX_FILE).exists():
         found = files_ending(root, ".safetensors")
-        return [path for path in found if path.name not in ADAPTER_WEIGHT_FILES.values()]
+        found = [path for path in found if path.name not in ADAPTER_WEIGHT_FILES.values()]
+        # Mistral's repositories hold the weights a second time, under its own tensor names.
+        return [path for path in found if not path.name.startswith("consolidated")] or found
     names = sorted(set(read_index(root).values()))
     paths = [confined(root, name) for name in names]
     # Converters leave the old index behind when they write one file; transformers ignores it too.

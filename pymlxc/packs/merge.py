@@ -209,12 +209,13 @@ class _Merger:
             unmatched |= _compare(models[0], other, options)
         self._unmatched = unmatched
         self.skipped = sorted(
-            stored for name, stored in models[0].stored_names.items() if name in unmatched
+            models[0].stored_names[name] for name in models[0].needed_shapes() if name in unmatched
         )
 
     def pieces(self) -> list[Piece]:
         first, pieces = self.models[0], []
-        for name, stored in sorted(first.stored_names.items()):
+        for name in sorted(first.needed_shapes()):
+            stored = first.stored_names[name]
             if not first.specs[stored].dtype.is_floating:
                 raise ValueError(f"{stored} is {first.specs[stored].dtype}, so it cannot be merged")
             models = [first] if name in self._unmatched else self.models
@@ -260,7 +261,7 @@ def _compare(first: SourceModel, other: SourceModel, options: ModelMergeOptions)
         raise ValueError(f"{both} differ in architecture: {kinds[0]} and {kinds[1]}")
     if not options.allow_tokenizer_mismatch and not _same_tokens(first.pack, other.pack):
         raise ValueError(f"{both} have different tokenizers, so their token ids differ in meaning")
-    ours, theirs = first.shapes(), other.shapes()
+    ours, theirs = first.needed_shapes(), other.needed_shapes()
     unmatched = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     if unmatched and not options.allow_tensor_mismatch:
         raise ValueError(f"{both} differ in the tensors {listed(sorted(unmatched))}")

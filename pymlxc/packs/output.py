@@ -84,7 +84,7 @@ def new_pack(output: Path, source: SourceModel, num_bytes: int) -> Iterator[Path
             message = f"No space left on device: {num_bytes:,} bytes needed, {free:,} free"
             raise OSError(errno.ENOSPC, message, str(output))
         _copy_metadata(source.root, staging)
-        _record_stop_tokens(staging)
+        _record_stop_tokens(source.root, staging)
         yield staging
 
 
@@ -243,12 +243,12 @@ def _copy_metadata(root: Path, staging: Path) -> None:
         shutil.copyfile(path, target)
 
 
-def _record_stop_tokens(staging: Path) -> None:
+def _record_stop_tokens(root: Path, staging: Path) -> None:
     """Tell other runtimes to stop on the token that ends a turn, as we do."""
     if not (staging / layout.TOKENIZER_FILE).exists():
         return
     with suppress(MissingExtraError):
-        stops = load_tokenizer(staging).stop_ids()
+        stops = load_tokenizer(root).stop_ids()
         path = staging / layout.GENERATION_CONFIG_FILE
         settings = read_json(path) if path.exists() else {}
         stated = (settings or read_json(staging / layout.CONFIG_FILE)).get("eos_token_id")

@@ -59,7 +59,7 @@ def inspect_model_pack(model_path: StrPath, *opts: ModelPackOption, **keywords: 
     Only a path that does not exist raises; every other fault is listed in `issues`.
     """
     wanted = apply_options(ModelPackConfig(), opts, keywords)
-    path = Path(os.path.abspath(model_path))
+    path = Path(os.path.abspath(os.path.expanduser(model_path)))
     if not os.fspath(model_path) or not path.exists():
         raise FileNotFoundError(f"there is no model at {os.fspath(model_path)!r}")
     root = path if path.is_dir() else path.parent

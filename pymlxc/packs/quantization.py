@@ -139,9 +139,9 @@ class _Tensor:
 def _text_tensors(source: SourceModel) -> Iterator[_Tensor]:
     """The language model's tensors under the names that mlx-lm's modules have."""
     prefix = "language_model." if source.multimodal else ""
-    for name, stored in source.stored_names.items():
-        is_unused_head = name == "lm_head.weight" and source.config.tie_word_embeddings
-        if is_other_modality(stored) or is_unused_head:
+    for name in source.needed_shapes():
+        stored = source.stored_names[name]
+        if is_other_modality(stored):
             continue
         spec = source.specs[stored]
         owner, _, leaf = name.rpartition(".")

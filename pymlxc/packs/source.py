@@ -15,7 +15,7 @@ from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs.architectures import FAMILIES
 from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config
 from pymlxc.packs.hub import resolve_model
-from pymlxc.packs.layout import CONFIG_FILE, canonical_name
+from pymlxc.packs.layout import CONFIG_FILE, canonical_name, is_rotary_table
 from pymlxc.packs.pack import checked, inspect_model_pack
 from pymlxc.packs.pack_types import ModelPackIssueCode
 from pymlxc.packs.weights import PackWeights
@@ -94,12 +94,9 @@ class SourceModel:
 
         A fine-tune can leave that behind. The decoder and transformers use the stored head.
         """
-        defaults = FAMILIES[self.pack.architecture].defaults
-        settings = {**defaults, **(self.raw_config.get("text_config") or {}), **self.raw_config}
-        names = [self.stored_names.get(name, "") for name in (_HEAD, _EMBEDDING)]
-        if not settings.get("tie_word_embeddings") or not all(names):
+        if not self._stores_tied_head():
             return False
-        head, table = map(self.load, names)
+        head, table = (self.load(self.stored_names[name]) for name in (_HEAD, _EMBEDDING))
         if head.shape != table.shape:
             return True
         return not all(map(np.array_equal, head.chunks(), table.chunks()))
@@ -107,6 +104,13 @@ class SourceModel:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each tensor's dense shape, by canonical name."""
         return {name: tuple(self.specs[stored].shape) for name, stored in self.stored_names.items()}
+
+    def needed_shapes(self) -> dict[str, tuple[int, ...]]:
+        """As `shapes`, without rotary tables or a tied head that only repeats the embedding."""
+        shapes = {name: shape for name, shape in self.shapes().items() if not is_rotary_table(name)}
+        if self._stores_tied_head() and not self.has_own_head:
+            del shapes[_HEAD]
+        return shapes
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the `.weight` tensors, by the layer keys that adapters use."""
@@ -132,6 +136,12 @@ class SourceModel:
     @cached_property
     def _stated(self) -> DecoderConfig:
         return load_config(self.root)
+
+    def _stores_tied_head(self) -> bool:
+        defaults = FAMILIES[self.pack.architecture].defaults
+        settings = {**defaults, **(self.raw_config.get("text_config") or {}), **self.raw_config}
+        stores_both = {_HEAD, _EMBEDDING} <= self.stored_names.keys()
+        return stores_both and bool(settings.get("tie_word_embeddings"))
 
     def _join_quantized(self, layer: str) -> None:
         names = quantized_parts(f"{layer}.weight")

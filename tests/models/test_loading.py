@@ -142,3 +142,16 @@ def test_closing_frees_an_adapted_model_at_once(model):
         assert layer() is None
     finally:
         gc.enable()
+
+
+def test_a_model_that_gives_nan_says_so_instead_of_answering(tmp_path):
+    spoiled = {"model.norm.weight": np.full(64, np.nan, np.float32)}
+    model = mlx.load_model(rewrite(tiny.make_model(tmp_path), lambda weights: weights | spoiled))
+    with pytest.raises(ValueError, match="logits are NaN"):
+        model.generate("Hello")
+
+
+def test_mistrals_second_copy_of_the_weights_is_left_alone(model, tmp_path):
+    native = {"layers.0.attention.wq.weight": np.ones((64, 64), np.float32)}
+    tiny.save_weights(tiny.make_model(tmp_path) / "consolidated.safetensors", native)
+    np.testing.assert_array_equal(logits_of(mlx.load_model(tmp_path), IDS), logits_of(model, IDS))

@@ -223,3 +223,13 @@ def test_a_session_gives_no_empty_text_for_want_of_a_tokenizer(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"tokenizer\.json"):
         session.generate()
     assert session.tokens() == PROMPT
+
+
+def test_a_snapshot_that_holds_nan_is_refused(model):
+    spoiled_key, spoiled_logit = model.capture_kv(PROMPT), model.capture_kv(PROMPT)
+    head = spoiled_key.layers[1].heads[0]
+    head.key = head.key * np.nan
+    spoiled_logit.logits[3] = np.nan
+    for snapshot, message in ((spoiled_key, "cache 1 .* NaN"), (spoiled_logit, "logits hold NaN")):
+        with pytest.raises(ValueError, match=message):
+            model.new_session_from_kv(snapshot)

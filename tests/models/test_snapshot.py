@@ -162,3 +162,11 @@ def test_fuzzed_snapshots_restore_or_raise(pack):
         assert session.logits().shape == (288,)
         restored += 1
     assert 10 < restored < 390
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    mlx.KVSnapshot(tokens=[5]).save("~/state.kv")
+    assert (tmp_path / "home" / "state.kv").exists()
+    assert mlx.load_kv_snapshot("~/state.kv").tokens == [5]

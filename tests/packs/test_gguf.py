@@ -154,3 +154,12 @@ def test_a_tied_models_own_head_is_exported(model, out):
     export(model, out)
     expected = packs.load_pack(model)["lm_head.weight"].astype(np.float16)
     np.testing.assert_array_equal(read(out)[1]["output.weight"].data, expected)
+
+
+def test_named_chat_templates_are_all_exported(model, out):
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "tools"}]
+    tiny.edit_json(model / "tokenizer_config.json", chat_template=named)
+    export(model, out)
+    fields = read(out)[0].fields
+    assert fields["tokenizer.chat_template"].contents() == "plain"
+    assert fields["tokenizer.chat_template.tool_use"].contents() == "tools"

@@ -176,3 +176,12 @@ def test_bad_options_are_refused(family, out, count, keywords, message):
     with pytest.raises(ValueError, match=message):
         merge(family[:count], out, **keywords)
     assert not out.exists()
+
+
+def test_tensors_that_only_some_savers_write_do_not_count_as_a_mismatch(tmp_path, out):
+    plain, padded = (tiny.make_model(tmp_path / name, tie_word_embeddings=True) for name in "ab")
+    weights = packs.load_pack(plain)
+    spare = {"lm_head.weight": weights[NAME], "model.rotary_emb.inv_freq": np.ones(8, np.float32)}
+    tiny.save_weights(padded / "model.safetensors", weights | spare)
+    assert merge([padded, plain], out).skipped_tensors == []
+    assert packs.load_pack(out).keys() == weights.keys()

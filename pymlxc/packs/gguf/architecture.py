@@ -104,13 +104,8 @@ def write_settings(writer: Any, gguf: Any, config: DecoderConfig) -> list[str]:
 def exported_tensors(source: SourceModel) -> list[ExportedTensor]:
     """The model's tensors in layer order. One that is missing, misshapen or spare raises."""
     config = source.config
-    shapes = {
-        name: shape
-        for name, shape in source.shapes().items()
-        if not is_other_modality(name) and ".rotary_emb." not in name
-    }
-    if config.tie_word_embeddings:
-        shapes.pop("lm_head.weight", None)
+    needed = source.needed_shapes().items()
+    shapes = {name: shape for name, shape in needed if not is_other_modality(name)}
     tensors = []
     for name, exported, shape, layer in _expected_tensors(config):
         found = shapes.pop(name, None)

@@ -63,7 +63,7 @@ class GGUFInfo:
 
 def read_gguf_info(model_path: StrPath) -> GGUFInfo:
     """Read the header of a GGUF file, or of the only one in a folder."""
-    path = _only_gguf(Path(os.path.abspath(model_path)))
+    path = _only_gguf(Path(os.path.abspath(os.path.expanduser(model_path))))
     with path.open("rb") as stream:
         try:
             metadata, values_by_type, tensor_count = _Header(stream, path.stat().st_size).read()

@@ -57,7 +57,8 @@ def write_vocabulary(writer: Any, tokenizer: Tokenizer, size: int) -> list[str]:
     writer.add_token_list(tokens)
     writer.add_token_types([int(_kind(tokenizer, index, model)) for index in range(size)])
     if tokenizer.chat_template is not None:
-        writer.add_chat_template(tokenizer.chat_template.text)
+        sources = tokenizer.chat_template.sources | {"default": tokenizer.chat_template.text}
+        writer.add_chat_template([{"name": name, "template": sources[name]} for name in sources])
     return _write_special_ids(writer, tokenizer, size)
 
 
