@@ -13,11 +13,11 @@ from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath
 from pymlxc.models.capture import capture, restore
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import Context, checked_prompt, decode, prefill, stop_ids
+from pymlxc.models.generate import Context, decode, prefill, stop_ids
 from pymlxc.models.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
 from pymlxc.models.results import Prompt, Token
 from pymlxc.models.snapshot import KVSnapshot, KVSnapshotEncoding, load_kv_snapshot
-from pymlxc.models.text import encode_prompt, stream_after
+from pymlxc.models.text import encode_continuation, encode_prompt, stream_after
 
 
 class ModelSession:
@@ -49,8 +49,7 @@ class ModelSession:
     def append(self, prompt: Prompt, cancel: Event | None = None) -> None:
         """Read more text or ids after what the session holds, such as the user's next turn."""
         decoder, context = self._open(), self._live().copy()
-        ids = encode_prompt(decoder, prompt, add_special_tokens=False)
-        checked_prompt(decoder, ids, held=context.length)
+        ids = encode_continuation(decoder, prompt, context.length)
         self._become(prefill(decoder, [ids], cancel, context.caches), self._tokens + ids, [])
 
     def rewind(self, count: int) -> None:

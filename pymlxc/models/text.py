@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pymlxc import core as mx
@@ -26,6 +27,16 @@ def encode_prompt(decoder: Decoder, prompt: Prompt, add_special_tokens: bool = T
     ids = tokenizer.encode(prompt, add_special_tokens)
     doubled = add_special_tokens and tokenizer.adds_bos and ids[:2] == [tokenizer.bos()] * 2
     return checked_prompt(decoder, ids[1:] if doubled else ids)
+
+
+def encode_continuation(decoder: Decoder, more: Prompt, held: int) -> list[int]:
+    """Checked ids for what follows `held` positions, without the space that may begin a text."""
+    if isinstance(more, str):
+        # SentencePiece puts a space before a text's first word, so a line break goes first.
+        encode = partial(decoder.tokenizer().encode, add_special_tokens=False)
+        lead, both = encode("\n"), encode("\n" + more)
+        more = both[len(lead) :] if both[: len(lead)] == lead else encode(more)
+    return checked_prompt(decoder, encode_prompt(decoder, more), held)
 
 
 def encode_chat(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from support import tiny
+from support import packs, tiny
 from support.decoding import (
     active_adapter,
     chain_model,
@@ -233,3 +233,12 @@ def test_a_snapshot_that_holds_nan_is_refused(model):
     for snapshot, message in ((spoiled_key, "cache 1 .* NaN"), (spoiled_logit, "logits hold NaN")):
         with pytest.raises(ValueError, match=message):
             model.new_session_from_kv(snapshot)
+
+
+@pytest.mark.parametrize("more", ["b", " b", "\nb", "<end_of_turn>"])
+def test_appended_text_gains_no_space_from_sentencepiece(tmp_path, more):
+    model = mlx.load_model(packs.write_piece_tokenizer(tiny.make_model(tmp_path), add_space=True))
+    session = model.new_session()
+    session.prefill("a")
+    session.append(more)
+    assert session.tokens() == mlx.training_model(model).tokenizer().encode("a" + more)
