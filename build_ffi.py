@@ -77,7 +77,7 @@ def build(destination: Path, scratch: Path) -> list[Path]:
         provider.unlink(missing_ok=True)  # Left by an earlier build.
     else:
         mlx = target.mlx_folder()
-        parts = ["mlxc"] if target.MACOS else ["mlxc", "cpu"]
+        parts = ["mlxc"] if target.MACOS else ["mlxc", "cpu", "cuda"]
         interface = read_interface(*(VENDOR / part / "interface.txt" for part in parts))
         units = _provider_units(interface, parts, scratch, mlx)
         extension = _extension_unit(interface, scratch, [scratch, VENDOR])
@@ -127,6 +127,7 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
         "mlx/c/mlx.h": emit_provider.header(interface),
         "handle_types.h": emit_provider.handle_types(interface),
         "forwarding.cpp": emit_provider.forwarding(interface, [f"{p}/{p}.h" for p in parts]),
+        "cuda_kernels.h": f'R"cuda({(VENDOR / "cuda/kernels.cuh").read_text("utf-8")})cuda"',
     }
     for name, text in generated.items():
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)

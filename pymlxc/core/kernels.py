@@ -1,4 +1,4 @@
-"""The optional native fast paths (vendor/cpu/), and the rule for when they apply.
+"""The optional native fast paths (vendor/cpu/, vendor/cuda/), and when they apply.
 
 Each computes in float32 and has one reverse-mode rule, for its activations only. Callers fall back
 on plain ops when `usable` says no, so every transform keeps working.
@@ -6,14 +6,17 @@ on plain ops when `usable` says no, so every transform keeps working.
 
 import os
 import warnings
+from collections.abc import Sequence
 
 from pymlxc.core import device, loader, trace
-from pymlxc.core.arrays import Array, ops
+from pymlxc.core.arrays import Array, list_ops, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.native import BUILD, lib, text, version
+from pymlxc.core.native import BUILD, c_string, ints, lib, text, version
 
 _BUILT = hasattr(lib, "pymlxc_linear")
 _FUSED_ON_GPU = hasattr(lib, "pymlxc_fast_cross_entropy")
+_BUILT_FOR_CUDA = hasattr(lib, "pymlxc_cuda_rows")
+CUDA_LANES = 8  # The CUDA kernels take rows whose width is a multiple of this.
 _NARROW = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 enabled = os.environ.get("PYMLXC_KERNELS", "1").lower() not in ("0", "off", "false", "no")
 
@@ -61,6 +64,25 @@ def usable(*activations: Array, frozen: tuple[Array, ...] = ()) -> bool:
 def training_on_gpu() -> bool:
     """Whether the backward passes that are written out for GPUs apply now."""
     return enabled and not device.on_cpu() and trace.is_differentiating() and trace.is_first_order()
+
+
+def on_cuda() -> bool:
+    """Whether the CUDA kernels serve the default device. They are built on Linux alone."""
+    return _BUILT_FOR_CUDA and enabled and not device.on_cpu()
+
+
+def usable_on_cuda(x: Array) -> bool:
+    """Whether a CUDA kernel may take the rows of x now."""
+    if not (on_cuda() and training_on_gpu()):
+        return False
+    return x.size > 0 and x.dtype in _NARROW and x.dim(-1) % CUDA_LANES == 0
+
+
+def cuda_rows(
+    kernel: str, setting: float, matrices: Sequence[Array], widths: Sequence[int]
+) -> list[Array]:
+    """Run a kernel of vendor/cuda/kernels.cuh on each row. It checks no shape."""
+    return list_ops.pymlxc_cuda_rows(c_string(kernel), setting, matrices, *ints(widths))
 
 
 def linear(

@@ -88,7 +88,7 @@ def quantized_matmul(
         raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
     if w.ndim == 2 and suits_kernel(x, scales, biases, bits):
         return kernels.linear(x, w, scales, biases, transpose, bits)
-    if _is_native(x):
+    if x.ndim > 1 and _is_native(x):  # CUDA's fails on a vector.
         parts = w, scales.astype(x.dtype), biases.astype(x.dtype)
         return ops.mlx_quantized_matmul(x, *parts, transpose, group_size, bits, _AFFINE)
     dtype = DType.FLOAT32 if device.on_cpu() else x.dtype

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pymlxc import core as mx
@@ -10,7 +10,9 @@ from pymlxc.core import Array, kernels
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache
 from pymlxc.nn.attention import attention
-from pymlxc.nn.projection import project_together
+from pymlxc.nn.fused import rotated_heads
+from pymlxc.nn.projection import Projections
+from pymlxc.nn.rotary import Rotation
 from pymlxc.packs.config import DecoderConfig
 
 KeysValues = tuple[Array, Array]
@@ -26,7 +28,7 @@ class Span:
     rows: int
     length: int
     offset: int
-    rotations: Sequence[Callable[[Array], Array]]  # by layer
+    rotations: Sequence[Rotation]  # by layer
     first: Array | None = None  # int32 [B, L]: the first key that each query may see
     mask: Array | None = None  # [B or 1, H or 1, L, offset + L], in place of causality
     max_window: int = 0  # above 0, no layer looks further back
@@ -72,25 +74,29 @@ class Attention:
         width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         bias = config.attention_bias or family.qkv_bias
         # The queries' projection, then those of the keys and values that the layer has.
-        self.inputs = [weights.linear(f"{name}.q_proj", width, hidden, bias)]
+        inputs = [weights.linear(f"{name}.q_proj", width, hidden, bias)]
         self.o_proj = weights.linear(f"{name}.o_proj", hidden, width, bias and not family.qkv_bias)
         self.q_norm = weights.norm(f"{name}.q_norm", self.head_dim) if family.qk_norm else None
-        if layer.kv_source is not None:
+        if layer.kv_source is None:
+            inputs.append(weights.linear(f"{name}.k_proj", kv_width, hidden, bias))
+            self.k_norm = weights.norm(f"{name}.k_norm", self.head_dim) if family.qk_norm else None
+            if not layer.keys_are_values:
+                inputs.append(weights.linear(f"{name}.v_proj", kv_width, hidden, bias))
+        else:
             weights.skip(f"{name}.k_proj", f"{name}.v_proj", f"{name}.k_norm")
-            return
-        self.inputs.append(weights.linear(f"{name}.k_proj", kv_width, hidden, bias))
-        self.k_norm = weights.norm(f"{name}.k_norm", self.head_dim) if family.qk_norm else None
-        if not layer.keys_are_values:
-            self.inputs.append(weights.linear(f"{name}.v_proj", kv_width, hidden, bias))
+        self.inputs = Projections(inputs)
+        # Whether one kernel can do all that lies between the projections and attention.
+        only_rotates = len(inputs) == 3 and not (family.qk_norm or family.value_norm)
+        self.fuses = only_rotates and self.head_dim % (2 * kernels.CUDA_LANES) == 0
 
     def forward(
         self, x: Array, span: Span, cache: Cache | None, shared: KeysValues | None
     ) -> tuple[Array, KeysValues]:
         """[B, L, hidden] -> the same, and the keys and values used: `shared`, or its own."""
-        queries, *others = (_chosen(y, span.sources) for y in project_together(x, self.inputs))
-        queries = self._by_head(queries, span, self.heads, self.q_norm)
-        queries = span.rotations[self.index](queries)
-        keys, values = shared or self._keys_values(others, span, cache)
+        queries, *own = self._heads(x, span)
+        keys, values = shared or own
+        if cache is not None:
+            keys, values = cache.update(keys, values, span.length)
         if span.trace is not None:
             span.trace.append((queries, keys))
         first, mask = span.visible(keys)
@@ -110,13 +116,19 @@ class Attention:
         mixed = mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
         return self.o_proj.forward(_chosen(mixed, span.distinct)), (keys, values)
 
-    def _keys_values(self, projected: list[Array], span: Span, cache: Cache | None) -> KeysValues:
-        keys = self._by_head(projected[0], span, self.kv_heads, self.k_norm)
-        keys = span.rotations[self.index](keys)
-        values = self._by_head(projected[-1], span, self.kv_heads, None)
-        if self.value_norm:
-            values = mx.rms_norm(values, None, self.eps)
-        return (keys, values) if cache is None else cache.update(keys, values, span.length)
+    def _heads(self, x: Array, span: Span) -> list[Array]:
+        """The rotated queries, then the layer's own rotated keys and values if it has any."""
+        rotation = span.rotations[self.index]
+        fuses = self.fuses and rotation.rotary.dims == self.head_dim and span.sources is None
+        if fuses and (stacked := self.inputs.stacked(x)) is not None:
+            return rotated_heads(stacked, self.inputs.widths, rotation.tables)
+        queries, *own = (_chosen(y, span.sources) for y in self.inputs.forward(x))
+        queries = rotation(self._by_head(queries, span, self.heads, self.q_norm))
+        if not own:
+            return [queries]
+        keys = rotation(self._by_head(own[0], span, self.kv_heads, self.k_norm))
+        values = self._by_head(own[-1], span, self.kv_heads, None)
+        return [queries, keys, mx.rms_norm(values, None, self.eps) if self.value_norm else values]
 
     def _by_head(self, x: Array, span: Span, heads: int, gain: Array | None) -> Array:
         """[B, L, heads * D] -> [B, heads, L, D], each head normalised if there is a gain."""

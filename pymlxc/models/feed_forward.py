@@ -6,7 +6,8 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn.activation import gated
-from pymlxc.nn.projection import project_together
+from pymlxc.nn.fused import gated_halves
+from pymlxc.nn.projection import Projections
 from pymlxc.packs.config import DecoderConfig, ExpertsConfig
 
 
@@ -17,13 +18,19 @@ class MLP:
         name, hidden = f"model.layers.{index}.mlp", config.hidden_size
         inner = config.layers[index].intermediate_size
         self.activation = config.activation
-        self.gate_proj = weights.linear(f"{name}.gate_proj", inner, hidden, config.mlp_bias)
-        self.up_proj = weights.linear(f"{name}.up_proj", inner, hidden, config.mlp_bias)
+        self.inputs = Projections(
+            [
+                weights.linear(f"{name}.{part}", inner, hidden, config.mlp_bias)
+                for part in ("gate_proj", "up_proj")
+            ]
+        )
         self.down_proj = weights.linear(f"{name}.down_proj", hidden, inner, config.mlp_bias)
 
     def forward(self, x: Array) -> Array:
         """[..., hidden] -> [..., hidden]."""
-        gate, up = project_together(x, (self.gate_proj, self.up_proj))
+        if (both := self.inputs.stacked(x)) is not None:
+            return self.down_proj.forward(gated_halves(both, self.activation))
+        gate, up = self.inputs.forward(x)
         return self.down_proj.forward(gated(gate, up, self.activation))
 
 

@@ -8,6 +8,7 @@ from pymlxc.models.attention import Attention, KeysValues, Span
 from pymlxc.models.feed_forward import MLP, Experts, LayerInputGate
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache
+from pymlxc.nn.fused import kept_and_normed
 from pymlxc.packs.config import DecoderConfig
 
 
@@ -44,13 +45,14 @@ class Layer:
         layer_input: Array | None,
     ) -> tuple[Array, KeysValues | None]:
         """[B, L, hidden] -> the same, and its keys and values if later layers share them."""
-        normed = mx.rms_norm(x, self.before_attention, self.eps)
+        x, normed = kept_and_normed(x, self.before_attention, self.eps)
         update, keys_values = self.attention.forward(normed, span, cache, shared)
         if self.after_attention is not None:
             update = mx.rms_norm(update, self.after_attention, self.eps)
         x = mx.add(x, update)
 
-        update = self.mlp.forward(mx.rms_norm(x, self.before_mlp, self.eps))
+        x, normed = kept_and_normed(x, self.before_mlp, self.eps)
+        update = self.mlp.forward(normed)
         if self.experts is not None:
             update = self.experts.forward(x, update)
         if self.after_mlp is not None:

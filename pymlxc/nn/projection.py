@@ -1,61 +1,97 @@
-"""Several Linear layers on one input, with a backward pass written out for GPUs.
+"""Several Linear layers on one input, which train on CUDA as one layer with one adapter."""
 
-A GPU step is bound as much by the number of kernels as by their work. Automatic differentiation
-spends kernels on scaling and on adding up the input's gradients; here the products do both.
-"""
-
+import itertools
 from collections.abc import Sequence
 
 from pymlxc import core as mx
-from pymlxc.core import Array, kernels, trace
+from pymlxc.core import Array, kernels
+from pymlxc.core.arrays import identity
 from pymlxc.nn.linear import Linear
-from pymlxc.nn.lora import LoRALinear, working_dtype
+from pymlxc.nn.lora import working_dtype
 
 
-def project_together(x: Array, layers: Sequence[Linear]) -> list[Array]:
-    """`[layer.forward(x) for layer in layers]`."""
-    if not (kernels.training_on_gpu() and all(_is_simple(layer, x) for layer in layers)):
-        return [layer.forward(x) for layer in layers]
-    outputs = _project_rows(x.reshape(-1, x.dim(-1)), layers)
-    return [output.reshape(*x.shape[:-1], -1) for output in outputs]
+class Projections:
+    """On CUDA, the layers' weights become views of one matrix, so that none is held twice."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers = layers
+        self.widths = [layer.out_features for layer in layers]
+        self._ends = list(itertools.accumulate(self.widths))
+        self._weight: Array | None = None
+        if kernels.on_cuda() and all(map(self._can_stack, layers)):
+            self._weight = mx.concatenate([layer.weight for layer in layers])
+            views = mx.split(self._weight, self._ends[:-1])
+            mx.eval(*views)
+            for layer, view in zip(layers, views, strict=True):
+                layer.weight = view
+        self._identities = self._identify()
+
+    def forward(self, x: Array) -> list[Array]:
+        """`[layer.forward(x) for layer in layers]`."""
+        stacked = self.stacked(x)
+        if stacked is None:
+            return [layer.forward(x) for layer in self.layers]
+        return mx.split(stacked, self._ends[:-1], axis=-1)
+
+    def stacked(self, x: Array) -> Array | None:
+        """The outputs side by side, if the CUDA kernels can take them now."""
+        weight = self._weight
+        if weight is None or weight.dtype is not x.dtype or not kernels.usable_on_cuda(x):
+            return None
+        if self._identify() != self._identities:  # Merging an adapter replaces weights.
+            return None
+        adapters = [layer.lora for layer in self.layers if layer.lora is not None]
+        if not adapters:
+            return x @ weight.T
+        scale = adapters[0].scale
+        alike = all(adapter.scale == scale and not adapter.dropout for adapter in adapters)
+        if not alike or working_dtype(x.dtype) is not x.dtype:
+            return None
+        params = [p.astype(x.dtype) for adapter in adapters for p in adapter.trainable_params()]
+        output = _adapted(x.reshape(-1, x.dim(-1)), weight, params, self._blocks(), scale)
+        return output.reshape(*x.shape[:-1], -1)
+
+    def _can_stack(self, layer: Linear) -> bool:
+        is_plain = layer.scales is None and layer.bias is None
+        fits = layer.out_features % kernels.CUDA_LANES == 0
+        return is_plain and fits and layer.weight.dtype is self.layers[0].weight.dtype
+
+    def _identify(self) -> list[int]:
+        return [identity(layer.weight) for layer in self.layers]
+
+    def _blocks(self) -> list[tuple[slice, slice]]:
+        """Each adapter's outputs, and its share of the ranks of all."""
+        blocks, rank = [], 0
+        for layer, width, end in zip(self.layers, self.widths, self._ends, strict=True):
+            if layer.lora is not None:
+                blocks.append((slice(end - width, end), slice(rank, rank + layer.lora.rank)))
+                rank += layer.lora.rank
+        return blocks
 
 
-def _is_simple(layer: Linear, x: Array) -> bool:
-    lora, weight = layer.lora, layer.weight
-    if lora is not None and (lora.dropout or working_dtype(x.dtype) is not x.dtype):
-        return False
-    return weight.dtype is x.dtype and layer.bias is None and not trace.is_traced(weight)
+def _adapted(
+    x: Array, weight: Array, params: list[Array], blocks: list[tuple[slice, slice]], scale: float
+) -> Array:
+    """LoRA with the As stacked and the Bs as the `blocks` of one matrix.
 
-
-def _project_rows(x: Array, layers: Sequence[Linear]) -> list[Array]:
-    weights = [layer.weight for layer in layers]
-    adapted: list[tuple[int, LoRALinear]] = [
-        (index, layer.lora) for index, layer in enumerate(layers) if layer.lora is not None
-    ]
-    scales = [(index, lora.scale) for index, lora in adapted]
+    Automatic differentiation would spend kernels on scaling and on adding up x's gradients. Here
+    the products do both.
+    """
 
     def forward(inputs: list[Array]) -> list[Array]:
-        """[x, *each A and B] -> [*each layer's output, *each x @ A.T]."""
-        x, outputs = inputs[0], [inputs[0] @ weight.T for weight in weights]
-        lows = [x @ a.T for a in inputs[1::2]]
-        for (index, scale), low, b in zip(scales, lows, inputs[2::2], strict=True):
-            outputs[index] = mx.addmm(outputs[index], low, b.T, scale)
-        return [*outputs, *lows]
+        x, a = inputs[0], mx.concatenate(inputs[1::2])
+        b = mx.zeros((weight.dim(0), a.dim(0)), x.dtype)
+        for block, own in zip(blocks, inputs[2::2], strict=True):
+            b[block] = own
+        low = x @ a.T
+        return [mx.addmm(x @ weight.T, low, b.T, scale), low, a, b]
 
     def backward(inputs: list[Array], seeds: list[Array], outputs: list[Array]) -> list[Array]:
-        x, lows = inputs[0], outputs[len(weights) :]
-        terms = [(seed, weight, 1.0) for seed, weight in zip(seeds, weights, strict=False)]
-        grads = []
-        for (index, scale), low, a, b in zip(scales, lows, inputs[1::2], inputs[2::2], strict=True):
-            d_low = seeds[index] @ b
-            terms.append((d_low, a, scale))
-            # With beta 0, the first argument only lends its shape.
-            grads.append(mx.addmm(a, d_low.T, x, scale, 0.0))
-            grads.append(mx.addmm(b, seeds[index].T, low, scale, 0.0))
-        dx = terms[0][0] @ terms[0][1]
-        for left, right, scale in terms[1:]:
-            dx = mx.addmm(dx, left, right, scale)
-        return [dx, *grads]
+        x, seed, (_, low, a, b) = inputs[0], seeds[0], outputs
+        d_low = seed @ b
+        # With beta 0, the first argument only lends its shape.
+        d_a, d_b = mx.addmm(a, d_low.T, x, scale, 0.0), mx.addmm(b, seed.T, low, scale, 0.0)
+        grads = [grad for block in blocks for grad in (d_a[block[1]], d_b[block])]
+        return [mx.addmm(seed @ weight, d_low, a, scale), *grads]
 
-    params = [p.astype(x.dtype) for _, lora in adapted for p in lora.trainable_params()]
-    return mx.custom_vjp(forward, backward)([x, *params])[: len(layers)]
+    return mx.custom_vjp(forward, backward)([x, *params])[0]

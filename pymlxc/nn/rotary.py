@@ -1,6 +1,7 @@
 """Rotary position embedding with a model's own frequencies."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,26 +15,36 @@ class Rotary:
     """Turns feature i with feature i + dims / 2 by `position * inverse_frequencies[i]`."""
 
     def __init__(self, inverse_frequencies: NDArray[Any], magnitude: float = 1.0) -> None:
-        self._inverse = np.asarray(inverse_frequencies, np.float32)
-        self._magnitude = magnitude
+        self.inverse = np.asarray(inverse_frequencies, np.float32)
+        self.dims, self.magnitude = 2 * self.inverse.size, magnitude
         with np.errstate(divide="ignore"):
-            self._periods = mx.from_numpy(1 / self._inverse)
+            self.periods = mx.from_numpy(1 / self.inverse)
 
-    def at(self, offset: int, length: int) -> Callable[[Array], Array]:
+    def at(self, offset: int, length: int) -> "Rotation":
         """The rotation of [B, H, length, D] whose first position is `offset`."""
-        if not kernels.usable():
-            return lambda x: self._plain(x, offset)
-        angles = np.outer(np.arange(offset, offset + length, dtype=np.float32), self._inverse)
-        cos, sin = (
-            mx.from_numpy(f(angles) * np.float32(self._magnitude)) for f in (np.cos, np.sin)
-        )
-        return lambda x: (
-            kernels.rotate(x, cos, sin) if kernels.usable(x) else self._plain(x, offset)
-        )
+        return Rotation(self, offset, length)
 
-    def _plain(self, x: Array, offset: int) -> Array:
-        dims = 2 * self._inverse.size
-        rotated = mx.rope_with_freqs(x, dims, False, 0, 1.0, offset, self._periods)
-        if self._magnitude == 1:
+
+@dataclass
+class Rotation:
+    """A `Rotary` at the positions of one forward pass."""
+
+    rotary: Rotary
+    offset: int
+    length: int
+
+    def __call__(self, x: Array) -> Array:
+        if kernels.usable(x):
+            return kernels.rotate(x, *self.tables)
+        dims, magnitude = self.rotary.dims, self.rotary.magnitude
+        rotated = mx.rope_with_freqs(x, dims, False, 0, 1.0, self.offset, self.rotary.periods)
+        if magnitude == 1:
             return rotated
-        return rotated * mx.where(mx.arange(x.dim(-1)) < dims, self._magnitude, 1.0).astype(x.dtype)
+        return rotated * mx.where(mx.arange(x.dim(-1)) < dims, magnitude, 1.0).astype(x.dtype)
+
+    @cached_property
+    def tables(self) -> list[Array]:
+        """The float32 cosines and sines, [length, dims / 2], which the kernels take."""
+        positions = np.arange(self.offset, self.offset + self.length, dtype=np.float32)
+        angles, magnitude = np.outer(positions, self.rotary.inverse), self.rotary.magnitude
+        return [mx.from_numpy(f(angles) * np.float32(magnitude)) for f in (np.cos, np.sin)]

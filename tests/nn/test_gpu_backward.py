@@ -6,7 +6,7 @@ from pymlxc import core as mx
 from pymlxc import nn
 from pymlxc.core import kernels
 from pymlxc.nn.activation import gated
-from pymlxc.nn.projection import project_together
+from pymlxc.nn.projection import Projections
 from support.arrays import close, rand
 
 
@@ -35,18 +35,36 @@ def test_gated_activations(both_ways, activation):
     both_ways(lambda xs: [gated(*xs, activation)], rand(5, 33, scale=4), rand(33, 5).T)
 
 
-@pytest.mark.parametrize("adapted", [(), (1,), (0, 2)])
-def test_projections_of_one_input(both_ways, adapted):
-    layers = [nn.Linear(rand(width, 11, scale=0.3)) for width in (7, 11, 5)]
-    params = []
+@pytest.mark.parametrize("adapted", [(1,), (0, 2), (0, 1, 2)])
+def test_stacked_projections(both_ways, monkeypatch, adapted):
+    monkeypatch.setattr(kernels, "on_cuda", lambda: True)
+    layers = [nn.Linear(rand(width, 24, scale=0.3)) for width in (16, 24, 8)]
+    together, params = Projections(layers), []
     for index in adapted:
-        layer = layers[index]
-        layer.lora = nn.new_lora_linear(layer, 3, alpha=1.0 + 4 * index)
-        params += [rand(3, 11, seed=index), rand(layer.out_features, 3)]
+        layer, rank = layers[index], 3 + index
+        layer.lora = nn.new_lora_linear(layer, rank, alpha=1.5 * rank)
+        params += [rand(rank, 24, seed=index), rand(layer.out_features, rank)]
 
     def project(arrays):
         for place, index in enumerate(adapted):
             layers[index].lora.set_params(*arrays[1 + 2 * place : 3 + 2 * place])
-        return project_together(arrays[0], layers)
+        return together.forward(arrays[0])
 
-    both_ways(project, rand(2, 9, 11), *params)
+    both_ways(project, rand(2, 9, 24), *params)
+
+
+@pytest.mark.parametrize("change", ["weight", "scale"])
+def test_projections_that_cannot_be_stacked_run_alone(monkeypatch, change):
+    for condition in ("on_cuda", "training_on_gpu"):
+        monkeypatch.setattr(kernels, condition, lambda: True)
+    layers = [nn.Linear(rand(8, 16, seed=seed)) for seed in range(2)]
+    together, x = Projections(layers), rand(3, 16)
+    for layer in layers:
+        layer.lora = nn.new_lora_linear(layer, 2, alpha=2)
+        layer.lora.b = rand(8, 2)
+    assert together.stacked(x) is not None
+    if change == "weight":
+        layers[1].weight = rand(8, 16, seed=5)
+    else:
+        layers[1].lora.scale = 3.0
+    close(together.forward(x), [layer.forward(x) for layer in layers], 1e-5)

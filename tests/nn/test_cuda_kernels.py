@@ -1,0 +1,99 @@
+"""Each CUDA kernel against the plain composition of mlx-c ops, in value and gradient."""
+
+import numpy as np
+import pytest
+
+import pymlxc as mlx
+from pymlxc import core as mx
+from pymlxc.core import kernels
+from pymlxc.nn import fused
+from pymlxc.nn.activation import gated
+from pymlxc.nn.rotary import Rotary
+from support import tiny
+from support.arrays import close, normal, rand
+
+pytestmark = pytest.mark.skipif(not kernels.on_cuda(), reason="the CUDA kernels are not in use")
+# Rows that leave most threads idle, and rows that give each thread several turns.
+WIDTHS = pytest.mark.parametrize("width", [24, 4120])
+
+
+@pytest.fixture
+def compare(monkeypatch):
+    """Checks `fast` against `plain` with the kernels off, and returns the kernels that ran."""
+    ran, real = set(), kernels.cuda_rows
+    monkeypatch.setattr(kernels, "cuda_rows", lambda *call: ran.add(call[0]) or real(*call))
+
+    def check(fast, plain, inputs, tolerance=1e-4):
+        outputs = plain(inputs)
+        seeds = [rand(*y.shape, seed=7 + i).astype(y.dtype) for i, y in enumerate(outputs)]
+        found = mx.vjp(fast, inputs, seeds)
+        monkeypatch.setattr(kernels, "enabled", False)
+        wanted = mx.vjp(plain, inputs, seeds)
+        for ours, theirs in zip(found, wanted, strict=True):
+            assert [a.dtype for a in ours] == [a.dtype for a in theirs]
+            close(ours, theirs, tolerance)
+        return ran
+
+    return check
+
+
+def awkward(width):
+    """Strided rows [2, 5, width], of which one holds a NaN."""
+    values = normal(width, 5, 2, scale=3)
+    values[3, 1, 0] = np.nan
+    return mx.from_numpy(values).transpose(2, 1, 0)
+
+
+@WIDTHS
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_a_norm_beside_its_input(compare, width, dtype, tolerance):
+    def both(xs):
+        return fused.kept_and_normed(xs[0], gain, 0.5)
+
+    gain = rand(width)
+    assert compare(both, both, [awkward(width).astype(dtype)], tolerance) == {"norm_backward"}
+
+
+@WIDTHS
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_gated_halves(compare, width, activation):
+    both = awkward(2 * width)
+    both[1, 2, :3] = mx.array([np.inf, 200.0, -200.0])
+    ran = compare(
+        lambda xs: [fused.gated_halves(xs[0], activation)],
+        lambda xs: [gated(*mx.split(xs[0], 2, axis=-1), activation)],
+        [both],
+    )
+    assert ran == {"gated", "gated_backward"}
+
+
+@pytest.mark.parametrize(("size", "heads"), [(16, 3), (128, 40)])
+def test_rotated_heads(compare, size, heads):
+    widths = [heads * size, size, size]
+    rotation = Rotary(0.8 ** np.arange(size // 2), magnitude=1.2).at(3, 5)
+
+    def plain(xs):
+        parts = mx.split(xs[0], [widths[0], widths[0] + size], axis=-1)
+        q, k, v = (part.reshape(2, 5, -1, size).transpose(0, 2, 1, 3) for part in parts)
+        return [rotation(q), rotation(k), v]
+
+    ran = compare(
+        lambda xs: fused.rotated_heads(xs[0], widths, rotation.tables),
+        plain,
+        [awkward(sum(widths))],
+    )
+    assert ran == {"part_heads", "join_heads"}
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_a_whole_model(compare, tmp_path, architecture):
+    model = mlx.load_model(tiny.make_model(tmp_path, architecture, tokenizer=False))
+    adapter = mlx.new_lora(model, mlx.LoRAConfig(target_keys=["q_proj", "v_proj", "up_proj"]))
+    params = [rand(*param.shape, scale=0.05) for param in adapter.all_trainable_params()]
+    tokens = mx.arange(18).reshape(2, 9)
+
+    def logits(arrays):
+        with adapter.using(arrays):
+            return [mlx.training_model(model).forward(tokens)]
+
+    assert {"gated", "norm_backward"} <= compare(logits, logits, params, 2e-3)
