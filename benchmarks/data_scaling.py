@@ -16,7 +16,7 @@ from pathlib import Path
 SIZES = (10_000, 100_000)
 
 
-def write_rows(path, count):
+def write_rows(path: Path, count: int) -> None:
     pairs = [
         (f"table: 1-{n}\ncolumns: Player, No., Team\nQ: Who wore {n}?", f"SELECT Player -- {n}")
         for n in range(count)
@@ -35,12 +35,12 @@ def write_rows(path, count):
             stream.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def peak_megabytes():
+def peak_megabytes() -> float:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
 
 
-def measure(path, model):
+def measure(path: Path, model: str) -> tuple[float, float, float]:
     """CPU seconds to read, CPU seconds to tokenise and batch, and megabytes added to the peak."""
     from pymlxc.packs.hub import resolve_model
     from pymlxc.packs.tokenizer import load_tokenizer
@@ -58,7 +58,7 @@ def measure(path, model):
     return read - began, time.process_time() - read, peak_megabytes() - baseline
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     model = parser.parse_args().model

@@ -88,7 +88,7 @@ def quantized_matmul(
         raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
     if w.ndim == 2 and suits_kernel(x, scales, biases, bits):
         return kernels.linear(x, w, scales, biases, transpose, bits)
-    if x.ndim > 1 and _is_native(x):  # CUDA's fails on a vector.
+    if _is_native(x, scales):
         parts = w, scales.astype(x.dtype), biases.astype(x.dtype)
         return ops.mlx_quantized_matmul(x, *parts, transpose, group_size, bits, _AFFINE)
     dtype = DType.FLOAT32 if device.on_cpu() else x.dtype
@@ -103,12 +103,15 @@ def suits_kernel(x: Array, scales: Array, biases: Array, bits: int) -> bool:
     return is_known and kernels.usable(x, frozen=(scales, biases))
 
 
-def _is_native(x: Array) -> bool:
+def _is_native(x: Array, scales: Array) -> bool:
     """Whether MLX's own quantised product is the better choice. On a CPU it bypasses BLAS."""
     if device.on_cpu() or not trace.is_first_order():
         return False
     if device.metal_available():
         return True
+    # CUDA's fails on a vector. With one group a row, it needs headers that NVIDIA's wheels lack.
+    if x.ndim == 1 or scales.dim(-1) == 1:
+        return False
     return math.prod(x.shape[:-1]) <= _FEW_ROWS and not trace.is_differentiating()
 
 

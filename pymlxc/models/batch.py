@@ -86,11 +86,17 @@ def make_shifted_batch(
     tokens, first, starts = _laid_out(sequences, longest if on_cpu else bucket(longest))
     positions = np.concatenate([start + place for start, place in zip(starts, places, strict=True)])
     filler = (0, 0 if on_cpu else bucket(len(positions)) - len(positions))
+    # Handing an array to a GPU costs the same whatever its size, so these go as one.
+    ids = [tokens.ravel(), np.pad(positions, filler), np.pad(np.concatenate(targets), filler)]
+    joined = mx.from_numpy(np.concatenate(ids, dtype=np.int32))
+    flat_tokens, scored_places, target_ids = mx.split(
+        joined, [tokens.size, tokens.size + len(ids[1])]
+    )
     return TokenBatch(
-        mx.from_numpy(tokens),
+        flat_tokens.reshape(tokens.shape),
         mx.from_numpy(first) if first.any() else None,
-        mx.from_numpy(np.pad(positions, filler).astype(np.int32)),
-        mx.from_numpy(np.pad(np.concatenate(targets), filler)),
+        scored_places,
+        target_ids,
         mx.from_numpy(np.pad(np.concatenate(weights), filler)),
         *(_shared_beginnings(inputs, starts) if on_cpu else (None, None)),
     )

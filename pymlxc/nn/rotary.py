@@ -46,5 +46,6 @@ class Rotation:
     def tables(self) -> list[Array]:
         """The float32 cosines and sines, [length, dims / 2], which the kernels take."""
         positions = np.arange(self.offset, self.offset + self.length, dtype=np.float32)
-        angles, magnitude = np.outer(positions, self.rotary.inverse), self.rotary.magnitude
-        return [mx.from_numpy(f(angles) * np.float32(magnitude)) for f in (np.cos, np.sin)]
+        angles = np.outer(positions, self.rotary.inverse)
+        # The product also moves them to a GPU's own memory, which its kernels read much faster.
+        return [mx.from_numpy(f(angles)) * self.rotary.magnitude for f in (np.cos, np.sin)]

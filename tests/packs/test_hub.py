@@ -78,7 +78,6 @@ def test_a_cached_model_needs_no_hub(answers):
     ("name", "start"),
     [
         ("unreachable", "ConnectionError cannot reach the Hugging Face Hub for owner/unreachable"),
-        ("partial", "FileNotFoundError owner/partial lacks its config or safetensors weights"),
         ("absent", "FileNotFoundError owner/absent is neither a folder nor a model"),
         ("refused", "PermissionError the Hugging Face Hub refused access to owner/refused"),
         ("gated", "PermissionError owner/gated is gated"),
@@ -86,6 +85,16 @@ def test_a_cached_model_needs_no_hub(answers):
 )
 def test_each_hub_failure_is_one_clear_line(answers, name, start):
     assert answers[name].startswith(start)
+
+
+def test_half_a_download_is_never_used(answers):
+    """Without a connection, some versions of the client raise and others offer what they have."""
+    assert answers["partial"].startswith(
+        (
+            "FileNotFoundError owner/partial lacks its config or safetensors weights",
+            "ConnectionError cannot reach the Hugging Face Hub for owner/partial",
+        )
+    )
 
 
 def test_a_folder_or_a_file_in_it_is_local(model):

@@ -87,9 +87,10 @@ def test_loss_and_gradient_match_pytorch(tmp_path, architecture, updates):
     if updates > 1:
         perturb(adapter, 2)
     adapter.save(tmp_path / "now", format="peft")
-    totals, grads = Gradients(adapter, objective, False).accumulate(
+    totals, grads, wait = Gradients(adapter, objective, False).accumulate(
         prepared, lambda: mx.random_key(0)
     )
+    wait()
     grads = part(grads, [param.shape for param in adapter.all_trainable_params()])
 
     base = transformers.AutoModelForCausalLM.from_pretrained(

@@ -1,7 +1,7 @@
 """From micro-batches to the summed loss and gradient of one step."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pymlxc import core as mx
@@ -15,6 +15,7 @@ from pymlxc.train.loop.report import Totals
 
 ArrayFunction = Callable[[list[Array]], list[Array]]
 Layout = tuple[bool, ...]
+Wait = Callable[[], None]
 
 
 class Gradients:
@@ -31,34 +32,41 @@ class Gradients:
         """The adapter's weights as the flat runs of `join`, which is the form of the gradients."""
         return self._joiner.join(self._adapter.all_trainable_params())
 
-    def set_weights(self, runs: list[Array]) -> None:
-        self._adapter.set_all_params(self._joiner.part(runs, self._adapter.all_trainable_params()))
+    def parted(self, runs: list[Array]) -> list[Array]:
+        """Flat runs as the adapter's own arrays."""
+        return self._joiner.part(runs, self._adapter.all_trainable_params())
 
     def accumulate(
         self, micro_batches: Iterable[MicroBatch], next_key: Callable[[], Array]
-    ) -> tuple[Totals, list[Array]]:
-        """Sum the losses and their float32 gradients. Nothing is divided by the weight yet."""
+    ) -> tuple[Totals, list[Array], Wait]:
+        """Sum the losses and their float32 gradients. Nothing is divided by the weight yet.
+
+        The last micro-batch is still being computed. The totals have its counts, and gain its
+        sums when the returned function has waited for it.
+        """
         runs = self.weights()
         totals = self._no_totals()
         summed: list[Array] = []
+        wait: Wait = mx.eval
         for micro in micro_batches:
+            wait()  # One micro-batch at a time, or their activations would all be alive at once.
             values: list[Array] = []
             if micro.batch is not None:
                 outputs = self._call(micro.batch, runs, next_key(), micro.extras)
                 values, grads = outputs[: -len(runs)], outputs[-len(runs) :]
                 summed = [a + b for a, b in zip(summed, grads, strict=True)] if summed else grads
-                # One micro-batch at a time, or their activations would all be alive at once.
-                mx.eval(*values, *summed)
-            self._count_in(totals, micro, values)
-        return totals, summed or [mx.zeros_like(run) for run in runs]
+                mx.eval_async(*values, *summed)
+            self._count_in(totals, micro)
+            wait = cache(partial(self._sum_in, totals, micro, values, *summed))
+        return totals, summed or [mx.zeros_like(run) for run in runs], wait
 
     def measure(self, micro_batches: Iterable[MicroBatch]) -> Totals:
         """Sum the losses alone, without dropout."""
         totals = self._no_totals()
         for micro in micro_batches:
             values = [] if micro.batch is None else self._objective.loss(micro.batch, micro.extras)
-            mx.eval(*values)
-            self._count_in(totals, micro, values)
+            self._count_in(totals, micro)
+            self._sum_in(totals, micro, values)
         return totals
 
     def _call(
@@ -74,13 +82,19 @@ class Gradients:
         names = ("loss", *self._objective.metrics, *self._objective.tallies)
         return Totals(dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0))
 
-    def _count_in(self, totals: Totals, micro: MicroBatch, values: list[Array]) -> None:
+    def _sum_in(
+        self, totals: Totals, micro: MicroBatch, values: list[Array], *gradients: Array
+    ) -> None:
+        mx.eval(*values, *gradients)
         names = ("loss", *self._objective.metrics)
-        sums = [float(value.item()) for value in values[: len(names)]] or [0.0] * len(names)
+        for name, value in zip(names, values, strict=False):
+            totals.add(name, float(value.item()), 0.0)
         if micro.observe is not None:
             micro.observe(values[len(names) :])
-        for name, total in zip(names, sums, strict=True):
-            totals.add(name, total, micro.weight)
+
+    def _count_in(self, totals: Totals, micro: MicroBatch) -> None:
+        for name in ("loss", *self._objective.metrics):
+            totals.add(name, 0.0, micro.weight)
         for name, (total, count) in micro.tallies.items():
             totals.add(name, total, count)
         totals.tokens += micro.tokens

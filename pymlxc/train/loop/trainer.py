@@ -1,5 +1,6 @@
 """The LoRA trainer that supervised fine-tuning, distillation and GRPO give an objective."""
 
+import copy
 import itertools
 import math
 import threading
@@ -271,19 +272,27 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self, prepared: Iterable[MicroBatch], next_key: Keys, rate: float
     ) -> tuple[Totals, float, bool]:
         """Make one optimiser step. Return its totals, its gradient norm and whether it skipped."""
-        params = self.adapter.all_trainable_params()
-        totals, grads = self._gradients.accumulate(prepared, next_key)
-        totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
-        if self.adapter.config.lambda_:
-            grads = add_penalty(params, grads, totals, self.adapter.config.lambda_)
+        totals, grads, wait = self._gradients.accumulate(prepared, next_key)
+        if self._ranks.size > 1:
+            wait()
+            totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
+        if strength := self.adapter.config.lambda_:
+            grads = add_penalty(self.adapter.all_trainable_params(), grads, totals, strength)
         scale = 1 / totals.weight if totals.weight else math.nan
-        norm = float(global_norm(grads).item()) * scale
+        length, limit = global_norm(grads), self.settings.max_grad_norm
+        mx.eval_async(length)
+        clipped = mx.minimum(limit / length, scale) if limit > 0 else scale
+        # The update is queued behind the gradient, so a GPU does not idle while it is built. It is
+        # made on a copy, as only the gradient's value shows whether to keep it.
+        optimizer = copy.copy(self._optimizer)
+        optimizer.lr = rate
+        params = self._gradients.parted(optimizer.step(self._gradients.weights(), grads, clipped))
+        wait()
+        norm = float(length.item()) * scale
         if not (math.isfinite(norm) and math.isfinite(totals.sums["loss"])):
             return totals, norm, True
-        if 0 < self.settings.max_grad_norm < norm:
-            scale *= self.settings.max_grad_norm / norm
-        self._optimizer.lr = rate
-        self._gradients.set_weights(self._optimizer.step(self._gradients.weights(), grads, scale))
+        self._optimizer = optimizer
+        self.adapter.set_all_params(params)
         self.report.updates += 1
         return totals, norm, False
 

@@ -260,7 +260,8 @@ def test_the_compiled_gradient_call_equals_the_plain_one(model):
     def summed(compiled):
         keys = iter([mx.random_key(1), mx.random_key(2)])
         gradients = Gradients(trainer.adapter, objective, compiled)
-        totals, grads = gradients.accumulate(micro_batches, keys.__next__)
+        totals, grads, wait = gradients.accumulate(micro_batches, keys.__next__)
+        wait()
         return np.concatenate([[totals.sums["loss"]], *(g.numpy().ravel() for g in grads)])
 
     np.testing.assert_allclose(summed(True), summed(False), rtol=1e-4, atol=1e-5)
