@@ -245,6 +245,7 @@ def test_handles_and_memory_stay_flat_with_unused_parameters(model):
     def sample(event):
         if event.step in (50, 499):
             mx.eval(*event.process.adapter.all_trainable_params())
+            mx.synchronize()  # The update holds its buffers until it has run.
             seen.append((live_handles(), mx.get_active_memory()))
 
     scripted(model, [(1, 1, 1)], max_steps=500, events={"batchEnd": sample}).run()
