@@ -7,6 +7,7 @@ Python objects in place of handles, checks them, and raises on failure.
 import atexit
 import operator
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pymlxc.common.errors import MLXError
@@ -15,7 +16,9 @@ from pymlxc.core import loader
 BUILD = loader.build_record()
 _extension = loader.load_extension(BUILD)
 ffi: Any = _extension.ffi
-lib: Any = _extension.lib
+# A module's attributes are found faster than those of cffi's library object.
+lib: Any = ModuleType("mlxc")
+vars(lib).update(vars(_extension.lib))
 
 if TYPE_CHECKING:
 
