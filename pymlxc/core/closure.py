@@ -16,6 +16,8 @@ _Maker: TypeAlias = Callable[[int], Handle]
 class _Entry:
     """What the trampoline calls."""
 
+    __slots__ = ("_function",)
+
     def __init__(self, function: Callable[..., object]) -> None:
         self._function: Callable[..., object] | None = function
 

@@ -14,7 +14,7 @@ from pymlxc.core.closure import (
     outputs_of,
 )
 from pymlxc.core.creation import ones_like, zeros_like
-from pymlxc.core.native import IS_MLX_0_31, ints, lib
+from pymlxc.core.native import IS_MLX_0_31, lib
 from pymlxc.core.trace import Transform
 from pymlxc.core.unary import copy, stop_gradient
 
@@ -76,7 +76,7 @@ def _shielded(primals: list[Array]) -> list[Array]:
 
 
 def _value_and_grads(fn: ArrayFunction, primals: list[Array]) -> Pair:
-    both = lib.mlx_value_and_grad(new_closure(fn), *ints(range(len(primals))))
+    both = lib.mlx_value_and_grad(new_closure(fn), list(range(len(primals))), len(primals))
     pair: Pair = lib.mlx_closure_value_and_grad_apply(both, primals)
     return pair
 

@@ -26,7 +26,7 @@ def eval(*outputs: Array | None) -> None:
     if _have_derivatives(arrays):
         _eval_keeping_graphs(arrays)
     else:
-        lib.mlx_eval(arrays)
+        lib.evaluate(arrays)
 
 
 def eval_async(*outputs: Array | None) -> None:

@@ -87,6 +87,8 @@ def _var(a: Array, axis: Axes, keep_dims: bool, ddof: int) -> Array:
 def sum(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The sum."""
     if live(a).dtype is DType.FLOAT32 and a.size <= _LONGEST_RUN:
+        if axis is None:
+            return ops.mlx_sum(a, keep_dims)
         return _reduce(lib.mlx_sum_axes, a, axis, keep_dims)
     return _widely(lambda wide: _sum(wide, axis, keep_dims), a)
 

@@ -33,4 +33,5 @@ Object new_vjp_closure(uintptr_t id);
 
 // shim.h
 Object initialise(Object error_type);
+Object evaluate(Object arrays);
 Object join_group(const char* backend);

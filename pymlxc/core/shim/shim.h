@@ -3,9 +3,11 @@
 
 #include <unistd.h>
 
+#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 #include <utility>
 
 #include "mlx/c/mlx.h"
@@ -40,6 +42,23 @@ static void after_fork() {
 #endif
 }
 
+// mlx_eval, but it polls for a moment before it sleeps: a small graph takes less than waking up.
+static int eval_polling(mlx_vector_array arrays) {
+  using namespace std::chrono;
+  if (int status = mlx_async_eval(arrays)) return status;
+  auto deadline = steady_clock::now() + microseconds(150);
+  for (size_t i = 0, count = mlx_vector_array_size(arrays); i < count; ++i) {
+    OwnedArray array;
+    if (int status = mlx_vector_array_get(&array.handle, arrays, i)) return status;
+    for (bool done = false;; std::this_thread::yield()) {
+      if (int status = _mlx_array_is_available(&done, array.handle)) return status;
+      if (done) break;
+      if (steady_clock::now() > deadline) return mlx_eval(arrays);
+    }
+  }
+  return 0;
+}
+
 // mlx-c v0.6.0 returns the group, and later revisions take a result parameter.
 template <class Init> mlx_distributed_group init_group(Init init, const char* backend) {
   if constexpr (std::is_invocable_v<Init, bool, const char*>) {
@@ -65,6 +84,17 @@ static Object initialise(Object error_type) {
   mlx_set_error_handler(remember, nullptr, nullptr);
   pthread_atfork(nullptr, nullptr, shim::after_fork);
   return Object(Py_XNewRef(shim::make_holder_type()));
+}
+
+// MLX refuses to start an evaluation early within a transform.
+static Object evaluate(Object arrays) try {
+  using namespace shim;
+  Call call(Call::Builds);
+  bool polls = !thread.trace && current_device() == MLX_CPU;
+  succeed(call.blocking(polls ? eval_polling : mlx_eval, call.vector(arrays).handle));
+  return call.give();
+} catch (const shim::Raised&) {
+  return 0;
 }
 
 static Object join_group(const char* backend) try {
