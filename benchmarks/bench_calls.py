@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SIZES = {"width": 576, "rank": 8, "params": 120, "tokens": 128, "lr": 1e-3}
 WORKS = {
     "op": ("One op built and freed", 200_000),
-    "gradient": ("One gradient call, evaluated", 4_000),
+    "gradient": ("One gradient call, evaluated", 2_000),
     "adamw": ("One AdamW step, 120 arrays", 40),
     "lora_step": ("One LoRALinear training step", 200),
 }
@@ -66,4 +66,4 @@ def bench_call(benchmark: Any, contest: Contest, task: str, contender: str) -> N
     command = python(workers[contender]) if contender in workers else [str(go_twin(contest.folder))]
     name, calls = WORKS[task]
     work = {"name": name, "task": task, "calls": calls, "blas": str(find_blas()), **SIZES}
-    contest.enter(benchmark, contender, command, work, 1e-3, rounds=9)
+    contest.enter(benchmark, contender, command, work, 1e-3, rounds=25)

@@ -30,6 +30,5 @@ def bench_cpu_decoding(benchmark: Any, contest: Contest, contender: str) -> None
         "tokens": 64,
     }
     # The dense models must choose the very same tokens.
-    contest.enter(
-        benchmark, contender, python(CONTENDERS[contender]), work, None if quantised else 0
-    )
+    tolerance = None if quantised else 0
+    contest.enter(benchmark, contender, python(CONTENDERS[contender]), work, tolerance, rounds=5)

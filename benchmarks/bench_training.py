@@ -70,7 +70,10 @@ def race(benchmark: Any, contest: Contest, contender: Contender, tmp_path: Path)
 
 
 # One step of mlx-lm takes over a minute on a Linux CPU.
-@among(OURS, HAND_WRITTEN, PRODUCTS, TORCH, MLX_LM._replace(rounds=1))
+@among(
+    *(each._replace(rounds=9) for each in (OURS, HAND_WRITTEN, PRODUCTS, TORCH)),
+    MLX_LM._replace(rounds=1),
+)
 def bench_cpu_full_rows(race: Race) -> None:
     rows = workloads.random_rows([128] * BATCH_SIZE, [1] * BATCH_SIZE, 49152)
     race.run("CPU, SmolLM2-135M, 4 x 128", "cpu", workloads.smol(), rows)

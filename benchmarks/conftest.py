@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +13,12 @@ from contest import Contest
 CONTEST = pytest.StashKey[Contest]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--chart", type=Path, help="write the ratios to this SVG file")
-
-
 @pytest.fixture(scope="session")
 def contest(pytestconfig: pytest.Config) -> Iterator[Contest]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield pytestconfig.stash.setdefault(CONTEST, Contest(Path(folder)))
+    with tempfile.TemporaryDirectory() as folder, closing(Contest(Path(folder))) as contest:
+        yield pytestconfig.stash.setdefault(CONTEST, contest)
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if CONTEST in config.stash:
-        results = config.stash[CONTEST].results
-        terminalreporter.write_line(report.table(results))
-        if chart := config.getoption("chart"):
-            chart.write_text(report.chart(results), encoding="utf-8")
+        terminalreporter.write_line(report.table(config.stash[CONTEST].results))

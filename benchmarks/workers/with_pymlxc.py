@@ -32,7 +32,7 @@ def train(work: Work) -> None:
     tokens = protocol.real_tokens(work["rows"])
     load(work).train_sft(
         work["rows"],
-        mlx.SFTConfig(batch_size=work["batch_size"], learning_rate=work["lr"], epochs=20),
+        mlx.SFTConfig(batch_size=work["batch_size"], learning_rate=work["lr"], epochs=1000),
         events={
             "epochStart": lambda _: protocol.await_round(),
             "epochEnd": lambda _: protocol.report_round(tokens, device_peak()),
