@@ -26,6 +26,7 @@ class Contender(NamedTuple):
 OURS = Contender("pymlxc", "with_pymlxc")
 HAND_WRITTEN = Contender("pymlxc, hand-written loop", "with_pymlxc", task="hand_written_loop")
 FOUR_BIT = Contender("pymlxc, 4-bit base", "with_pymlxc", tolerance=None)
+FLOAT32 = Contender("pymlxc, float32 base", "with_pymlxc")
 TORCH = Contender("PyTorch + PEFT", "with_torch", "peft")
 TORCH_SORTED = TORCH._replace(name="PyTorch + PEFT, length-sorted", sort=True)
 MLX_LM = Contender("mlx-lm", "with_mlx", "mlx-lm", tolerance=BFLOAT16_TOLERANCE)
@@ -79,9 +80,10 @@ def bench_cpu_full_rows(race: Race) -> None:
     race.run("CPU, SmolLM2-135M, 4 x 128", "cpu", workloads.smol(), rows)
 
 
-@among(OURS, FOUR_BIT, TORCH, TORCH_SORTED)
+@among(OURS, FOUR_BIT, FLOAT32, TORCH, TORCH_SORTED)
 def bench_cpu_chats(race: Race, contest: Contest, contender: Contender) -> None:
-    model = workloads.smol_4_bit(contest.folder) if contender is FOUR_BIT else workloads.smol()
+    copies = {FOUR_BIT: workloads.smol_4_bit, FLOAT32: workloads.smol_float32}
+    model = copies[contender](contest.folder) if contender in copies else workloads.smol()
     race.run("CPU, SmolLM2-135M, WikiSQL chats", "cpu", model, workloads.wikisql_chats(16))
 
 

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,17 @@ def smol() -> Path:
 def smol_4_bit(folder: Path) -> Path:
     mlx.quantize_model_pack(model_path=smol(), output_path=folder / "4-bit", bits=4)
     return folder / "4-bit"
+
+
+@functools.cache
+def smol_float32(folder: Path) -> Path:
+    pack = folder / "float32"
+    pack.mkdir()
+    shutil.copy(smol() / "config.json", pack)
+    stored = mlx.load_all_safetensors(smol() / "model.safetensors")
+    weights = {name: array.astype(mlx.DTYPE_FLOAT32) for name, array in stored.items()}
+    mlx.save_safetensors(pack / "model.safetensors", weights)
+    return pack
 
 
 def _projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
