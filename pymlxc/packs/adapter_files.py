@@ -13,6 +13,7 @@ from typing import Any
 from pymlxc import core as mx
 from pymlxc.common.atomic import atomic_folder, write_json
 from pymlxc.common.records import OMITEMPTY, StrPath
+from pymlxc.common.writable import check_writable
 from pymlxc.core.tensorfile import TensorFile
 from pymlxc.packs.adapter_config import (
     ADAPTER_FORMATS,
@@ -26,6 +27,7 @@ from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.layout import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHT_FILES,
+    CONFIG_FILE,
     canonical_name,
     files_ending,
     is_other_modality,
@@ -36,6 +38,7 @@ __all__ = [
     "ADAPTER_FORMATS",
     "AdapterWeights",
     "LoRAAdapterInfo",
+    "check_adapter_target",
     "inspect_lora_adapter",
     "read_adapter",
     "write_adapter",
@@ -117,9 +120,10 @@ def write_adapter(
     file = path / ADAPTER_WEIGHT_FILES[format]
     # Another format's weights would be left without their config, and go-mlx reads every file.
     obsolete = list(ADAPTER_WEIGHT_FILES.values())
-    if path.suffix == ".safetensors" and not path.is_dir():
+    if _names_a_file(path):
         if format != GO_MLX and path.name != file.name:
             raise ValueError(f"{format} reads only {file.name}; give a folder instead of {path}")
+        _check_spares_models(path)
         file, obsolete = path, []
         _warn_of_shared_config(file, format, weights)
 
@@ -134,6 +138,38 @@ def write_adapter(
         mx.save_safetensors(staging / file.name, tensors, metadata)
         write_json(staging / ADAPTER_CONFIG_FILE, config)
     return file
+
+
+def check_adapter_target(path: Path) -> None:
+    """Raise unless an adapter could be saved at `path`, and without harm to a model."""
+    if _names_a_file(path):
+        check_writable(path.parent)
+        _check_spares_models(path)
+    else:
+        check_writable(path)
+
+
+def _check_spares_models(path: Path) -> None:
+    at_risk = [path]
+    # Under any name but an adapter's usual ones, it would be read as a shard of the model.
+    if (path.parent / CONFIG_FILE).exists() and path.name not in ADAPTER_WEIGHT_FILES.values():
+        at_risk = files_ending(path.parent, ".safetensors")
+    if file := next(filter(_holds_other_weights, at_risk), None):
+        raise FileExistsError(
+            f"cannot save an adapter as {path}: {file.name} there holds other weights; "
+            "give the adapter a folder of its own"
+        )
+
+
+def _names_a_file(path: Path) -> bool:
+    return path.suffix == ".safetensors" and not path.is_dir()
+
+
+def _holds_other_weights(file: Path) -> bool:
+    try:
+        return not _stored_layers([file])
+    except (OSError, ValueError):  # absent, or not readable as weights
+        return False
 
 
 def _warn_of_shared_config(file: Path, format: str, weights: AdapterWeights) -> None:

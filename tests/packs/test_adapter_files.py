@@ -233,3 +233,16 @@ def test_a_second_weight_file_warns_only_if_it_changes_the_firsts_settings(adapt
     stronger = read_adapter(packs.save_adapter(out, pairs, alpha=32))
     with pytest.warns(UserWarning, match="rank 4 and alpha 8"):
         write_adapter(adapter / "other.safetensors", stronger)
+
+
+def test_an_adapter_neither_replaces_nor_joins_a_models_weights(model, adapter):
+    weights, original = read_adapter(adapter), (model / "model.safetensors").read_bytes()
+    for name in ("model.safetensors", "lora.safetensors"):
+        with pytest.raises(FileExistsError, match=r"model\.safetensors there holds other weights"):
+            write_adapter(model / name, weights)
+    for path in (model, model / "adapter.safetensors", *[adapter / "again.safetensors"] * 2):
+        write_adapter(path, weights)
+    (model / "config.json").unlink()
+    with pytest.raises(FileExistsError, match="holds other weights"):
+        write_adapter(model / "model.safetensors", weights)
+    assert (model / "model.safetensors").read_bytes() == original
