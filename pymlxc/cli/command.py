@@ -24,7 +24,6 @@ class Report:
 
     values: Mapping[str, Any]
     text: str | None = None
-    exit_code: int = 0
     silent: bool = False
 
     def render(self, as_json: bool) -> str:
@@ -46,6 +45,13 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(EXIT_BAD_INPUT, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+    def parse_known_args(self, *args: Any, **keywords: Any) -> Any:
+        """Refuse an unknown flag here, so that the error points to its own command's help."""
+        parsed, unknown = super().parse_known_args(*args, **keywords)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed, unknown
 
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "convert",
         run,
-        summary="Convert a LoRA adapter between the formats of go-mlx, mlx-lm and PEFT.",
+        summary="Convert a LoRA adapter between the formats of go-mlx, mlx-lm and PEFT",
         example="pymlxc convert --adapter adapter --to peft --out adapter-peft",
     )
     parser.add_argument(

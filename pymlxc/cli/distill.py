@@ -29,7 +29,9 @@ def _add_teacher_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--teacher", required=True, metavar="M", help="a model with the student's tokenizer"
     )
-    group.add_argument("--teacher-adapter", metavar="DIR", help="an adapter for the teacher")
+    group.add_argument(
+        "--teacher-adapter", type=flags.path, metavar="DIR", help="an adapter for the teacher"
+    )
     group.add_argument(
         "--loss", choices=["kl", "soft_cross_entropy"], default="kl", help="the soft loss"
     )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.common.records import read_json
 from pymlxc.common.writable import check_writable
 
 
@@ -39,7 +40,7 @@ def run(args: argparse.Namespace) -> Report:
     config = EvalConfig(datasets.batching(args), max_samples=args.max_samples or 0)
     dataset = datasets.load_split(args, args.data, "valid")
     if args.report:
-        _check_report(Path(args.report), args.data)
+        _check_report(Path(args.report))
     report = run_model_eval(flags.load_model_from(args), dataset, config, progress=args.progress)
     if args.report:
         report.save(args.report)
@@ -49,11 +50,19 @@ def run(args: argparse.Namespace) -> Report:
     return Report({**values, **counts, "seconds": report.duration})
 
 
-def _check_report(path: Path, data: str) -> None:
-    from pymlxc.train.data.sources import split_file
-
+def _check_report(path: Path) -> None:
     if path.is_dir():
         raise IsADirectoryError(f"--report needs the name of a file, and {path} is a folder")
-    if path.exists() and path.samefile(split_file(data, "valid")):
-        raise ValueError(f"--report would overwrite the data in {path}")
+    if path.exists() and not _is_replaceable(path):
+        raise FileExistsError(f"--report would overwrite {path}, which is not an earlier report")
     check_writable(path.parent)
+
+
+def _is_replaceable(path: Path) -> bool:
+    """An earlier report or an empty file, but not the data, a model's file or /dev/stdout."""
+    if path.is_symlink() or not path.is_file():
+        return False
+    try:
+        return not path.stat().st_size or {"model_info", "metrics"} <= read_json(path).keys()
+    except ValueError:
+        return False

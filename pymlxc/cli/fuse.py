@@ -11,7 +11,7 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "fuse",
         run,
-        summary="Add a LoRA adapter to a model's weights and write the result.",
+        summary="Add a LoRA adapter to a model's weights and write the result",
         example="pymlxc fuse --model base --adapter adapter --out fused",
     )
     add_source_model(parser)

@@ -41,7 +41,8 @@ def register(subparsers: Subparsers) -> None:
         ("--repeat-penalty", flags.positive_float, 1.0, "above 1, discourages repeated tokens"),
         ("--seed", flags.non_negative_int, None, "makes sampling repeatable"),
     ):
-        sampling.add_argument(flag, type=kind, default=default, metavar="N", help=text)
+        metavar = "X" if isinstance(default, float) else "N"
+        sampling.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
 
 
 def run(args: argparse.Namespace) -> Report:

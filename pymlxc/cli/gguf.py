@@ -11,7 +11,7 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "gguf",
         run,
-        summary="Export a model as a GGUF file that llama.cpp runs.",
+        summary="Export a model as a GGUF file that llama.cpp runs",
         example="pymlxc gguf --model fused --format q4_k_m --out fused-gguf",
     )
     add_source_model(parser)

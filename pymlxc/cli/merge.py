@@ -26,7 +26,7 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "merge",
         run,
-        summary="Merge fine-tuned models, or LoRA adapters, into one.",
+        summary="Merge fine-tuned models, or LoRA adapters, into one",
         example="pymlxc merge --model sql --model chat --method ties --base base --out merged",
     )
     sources = parser.add_mutually_exclusive_group(required=True)
@@ -106,5 +106,8 @@ def _check_flags(args: argparse.Namespace, count: int) -> None:
         raise ValueError("slerp takes --t, not --weight")
     if args.adapter and (args.method != "linear" or args.dtype or args.labels):
         raise ValueError("--method, --dtype and --label are for models; fuse the adapters first")
+    for name in _MISMATCHES:
+        if args.adapter and getattr(args, f"allow_{name}_mismatch"):
+            raise ValueError(f"--allow-{name}-mismatch is for models")
     if args.model and args.to:
         raise ValueError("--to is for adapters")

@@ -11,7 +11,7 @@ def register(subparsers: Subparsers) -> None:
         subparsers,
         "quantize",
         run,
-        summary="Quantise a model to MLX's affine format, as a base for QLoRA.",
+        summary="Quantise a model to MLX's affine format, as a base for QLoRA",
         example="pymlxc quantize --model base --bits 4 --out base-4bit",
     )
     add_source_model(parser)

@@ -18,13 +18,11 @@ if TYPE_CHECKING:
 DEFAULT_RANK, DEFAULT_ALPHA, DEFAULT_TARGETS = 8, 16.0, ["q_proj", "v_proj"]
 
 
-def add_run_flags(
-    parser: argparse.ArgumentParser, learning_rate: float = 2e-4, batch_size: int = 4
-) -> None:
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `run_settings` reads, and `--batch-size`."""
-    _add_length_flags(parser.add_argument_group("the run"), batch_size)
+    _add_length_flags(parser.add_argument_group("the run"))
     _add_adapter_flags(parser.add_argument_group("a new adapter"))
-    _add_optimiser_flags(parser.add_argument_group("the optimiser"), learning_rate)
+    _add_optimiser_flags(parser.add_argument_group("the optimiser"))
     _add_saving_flags(parser.add_argument_group("validation and checkpoints"))
     group = parser.add_argument_group("several machines")
     group.add_argument(
@@ -42,7 +40,7 @@ def add_run_flags(
     )
 
 
-def _add_length_flags(group: argparse._ArgumentGroup, batch_size: int) -> None:
+def _add_length_flags(group: argparse._ArgumentGroup) -> None:
     count = {"type": flags.positive_int, "metavar": "N"}
     group.add_argument(
         "--out",
@@ -54,7 +52,7 @@ def _add_length_flags(group: argparse._ArgumentGroup, batch_size: int) -> None:
     length = group.add_mutually_exclusive_group()
     _add(length, "--steps", "train for this many steps, over as many epochs as they take", count)
     _add(length, "--epochs", "train for this many passes over the data (default: 1)", count)
-    _add(group, "--batch-size", "rows in one forward pass", count, batch_size)
+    _add(group, "--batch-size", "rows in one forward pass", count, 4)
     _add(group, "--grad-accum", "batches in one optimiser step", count, 1)
     group.add_argument(
         "--grad-checkpoint", action="store_true", help="recompute each layer, to use less memory"
@@ -77,13 +75,13 @@ def _add_adapter_flags(group: argparse._ArgumentGroup) -> None:
     _add(group, "--dropout", "dropout on the adapter's input", share, 0.0)
 
 
-def _add_optimiser_flags(group: argparse._ArgumentGroup, learning_rate: float) -> None:
+def _add_optimiser_flags(group: argparse._ArgumentGroup) -> None:
     amount = {"type": flags.non_negative_float, "metavar": "X"}
     rate = {"type": flags.positive_float, "metavar": "X"}
     steps = {"type": flags.non_negative_int, "metavar": "N"}
     shapes = {"choices": ["constant", "linear", "cosine"]}
     share = {"type": flags.fraction, "metavar": "P"}
-    _add(group, "--lr", "AdamW's peak learning rate", rate, learning_rate)
+    _add(group, "--lr", "AdamW's peak learning rate", rate, 2e-4)
     _add(group, "--schedule", "how the rate falls after warm-up", shapes, "constant")
     _add(group, "--warmup", "steps in which the rate rises to its peak", steps, 0)
     _add(group, "--final-lr-ratio", "the last rate as a share of the peak", share, 0.0)

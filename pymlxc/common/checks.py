@@ -1,9 +1,16 @@
-"""Checks of the numbers in callers' settings."""
+"""Checks of callers' settings."""
 
 from __future__ import annotations
 
 import math
 import numbers
+
+
+def check_type(name: str, value: object, kind: type, advice: str = "") -> None:
+    """Raise unless `value` is a `kind`."""
+    if not isinstance(value, kind):
+        message = f"{name} must be of type {kind.__name__}, not {type(value).__name__}"
+        raise TypeError(f"{message}; {advice}" if advice else message)
 
 
 def check_count(name: str, value: object, minimum: int = 0) -> None:

@@ -3,9 +3,11 @@
 import copy
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import fields, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from pymlxc.common.checks import check_type
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -24,8 +26,6 @@ def apply_options(
     An option is a function that sets fields of the config it is given. The result passes through
     the dataclass's constructor, so its `__post_init__` checks see the final values.
     """
-    if not is_dataclass(config):
-        raise TypeError(f"give the options as their dataclass or as keywords, got {config!r:.60}")
     changed = copy.copy(config)
     for option in options:
         if option is None:
@@ -37,10 +37,17 @@ def apply_options(
     names = [field.name for field in fields(config) if field.init]
     for name in keywords or ():
         if name not in names:
-            close = difflib.get_close_matches(name, names, n=1)
+            close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
             hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
             raise TypeError(f"unknown option {name!r}; {hint}")
     return replace(changed, **(keywords or {}))
+
+
+def configured(kind: type[Config], given: Config | None, keywords: Mapping[str, Any]) -> Config:
+    """A copy of the caller's config, or else the default one, changed by `keywords`."""
+    config = kind() if given is None else given
+    check_type("the config", config, kind, "its fields may also be given as keywords")
+    return apply_options(config, keywords=keywords)
 
 
 def setting(**values: Any) -> Callable[[Any], None]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.atomic import write_json
-from pymlxc.common.options import apply_options
+from pymlxc.common.options import configured
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import output
@@ -92,7 +92,7 @@ def fuse_lora_into_model_pack(
     Options come as `opts` or as keywords. One tensor is in memory at a time, and the output
     appears whole or not at all. Warns when rounding lost more than a tenth of the update.
     """
-    options = apply_options(opts or FuseLoRAOptions(), keywords=keywords)
+    options = configured(FuseLoRAOptions, opts, keywords)
     if options.dequantize and options.requantize:
         raise ValueError("dequantize and requantize exclude each other")
     dtype = output.output_dtype(options.dtype)

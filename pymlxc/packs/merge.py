@@ -12,7 +12,7 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.atomic import write_json
-from pymlxc.common.options import apply_options, choice
+from pymlxc.common.options import choice, configured
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import merge_methods, output
@@ -121,7 +121,7 @@ def merge_model_packs(
 
     The config and tokenizer are the first source's. Quantised sources give a dense result.
     """
-    options = apply_options(opts or ModelMergeOptions(), keywords=keywords)
+    options = configured(ModelMergeOptions, opts, keywords)
     method = options.method = choice(ModelMergeMethod, options.method or "linear", "merge method")
     _check_options(options)
     paths = [source.path for source in options.sources]

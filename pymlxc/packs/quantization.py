@@ -12,7 +12,7 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.checks import check_count
-from pymlxc.common.options import apply_options
+from pymlxc.common.options import configured
 from pymlxc.common.records import OMITEMPTY, StrPath, to_json
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import output
@@ -63,7 +63,7 @@ def quantize_model_pack(
 
     Vision and audio towers are left out, as mlx-lm leaves them out.
     """
-    options = apply_options(opts or QuantizeOptions(), keywords=keywords)
+    options = configured(QuantizeOptions, opts, keywords)
     check_count("bits", options.bits)
     check_count("group_size", options.group_size)
     if options.bits not in _BITS:

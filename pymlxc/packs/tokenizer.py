@@ -33,7 +33,8 @@ class Tokenizer:
 
     def __init__(self, path: StrPath) -> None:
         """`path` is a `tokenizer.json` or the folder that holds one."""
-        self.path = Path(path) / TOKENIZER_FILE if Path(path).is_dir() else Path(path)
+        path = Path(path).expanduser()
+        self.path = path / TOKENIZER_FILE if path.is_dir() else path
         self._backend = _load_backend(self.path)
         self._settings = self._beside("special_tokens_map.json")
         self._settings.update(self._beside(TOKENIZER_CONFIG_FILE))

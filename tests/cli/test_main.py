@@ -39,6 +39,7 @@ def test_help_shows_defaults(capsys):
         ("train --steps ten", "--steps: expected a whole number above 0, got 'ten'"),
         ("train --lr nan", "--lr: expected a number above 0, got 'nan'"),
         ("train --steps 1 --epochs 1", "not allowed with"),
+        ("info --jsno", "unrecognized arguments: --jsno (see pymlxc info --help)"),
         ("eval --device tpu", "invalid choice: 'tpu'"),
         ("distill --hard-label-weight 2", "a number from 0 to 1"),
     ],

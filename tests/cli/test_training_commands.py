@@ -117,7 +117,9 @@ def snapshot():
         (f"{TRAIN} --keep-best", "validation data"),
         (f"{TRAIN} --eval-every 2", "--eval-every needs validation data"),
         (f"{TRAIN} --out=", "expected a path"),
-        (f"{EVAL} --report valid.jsonl", "would overwrite the data"),
+        (f"{EVAL} --report valid.jsonl", "not an earlier report"),
+        (f"{EVAL} --report model/config.json", "not an earlier report"),
+        (f"{EVAL} --report model/model.safetensors", "not an earlier report"),
         (f"{EVAL} --report model", "is a folder"),
         (f"{TRAIN} --max-seq-len 4", "no sample has a token in the loss"),
         (f"{TRAIN} --adapter model --rank 4", "do not apply"),
@@ -133,6 +135,17 @@ def test_bad_input_gives_one_line_and_touches_nothing(command, message, capsys):
     out, err = capsys.readouterr()
     assert out == "" and err.count("\n") == 1 and message in err
     assert snapshot() == before
+
+
+def test_a_report_replaces_an_earlier_one_but_no_pipe_or_link(run):
+    Path("report.json").touch()
+    for rows in (1, 2):
+        run(f"{EVAL} --max-samples {rows} --report report.json")
+        assert json.loads(Path("report.json").read_text())["metrics"]["samples"] == rows
+    os.mkfifo("pipe")
+    Path("link").symlink_to("report.json")
+    assert [main([*EVAL.split(), "--report", name]) for name in ("pipe", "link")] == [2, 2]
+    assert Path("pipe").is_fifo() and Path("link").is_symlink()
 
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch, capsys):

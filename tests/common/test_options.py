@@ -32,6 +32,7 @@ def test_values_set_by_options_are_checked():
     ("options", "keywords", "message"),
     [
         ([], {"topk": 1}, "did you mean 'top_k'"),
+        ([], {"set": 1}, "choose from top_k, seed"),
         (["cpu"], {}, "with_"),
         ([setting(device="cpu")], {}, "'device' does not apply to Config"),
     ],

@@ -77,6 +77,7 @@ def test_adapters_merge_with_signed_weights(run, out, pairs):
         ("merge --adapter adapter --method ties", "for models"),
         ("merge --model model --model model --t 0.2", "--method slerp"),
         ("merge --adapter adapter --density 0.2", "--method ties or dare"),
+        ("merge --adapter adapter --allow-tensor-mismatch", "mismatch is for models"),
         ("merge --adapter adapter --weight 0", "every --weight is zero"),
         ("fuse --model model --adapter model", "not an adapter"),
         ("fuse --model model --adapter adapter --label run", "KEY=VALUE"),

@@ -31,6 +31,7 @@ LINES = {
 }
 INPUTS = ("--model", "--teacher", "--adapter", "--teacher-adapter", "--data", "--valid")
 OUTPUTS = ("--out", "--report")
+NUMBERS = ("N", "X", "W")
 NEEDS_TEXT = ("generate", "train", "eval", "distill", "grpo")
 
 
@@ -91,6 +92,13 @@ def test_a_missing_input_or_a_wrong_folder_is_named(command, flag, refusal):
         assert path in refusal(changed(command, flag, path))
 
 
+@each(INPUTS + OUTPUTS)
+def test_an_unset_shell_variable_is_not_taken_for_a_path(command, flag, refusal):
+    chats.write_jsonl(Path("train.jsonl"), chats.echo_chats(2))
+    chats.write_jsonl(Path("valid.jsonl"), chats.echo_chats(2))
+    assert re.search("empty|required|''", refusal(changed(command, flag, "")))
+
+
 @each(OUTPUTS)
 def test_an_unwritable_output_is_named(command, flag, refusal):
     assert "notes.txt" in refusal(changed(command, flag, "photos/notes.txt/out"))
@@ -100,8 +108,7 @@ def test_an_unwritable_output_is_named(command, flag, refusal):
 def test_a_mistyped_number_or_choice_is_refused_with_its_flag(command, capsys):
     parser = build_parser()
     for action in options(command):
-        is_number = "float" in repr(action.type) or "int" in repr(action.type)
-        if action.choices or is_number or isinstance(action.default, int | float):
+        if action.choices or action.metavar in NUMBERS or isinstance(action.default, int | float):
             with pytest.raises(SystemExit, match="2"):
                 parser.parse_args([*words(command), action.option_strings[0], "1O"])
             (line,) = capsys.readouterr().err.splitlines()

@@ -8,13 +8,14 @@ import textwrap
 
 import pytest
 
-from pymlxc.cli.main import build_parser
+from pymlxc.cli.main import build_parser, main
 from support import chats, tiny
 from support.project import PACKAGE, ROOT
 
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 PAGES = [*ROOT.glob("README.md"), *sorted((ROOT / "docs").glob("*.md"))]
+WALK_THROUGHS = ("README.md", "training.md", "models.md")
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -59,13 +60,23 @@ def test_the_python_samples_of_a_page_run_in_order(path, folder):
         exec(compile(sample.replace(HUB_NAME, "model"), str(path), "exec"), names)
 
 
-def test_the_commands_in_the_docs_parse():
-    scripts = (sample.replace("\\\n", " ") for page in PAGES for sample in samples(page, "sh"))
-    commands = re.findall(r"(?:^| )pymlxc ([a-z].*)", "\n".join(scripts), re.MULTILINE)
+def commands(page):
+    """The arguments of each `pymlxc` line in the page's shell samples."""
+    script = "\n".join(samples(page, "sh")).replace("\\\n", " ").replace("$M", HUB_NAME)
+    lines = re.findall(r"(?:^| )pymlxc ([a-z].*)", script, re.MULTILINE)
+    return [shlex.split(line.replace(HUB_NAME, "model"), comments=True) for line in lines]
+
+
+@over([page for page in PAGES if commands(page)])
+def test_the_commands_of_a_page_parse(path):
     parser = build_parser()
-    assert commands and all(
-        parser.parse_args(shlex.split(line, comments=True)).run for line in commands
-    )
+    assert all(parser.parse_args(line).run for line in commands(path))
+
+
+@over([page for page in PAGES if page.name in WALK_THROUGHS])
+def test_the_commands_of_a_walk_through_run_in_order(path, folder):
+    (folder / "wikisql").symlink_to(folder)
+    assert {main(line) for line in commands(path)} == {0}
 
 
 def anchors(page):

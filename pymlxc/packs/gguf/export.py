@@ -15,7 +15,7 @@ import numpy as np
 
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.extras import require
-from pymlxc.common.options import apply_options, choice
+from pymlxc.common.options import choice, configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.packs import output
@@ -90,7 +90,7 @@ def quantize_model_pack_to_gguf(
 
     Options come as `opts` or as keywords. The source may be dense or MLX-quantised.
     """
-    options = apply_options(opts or QuantizeGGUFOptions(), keywords=keywords)
+    options = configured(QuantizeGGUFOptions, opts, keywords)
     format = choice(GGUFQuantizeFormat, options.format or GGUF_QUANTIZE_Q8_0, "GGUF format")
     gguf = require("gguf", "gguf")
     target = output.check_output(options.output_path, options.model_path)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Protocol, runtime_checkable
 
+from pymlxc.common.checks import check_type
 from pymlxc.train.data.record import DataError, make_record
 from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.shapes import DatasetConfig, SampleReader
@@ -106,6 +107,7 @@ def read_samples(
 
 
 def _stream(data: Data, config: DatasetConfig) -> Iterator[SFTSample]:
+    check_type("the config", config, DatasetConfig)
     reader = SampleReader(config)
     rows: Iterable[object]
     if isinstance(data, SFTDataset):

@@ -65,6 +65,8 @@ def source_name(source: object) -> str:
 
 def split_file(path: StrPath, split: str) -> Path:
     """`path` itself, or if it is a folder, the file of its "train" or "valid" split."""
+    if not os.fspath(path):  # which would stand for the working directory
+        raise ValueError(f"the path of the {split} data is empty")
     path = Path(path).expanduser()
     if not path.is_dir():
         return path

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from pymlxc.common.checks import check_amount, check_count
+from pymlxc.common.checks import check_amount, check_count, check_type
+from pymlxc.common.options import choice
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import OMITEMPTY, SKIP, StrPath
 from pymlxc.train.data.batches import DatasetBatchConfig
@@ -54,18 +55,13 @@ class DistillConfig(RunSettings):
         super().__post_init__()
         # Go's zero values stand for its defaults.
         self.temperature = self.temperature or 1.0
-        try:
-            self.loss = DistillLossKind(self.loss or DISTILL_LOSS_KL)
-        except ValueError:
-            kinds = ", ".join(map(str, DistillLossKind))
-            raise ValueError(f"unknown loss {self.loss!r}; choose from {kinds}") from None
+        self.loss = choice(DistillLossKind, self.loss or DISTILL_LOSS_KL, "loss")
 
     def check(self) -> None:
         """Raise if a setting is out of range."""
         super().check()
         for name in ("max_samples", "teacher_top_k", "teacher_cache_bytes"):
             check_count(name, getattr(self, name))
-        for name in ("temperature", "hard_label_weight"):
-            check_amount(name, getattr(self, name))
-        if self.hard_label_weight > 1:
-            raise ValueError(f"hard_label_weight must be at most 1, got {self.hard_label_weight}")
+        check_amount("temperature", self.temperature)
+        check_amount("hard_label_weight", self.hard_label_weight, maximum=1)
+        check_type("batch", self.batch, DatasetBatchConfig)

@@ -4,7 +4,8 @@ import threading
 import time
 from typing import Any
 
-from pymlxc.common.options import apply_options
+from pymlxc.common.checks import check_type
+from pymlxc.common.options import configured
 from pymlxc.models import training_model
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.distill.config import DistillConfig
@@ -50,7 +51,8 @@ def run_knowledge_distillation(
     gets each batch's loss through its `apply_loss`, and changes the weights itself.
     """
     began = time.perf_counter()
-    cfg = apply_options(cfg or DistillConfig(), (), settings)
+    check_type("runner", runner, DistillRunner, "new_model_distill_runner makes one from models")
+    cfg = configured(DistillConfig, cfg, settings)
     cfg.check()
     if runner.models is not None:
         run = ModelRun(runner, runner.models, cfg, dataset, valid, events, cancel, progress)

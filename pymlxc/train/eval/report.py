@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pymlxc.common.atomic import write_json
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
@@ -99,4 +100,4 @@ class EvalReport:
 
     def save(self, path: StrPath) -> None:
         """Write the report as JSON, under go-mlx's keys."""
-        write_json(path, self)
+        write_json(Path(path).expanduser(), self)

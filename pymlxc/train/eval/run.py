@@ -12,8 +12,8 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.cancel import check_cancel
-from pymlxc.common.checks import check_count
-from pymlxc.common.options import apply_options
+from pymlxc.common.checks import check_count, check_type
+from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath
 from pymlxc.models import training_model
@@ -84,7 +84,7 @@ def run_model_eval(
 
     Other keywords override the fields of `cfg`.
     """
-    cfg = apply_options(cfg or EvalConfig(), (), settings)
+    cfg = configured(EvalConfig, cfg, settings)
     with bounded_cache(0, pads(training_model(model))):
         runner = new_model_eval_runner(model)
         return run_dataset_eval(runner, dataset, cfg, cancel=cancel, progress=progress)
@@ -101,6 +101,9 @@ def run_dataset_eval(
     """Evaluate through a runner. Each batch weighs as its tokens, so batch size has no effect."""
     began = time.perf_counter()
     cfg = cfg or EvalConfig()
+    check_type("runner", runner, EvalRunner, "run_model_eval takes a model")
+    check_type("the config", cfg, EvalConfig)
+    check_type("batch", cfg.batch, DatasetBatchConfig)
     check_count("max_samples", cfg.max_samples)
     for probe in cfg.quality_probes:
         if not isinstance(probe, EvalQualityProbe):

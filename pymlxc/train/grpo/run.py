@@ -7,7 +7,8 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.cancel import check_cancel
-from pymlxc.common.options import apply_options
+from pymlxc.common.checks import check_type
+from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.models import training_model
 from pymlxc.train.data.dataset import Data
@@ -46,6 +47,7 @@ def run_grpo_reasoning_training(
     override the fields of `cfg`.
     """
     began = time.perf_counter()
+    check_type("runner", runner, GRPORunner, "train_grpo takes a model")
     config = _checked(cfg, settings)
     if runner.policy is None and runner.rollout is None:
         raise ValueError("the runner needs rollout; new_grpo_runner(model) makes one that trains")
@@ -102,6 +104,6 @@ def mean_grpo_reward(
 
 
 def _checked(config: GRPOConfig | None, settings: dict[str, Any]) -> GRPOConfig:
-    config = apply_options(config or GRPOConfig(), (), settings)
+    config = configured(GRPOConfig, config, settings)
     config.check()
     return config

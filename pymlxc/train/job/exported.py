@@ -50,6 +50,11 @@ class ExportedPlan:
 
     def check_specs(self, specs: Sequence[PlanInputSpec], arguments: Sequence[Any]) -> None:
         """Refuse specs that do not give the plan what it was traced with."""
+        for spec, value in zip(specs, arguments, strict=True):
+            try:
+                flatten([value])
+            except TypeError as error:
+                raise TypeError(f"{error} for {spec.name or spec.type}") from None
         self.fit(arguments)
         given = argument_types(specs, arguments)
         for at, entry in enumerate(self.arguments):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from numbers import Integral
 from typing import Any, TypeVar
 
 from pymlxc.common.checks import check_count
@@ -137,6 +138,8 @@ class SpecIndexError(ValueError, IndexError):
 
 def check_index(index: object, count: int, what: str) -> None:
     """Raise, listing the valid choices, unless `index` is one of `count` positions."""
-    if isinstance(index, bool) or index not in range(count) or isinstance(index, float):
+    if isinstance(index, bool) or not isinstance(index, Integral):
+        raise TypeError(f"{what} index must be a whole number, got {index!r}")
+    if index not in range(count):
         choices = f"choose from 0 to {count - 1}" if count else "there are none"
         raise SpecIndexError(f"{what} index {index!r} is out of range; {choices}")

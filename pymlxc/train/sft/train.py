@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pymlxc.common.options import apply_options
+from pymlxc.common.options import configured
 from pymlxc.common.records import StrPath
-from pymlxc.common.writable import check_writable
 from pymlxc.core import Array
 from pymlxc.models import training_model
 from pymlxc.models.batch import TokenBatch, TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.models.generate import GenerateConfig, checked_prompt, sample_batch
+from pymlxc.packs.adapter_files import check_adapter_target
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.feed import Feed, make_feed, micro_batch
@@ -47,11 +47,10 @@ def train_sft(
     `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
     Other keywords override the fields of `cfg`. The adapter stays on the model.
     """
-    cfg = apply_options(cfg or SFTConfig(), (), settings)
+    cfg = configured(SFTConfig, cfg, settings)
     cfg.check()
     if cfg.save_path:
-        target = Path(cfg.save_path)
-        check_writable(target.parent if target.suffix == ".safetensors" else target)
+        check_adapter_target(Path(cfg.save_path))
     decoder = training_model(model)
     feed = make_feed(decoder, dataset, valid, cfg.batching(), cfg, cancel=cancel, progress=progress)
     return _Run(decoder, cfg, feed, events, cancel, progress).finish()

@@ -275,3 +275,13 @@ def test_a_token_with_a_line_break_is_refused_without_being_quoted(serve):
         Job(f"{server.root}/job", auth_token="a\r\nb"), ValueError, "^auth_token must be[^\\\\]*$"
     )
     assert not server.tokens
+
+
+def test_an_input_of_the_wrong_type_is_named(published):
+    worker = Job(published, client_config={"lr": "0.1"}).request()
+    for spec, message in [
+        ({"type": "clientConfigParam", "name": "lr"}, r"got '0\.1' for lr"),
+        ({"type": "modelParameter", "index": 0.0}, r"must be a whole number, got 0\.0"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            worker.train("train", plan_inputs=[*INPUTS[:3], spec, *PARAMETERS], **DATA)

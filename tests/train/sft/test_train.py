@@ -200,6 +200,8 @@ def test_bad_input_is_refused_before_the_model_changes(folder, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="file is a file"):
         model.train_sft(ROWS, save_path=tmp_path / "file" / "adapter")
+    with pytest.raises(FileExistsError, match="holds other weights"):
+        model.train_sft(ROWS, save_path=folder / "model.safetensors")
     with pytest.raises(mlx.DataError, match="row 2"):
         model.train_sft(ROWS, valid=[ROWS[0], {"q": 1}])
     with pytest.raises(TypeError, match="did you mean 'batch_size'"):
