@@ -15,7 +15,7 @@ from support.project import PACKAGE, ROOT
 HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 PAGES = [*ROOT.glob("README.md"), *sorted((ROOT / "docs").glob("*.md"))]
-WALK_THROUGHS = ("README.md", "training.md", "models.md")
+WALK_THROUGHS = ("README.md", "training.md", "models.md", "adapters.md")
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 
 
@@ -76,6 +76,8 @@ def test_the_commands_of_a_page_parse(path):
 @over([page for page in PAGES if page.name in WALK_THROUGHS])
 def test_the_commands_of_a_walk_through_run_in_order(path, folder):
     (folder / "wikisql").symlink_to(folder)
+    if path.name == "adapters.md":  # its commands use the adapter that its first sample saves
+        exec(samples(path, "python")[0].replace(HUB_NAME, "model"), {})
     assert {main(line) for line in commands(path)} == {0}
 
 
