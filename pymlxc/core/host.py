@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc.common.errors import MLXError
-from pymlxc.core import closure, shaping, trace
+from pymlxc.core import closure, device, shaping, trace
 from pymlxc.core.arrays import Array, Operand, Scalar, live, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import ffi, ints, lib, query
+from pymlxc.core.native import IS_MLX_0_31, ffi, ints, lib, query
 
 _INT32 = np.iinfo(np.int32)
 # Python's numbers have no width, and MLX's defaults are 32 bits.
@@ -20,27 +20,40 @@ _LARGEST_PRINTED = 2**24
 _BLOCK = 2**22
 
 
+def _eval_on_mlx_0_31(arrays: list[Array]) -> None:
+    """`lib.evaluate` starts early and polls, which that version cannot do safely.
+
+    An early start fails while another thread is in a backward rule. After any failure, reading
+    what it had begun waits for ever.
+    """
+    try:
+        lib.mlx_eval(arrays)
+    except Exception:
+        device.synchronize()  # What it had begun counts as ready before it is written.
+        raise
+
+
+_evaluate = _eval_on_mlx_0_31 if IS_MLX_0_31 else lib.evaluate
+
+
 def eval(*outputs: Array | None) -> None:
     """Compute the arrays and wait for them. None is skipped."""
     arrays = [array for array in outputs if array is not None]
-    if _have_derivatives(arrays):
+    if trace.is_differentiating() and any(map(trace.is_traced, arrays)):
         _eval_keeping_graphs(arrays)
     else:
-        lib.evaluate(arrays)
+        _evaluate(arrays)
 
 
 def eval_async(*outputs: Array | None) -> None:
     """Start computing the arrays. Reading one waits for it."""
-    arrays = [array for array in outputs if array is not None]
-    if _have_derivatives(arrays):
-        _eval_keeping_graphs(arrays)
+    # MLX refuses an early start in parts of a transform. On 0.31, only a GPU is worth its risks.
+    if trace.is_tracing() or (IS_MLX_0_31 and device.on_cpu()):
+        eval(*outputs)
     else:
+        arrays = [array for array in outputs if array is not None]
         lib.mlx_async_eval(arrays)
         lib.forget_depths(arrays)
-
-
-def _have_derivatives(arrays: list[Array]) -> bool:
-    return trace.is_differentiating() and any(map(trace.is_traced, arrays))
 
 
 def _eval_keeping_graphs(arrays: list[Array]) -> None:
@@ -51,7 +64,7 @@ def _eval_keeping_graphs(arrays: list[Array]) -> None:
     """
 
     def backward(primals: list[Array], seeds: list[Array], _: list[Array]) -> list[Array]:
-        lib.mlx_eval(arrays)
+        _evaluate(arrays)
         return seeds
 
     rule = closure.new_closure(backward, lib.new_vjp_closure)

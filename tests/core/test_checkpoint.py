@@ -148,3 +148,11 @@ def test_it_saves_memory():
         return mx.get_peak_memory() - mx.get_active_memory()
 
     assert peak(mx.checkpoint(block)) < peak(block) / 2
+
+
+def test_a_recomputed_function_may_start_evaluating_a_constant():
+    def scaled(xs):
+        mx.eval_async(constant := mx.ones(2) + 1)
+        return xs[0] * constant
+
+    close(gradient(lambda x: mx.checkpoint(scaled)([x])[0], rand(2)), [[2, 2]])

@@ -119,6 +119,21 @@ def test_an_intermediate_larger_than_memory_raises_at_evaluation():
     assert output_of(program) == "2.0 True"
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("evaluate", ["eval", "eval_async"])
+def test_what_a_failed_evaluation_had_begun_can_still_be_read(evaluate):
+    program = f"""
+        from pymlxc import core as mx
+        begun = mx.ones((2, 2, 2), mx.DTYPE_FLOAT64) * 2
+        refused = mx.gather_mm(begun, begun, None, mx.array([0, 1]))
+        try:
+            mx.{evaluate}(refused)
+        except RuntimeError:
+            print(begun.numpy().sum())
+    """
+    assert output_of(program) == "16.0"
+
+
 def test_a_chain_too_long_for_the_stack_is_refused():
     program = """
         import threading

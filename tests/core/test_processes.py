@@ -37,6 +37,14 @@ def test_lazy_arrays_cross_threads():
     assert result.tolist() == [6, 6]
 
 
+def test_evaluating_while_another_thread_is_in_a_backward_rule():
+    def backward(primals, seeds, outputs):
+        assert in_threads(lambda n: (mx.ones(2) + n).tolist(), 1) == [[2, 2]]
+        return seeds
+
+    gradient(lambda x: mx.custom_vjp(list, backward)([x])[0], mx.ones(2))
+
+
 def test_each_thread_gets_its_own_message():
     barrier = threading.Barrier(2)
 
