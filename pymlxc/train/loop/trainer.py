@@ -191,11 +191,12 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if self._objective.passes > 1:
             prepared = list(prepared)
         next_key = self._keys(_DROPOUT, self.step)
-        totals, norm, skipped = self._update(prepared, next_key, rate)
-        if skipped:
-            self._tolerate_skip(totals, norm)
-        else:
-            self._repeat_updates(prepared, totals, next_key, rate)
+        with self._undone_on_error():
+            totals, norm, skipped = self._update(prepared, next_key, rate)
+            if skipped:
+                self._tolerate_skip(totals, norm)
+            else:
+                self._repeat_updates(prepared, totals, next_key, rate)
         metrics = totals.means()
         record = StepRecord(
             step=self.step + 1,
@@ -267,6 +268,19 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                 with mx.random_stream(next_key()):
                     micro = self._objective.prepare(share, training)
                 yield micro
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """A step that raises is tried again on resuming, so its earlier passes must not stand."""
+        optimizer, updates = self._optimizer, self.report.updates
+        params = self.adapter.all_trainable_params()
+        try:
+            yield
+        except BaseException:
+            if self._optimizer is not optimizer:
+                self._optimizer, self.report.updates = optimizer, updates
+                self.adapter.set_all_params(params)
+            raise
 
     def _update(
         self, prepared: Iterable[MicroBatch], next_key: Keys, rate: float

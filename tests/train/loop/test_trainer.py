@@ -268,9 +268,13 @@ def test_the_compiled_gradient_call_equals_the_plain_one(model):
     np.testing.assert_allclose(summed(True), summed(False), rtol=1e-4, atol=1e-5)
 
 
-def test_real_weights_are_back_after_an_exception_in_the_loss(model):
-    class FailsOnce(NextToken):
-        failures = 1
+@pytest.mark.parametrize("updates", [1, 2])
+def test_a_step_whose_last_pass_raises_changes_nothing(model, updates):
+    class Repeats(NextToken):
+        passes = updates
+
+    class FailsOnce(Repeats):
+        failures = updates
 
         def loss(self, batch, extras):
             self.failures -= 1
@@ -283,5 +287,6 @@ def test_real_weights_are_back_after_an_exception_in_the_loss(model):
     with pytest.raises(KeyError, match="in the loss"):
         trainer.run()
     assert all(a is b for a, b in zip(before, trainer.adapter.all_trainable_params(), strict=True))
-    expected = weights(make_trainer(model).run())
-    np.testing.assert_allclose(weights(trainer.resume()), expected, atol=1e-5)
+    expected = make_trainer(model, objective=Repeats).run()
+    np.testing.assert_allclose(weights(trainer.resume()), weights(expected), atol=1e-5)
+    assert trainer.report.updates == expected.report.updates
