@@ -33,7 +33,11 @@ class Report:
             return json.dumps(_without_non_finite(self.values), default=str)
         if self.text is not None:
             return self.text
-        shown = {key: value for key, value in self.values.items() if value is not None}
+        shown = {
+            key: f"{value / 1e9:.2f} GB" if key == "peak_memory" else value
+            for key, value in self.values.items()
+            if value is not None
+        }
         width = max(map(len, shown), default=0)
         return "\n".join(
             f"{key.replace('_', ' '):<{width}}  {_readable(value)}" for key, value in shown.items()

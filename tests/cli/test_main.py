@@ -92,3 +92,9 @@ def test_info_runs_as_a_module():
     values = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert values["provider"] in ("bundled", "installed") and values["device"] in ("cpu", "gpu")
     assert {"blas", "kernels"} <= values.keys() and values["versions"]["mlx"][0].isdigit()
+
+
+def test_memory_is_in_gigabytes_for_people_and_in_bytes_for_programs():
+    report = Report({"peak_memory": 701163677})
+    assert report.render(False) == "peak memory  0.70 GB"
+    assert json.loads(report.render(True)) == {"peak_memory": 701163677}
