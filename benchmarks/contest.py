@@ -84,10 +84,7 @@ class Contest:
         tolerance: float | None,
         rounds: int = 3,
     ) -> None:
-        """Time a contender, once its check value is within `tolerance` of the first one's.
-
-        A single round is not warmed up.
-        """
+        """Time a contender, once its check value is within `tolerance` of the first one's."""
         name, described = work["name"], self.folder / "work.json"
         if contender == OURS:
             self.close()
@@ -97,8 +94,7 @@ class Contest:
             check = worker.reply()["check"]
             if tolerance is not None:
                 assert check == pytest.approx(self.checks.setdefault(name, check), tolerance)
-            if rounds > 1:
-                worker.run_round()
+            worker.run_round()  # A warm-up.
             benchmark.group = name
             benchmark.pedantic(worker.run_round, setup=lambda: _take_turn(pacer), rounds=rounds)
         finally:

@@ -29,13 +29,17 @@ def load(work: Work) -> mlx.Model:
 
 def train(work: Work) -> None:
     """The trainer behind `pymlxc train`, an epoch a round."""
-    tokens = protocol.real_tokens(work["rows"])
+
+    def report(_: object) -> None:
+        mlx.synchronize()  # The last update is on the clock too.
+        protocol.report_round(protocol.real_tokens(work["rows"]), device_peak())
+
     load(work).train_sft(
         work["rows"],
         mlx.SFTConfig(batch_size=work["batch_size"], learning_rate=work["lr"], epochs=1000),
         events={
             "epochStart": lambda _: protocol.await_round(),
-            "epochEnd": lambda _: protocol.report_round(tokens, device_peak()),
+            "epochEnd": report,
         },
     )
 

@@ -1,7 +1,6 @@
 """MLX's collectives over its ring, MPI and NCCL back ends."""
 
 import os
-from collections.abc import Callable
 
 from pymlxc.core import device
 from pymlxc.core.arrays import Array, ops
@@ -25,15 +24,8 @@ class Group:
 
     def all_sum(self, x: Array) -> Array:
         """The sum of every rank's `x`. All ranks must evaluate it."""
-        return self._reduce(ops.mlx_distributed_all_sum, x)
-
-    def all_max(self, x: Array) -> Array:
-        """The elementwise maximum of every rank's `x`. All ranks must evaluate it."""
-        return self._reduce(ops.mlx_distributed_all_max, x)
-
-    def _reduce(self, function: Callable[..., Array], x: Array) -> Array:
         with device.using_device(self._device):
-            return function(x, self._handle)
+            return ops.mlx_distributed_all_sum(x, self._handle)
 
 
 def init(backend: str = "any") -> Group:

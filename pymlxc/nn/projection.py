@@ -38,7 +38,8 @@ class Projections:
         weight = self._weight
         if weight is None or weight.dtype is not x.dtype or not kernels.usable_on_cuda(x):
             return None
-        if self._identify() != self._identities:  # Merging an adapter replaces weights.
+        # Merging an adapter replaces weights, and a caller may change a layer too.
+        if self._identify() != self._identities or not all(map(self._can_stack, self.layers)):
             return None
         adapters = [layer.lora for layer in self.layers if layer.lora is not None]
         if not adapters:

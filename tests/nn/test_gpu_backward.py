@@ -53,7 +53,7 @@ def test_stacked_projections(both_ways, monkeypatch, adapted):
     both_ways(project, rand(2, 9, 24), *params)
 
 
-@pytest.mark.parametrize("change", ["weight", "scale"])
+@pytest.mark.parametrize("change", ["weight", "bias", "scale"])
 def test_projections_that_cannot_be_stacked_run_alone(monkeypatch, change):
     for condition in ("on_cuda", "training_on_gpu"):
         monkeypatch.setattr(kernels, condition, lambda: True)
@@ -65,6 +65,8 @@ def test_projections_that_cannot_be_stacked_run_alone(monkeypatch, change):
     assert together.stacked(x) is not None
     if change == "weight":
         layers[1].weight = rand(8, 16, seed=5)
+    elif change == "bias":
+        layers[1].bias = rand(8)
     else:
         layers[1].lora.scale = 3.0
     close(together.forward(x), [layer.forward(x) for layer in layers], 1e-5)

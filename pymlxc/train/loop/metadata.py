@@ -48,7 +48,7 @@ def resumed_metadata(path: StrPath | None, filename: str, cls: type[Record]) -> 
 def _metadata_file(path: StrPath, filename: str) -> Path:
     if not path:
         raise ValueError(f"a path is needed for {filename}")
-    given = Path(path)
+    given = Path(path).expanduser()
     if given.suffix in (".json", ".safetensors") and not given.is_dir():
         return given if given.suffix == ".json" else given.with_name(filename)
     return given / filename

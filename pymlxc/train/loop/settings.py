@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from pymlxc.common.checks import check_amount, check_count
+from pymlxc.common.checks import check_amount, check_count, check_type
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import OMITEMPTY, SKIP, StrPath
 from pymlxc.models.adapter import LoRAConfig
@@ -69,6 +69,8 @@ class RunSettings:
 
     def check(self) -> None:
         """Raise if a shared setting is out of range."""
+        check_type("lora", self.lora, LoRAConfig, "use pymlxc.LoRAConfig")
+        check_type("adamw", self.adamw, AdamWConfig, "for a rate alone, set learning_rate")
         for name in _COUNTS:
             check_count(name, getattr(self, name))
         for name in _AMOUNTS:

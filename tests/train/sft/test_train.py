@@ -265,3 +265,9 @@ def test_epochs_are_not_planned_before_they_are_trained(folder):
     seen = []
     events = {"start": lambda event: seen.append(event.process.total_steps) or event.process.stop()}
     assert train(folder, epochs=10**9, events=events).stopped and seen == [3 * 10**9]
+
+
+@pytest.mark.parametrize(("name", "value"), [("lora", None), ("adamw", 1e-3)])
+def test_a_nested_config_of_the_wrong_type_is_named(name, value):
+    with pytest.raises(TypeError, match=f"{name} must be of type"):
+        mlx.SFTConfig(**{name: value}).check()
