@@ -1,8 +1,9 @@
 """Derivatives: `value_and_grad`, `vjp` and `jvp`. They nest, in any order."""
 
 import operator
+import threading
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pymlxc.core import random, trace
 from pymlxc.core.arrays import Array
@@ -10,16 +11,30 @@ from pymlxc.core.closure import (
     ArrayFunction,
     array_list,
     checked_callable,
+    lasting_closure,
     new_closure,
     outputs_of,
 )
 from pymlxc.core.creation import ones_like, zeros_like
-from pymlxc.core.native import IS_MLX_0_31, lib
+from pymlxc.core.native import IS_MLX_0_31, Handle, ints, lib
 from pymlxc.core.trace import Transform
 from pymlxc.core.unary import copy, stop_gradient
 
 # A function's outputs, and derivatives.
 Pair: TypeAlias = tuple[list[Array], list[Array]]
+
+
+class _Plan(NamedTuple):
+    """How a GradFn treats some number of inputs."""
+
+    distinct: list[int]  # the inputs that its argnums name
+    order: list[int]  # each argnum's place among them
+    transform: Handle  # MLX's value_and_grad of `_call_handed_over`
+
+
+# A closure for each call would cost a fifth of building a small gradient. So one lasting closure
+# calls whichever function this thread has just handed over.
+_handed_over = threading.local()
 
 
 class GradFn:
@@ -28,7 +43,7 @@ class GradFn:
     def __init__(self, fn: ArrayFunction, argnums: Sequence[int] = ()) -> None:
         self._fn: ArrayFunction | None = checked_callable(fn)
         self._argnums = [operator.index(argnum) for argnum in argnums] or [0]
-        self._plans: dict[int, tuple[list[int], list[int]]] = {}
+        self._plans: dict[int, _Plan] = {}
 
     def apply(self, *inputs: Array) -> Pair:
         """All of the function's outputs, and the first one's gradient for each argnum in order."""
@@ -38,7 +53,7 @@ class GradFn:
         arguments = array_list(inputs, "the inputs (spread a list with *)")
         if len(arguments) not in self._plans:
             self._plans[len(arguments)] = _plan(self._argnums, len(arguments))
-        distinct, order = self._plans[len(arguments)]
+        distinct, order, transform = self._plans[len(arguments)]
         # Only the differentiated inputs pass through MLX, so the others stay plain values.
         primals = [arguments[position] for position in distinct]
         for primal in primals:
@@ -56,14 +71,14 @@ class GradFn:
                 )
             return outputs
 
-        values, grads = trace.run(Transform.REVERSE, _value_and_grads, traced, _shielded(primals))
+        values, grads = trace.run(Transform.REVERSE, _apply, transform, traced, _shielded(primals))
         return values, grads if len(order) == len(grads) else [grads[i].clone() for i in order]
 
     __call__ = apply
 
     def free(self) -> None:
         """Let go of the function. Calling this is optional, and safe to repeat."""
-        self._fn = None
+        self._fn, self._plans = None, {}
 
 
 def _shielded(primals: list[Array]) -> list[Array]:
@@ -75,20 +90,29 @@ def _shielded(primals: list[Array]) -> list[Array]:
     return list(map(copy, primals)) if trace.is_tracing() else primals
 
 
-def _value_and_grads(fn: ArrayFunction, primals: list[Array]) -> Pair:
-    both = lib.mlx_value_and_grad(new_closure(fn), list(range(len(primals))), len(primals))
-    pair: Pair = lib.mlx_closure_value_and_grad_apply(both, primals)
-    return pair
+def _apply(transform: Handle, fn: ArrayFunction, primals: list[Array]) -> Pair:
+    outer = getattr(_handed_over, "fn", None)
+    try:
+        _handed_over.fn = fn
+        pair: Pair = lib.mlx_closure_value_and_grad_apply(transform, primals)
+        return pair
+    finally:
+        _handed_over.fn = outer
 
 
-def _plan(argnums: list[int], count: int) -> tuple[list[int], list[int]]:
-    """The distinct inputs that `argnums` names, and each argnum's place among them."""
+def _call_handed_over(tracers: list[Array]) -> Sequence[Array] | Array:
+    fn: ArrayFunction = _handed_over.fn
+    return fn(tracers)
+
+
+def _plan(argnums: list[int], count: int) -> _Plan:
     for argnum in argnums:
         if not -count <= argnum < count:
             raise IndexError(f"argnum {argnum} is out of range for {count} inputs")
     places: dict[int, int] = {}
     order = [places.setdefault(argnum % count, len(places)) for argnum in argnums]
-    return list(places), order
+    closure = lasting_closure(_call_handed_over)
+    return _Plan(list(places), order, lib.mlx_value_and_grad(closure, *ints(range(len(places)))))
 
 
 def value_and_grad(fn: ArrayFunction, *argnums: int) -> GradFn:

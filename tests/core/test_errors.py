@@ -95,7 +95,9 @@ def test_every_real_interrupt_arrives_and_leaves_nothing_behind():
                     assert grad(x)[1][0].float() == 6
             except KeyboardInterrupt:
                 assert not trace.is_tracing()
-        print(grad(x)[1][0].float(), mx.registered_closures())
+        slope = grad(x)[1][0].float()
+        grad.free()
+        print(slope, mx.registered_closures())
     """
     assert output_of(program) == "6.0 0"
 
