@@ -6,20 +6,22 @@ import pytest
 # CUDA rounds float32 products to TF32 unless told not to, which no parity test would survive.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
-SHARED = Path(os.environ.get("PYMLXC_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+TESTS = Path(__file__).resolve().parent
+SHARED = Path(os.environ.get("PYMLXC_SHARED", TESTS.parent.parent / "shared"))
 
 
 @pytest.fixture(scope="session")
 def shared():
-    """Reference data that is kept beside the checkout, not in it."""
-    if not (SHARED / "go-mlx").is_dir():
-        pytest.skip(f"the reference data is not at {SHARED}; set PYMLXC_SHARED")
+    """Datasets that are kept beside the checkout, not in it."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip(f"the datasets are not at {SHARED}; set PYMLXC_SHARED")
     return SHARED
 
 
 @pytest.fixture(scope="session")
-def golden(shared):
-    return shared / "go-mlx" / "golden"
+def golden():
+    """The model, adapters and numbers that go-mlx produced."""
+    return TESTS / "go_mlx" / "golden"
 
 
 def pytest_runtest_setup(item):

@@ -5,13 +5,13 @@ import csv
 import dataclasses
 import inspect
 import re
-import textwrap
 from types import SimpleNamespace
 
 import pytest
 
 import pymlxc
 from pymlxc import inference, metal
+from released.surface import attributes
 from support.project import ROOT
 
 PACKAGES = {"mlx": pymlxc, "metal": metal, "inference": inference}
@@ -27,8 +27,8 @@ PROPERTIES = {"Array.shape", "Array.dtype", "Array.size"}
 
 
 @pytest.fixture(scope="module")
-def table(shared):
-    with open(shared / "go-mlx/api.tsv", encoding="utf-8") as stream:
+def table():
+    with open(ROOT / "tests/go_mlx/api.tsv", encoding="utf-8") as stream:
         rows = csv.DictReader(stream, delimiter="\t", quoting=csv.QUOTE_NONE)
         return [SimpleNamespace(**row) for row in rows]
 
@@ -55,18 +55,6 @@ def is_present(row):
     if not member or hasattr(twin, member):
         return True
     return row.kind == "field" and any(member in attributes(cls) for cls in twin.__mro__)
-
-
-def attributes(cls):
-    """The names that a class declares, or assigns on self."""
-    if not cls.__module__.startswith("pymlxc.") or cls.__module__.endswith("_mlxc"):
-        return set()
-    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(cls))))
-    stored = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
-    return {
-        *inspect.get_annotations(cls),
-        *(n.attr for n in stored if ast.unparse(n.value) == "self"),
-    }
 
 
 def go_parameters(signature):
