@@ -15,8 +15,8 @@ from released.results import RELEASES, cases, differences
 pytestmark = pytest.mark.usefixtures("inside")
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 
-# Other vector widths and BLAS kernels move the results by up to 2e-6.
-TOLERANCE = 1e-5
+# Other vector widths and BLAS kernels move the results by about 4e-6.
+TOLERANCE = 2e-5
 # That can tip the rounding of a bfloat16 weight, whose last place is 1/128 of its value at most.
 BFLOAT16_TOLERANCE = 1e-2
 
