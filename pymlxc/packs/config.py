@@ -87,6 +87,8 @@ class LayerConfig:
     rope: RopeConfig
     keys_are_values: bool = False  # no v_proj: k_proj's output serves as both
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads
+    mixer: str = "attention"  # the kind of block that passes information between positions
+    feed_forward: str = "mlp"  # or "mlp_and_experts", a mixture that runs beside the MLP
 
 
 @dataclass(frozen=True)
@@ -262,6 +264,7 @@ def _layer(text: Settings, kind: str, rope: RopeConfig) -> LayerConfig:
         window=text.integer("sliding_window") if kind == _SLIDING else 0,
         rope=rope,
         keys_are_values=kind == _FULL and text.flag("attention_k_eq_v"),
+        feed_forward="mlp_and_experts" if text.flag("enable_moe_block") else "mlp",
     )
 
 
