@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,44 +11,11 @@ from pymlxc.core import Array, DType, indexing, kernels
 from pymlxc.core.arrays import live
 from pymlxc.core.products import project
 from pymlxc.core.quantized import checked_layout, suits_kernel
-
-if TYPE_CHECKING:
-    from pymlxc.nn.lora import LoRALinear
-
-
-class _Weights:
-    """A weight [..., out, in], which is packed codes if there are scales."""
-
-    weight: Array
-    scales: Array | None
-    biases: Array | None
-    group_size: int
-    bits: int
-
-    @property
-    def out_features(self) -> int:
-        return self.weight.dim(-2)
-
-    @property
-    def in_features(self) -> int:
-        if self.scales is None:
-            return self.weight.dim(-1)
-        return self.scales.dim(-1) * (self.group_size if self.group_size > 0 else 64)
-
-    def dense_weight(self, dtype: DType = DType.FLOAT32) -> Array:
-        """The weight [..., out, in], dequantised if need be."""
-        if self.scales is None:
-            return self.weight.astype(dtype)
-        return mx.dequantize(*self._quantized(), self.group_size, self.bits, dtype)
-
-    def _quantized(self) -> tuple[Array, Array, Array]:
-        if self.scales is None or self.biases is None:
-            raise ValueError("a quantised layer needs both scales and biases")
-        return self.weight, self.scales, self.biases
+from pymlxc.nn.site import Site, Update
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Linear(_Weights):
+class Linear(Site):
     """`x @ weight.T + bias`, with weight [out, in]. `scales` marks it as quantised."""
 
     weight: Array
@@ -58,11 +24,15 @@ class Linear(_Weights):
     bias: Array | None = None
     group_size: int = 0
     bits: int = 0
-    lora: LoRALinear | None = None
+    lora: Update | None = None
 
     def forward(self, input: Array) -> Array:
         """[..., in] -> [..., out], through the LoRA layer if one is attached."""
-        return self.base_forward(input) if self.lora is None else self.lora.forward(input)
+        if self.lora is None:
+            return self.base_forward(input)
+        if hasattr(self.lora, "apply"):
+            return self.lora.apply(self, input)
+        return self.lora.forward(input)  # A user's own layer may have nothing else.
 
     def base_forward(self, input: Array) -> Array:
         """`forward` without any LoRA layer."""
@@ -87,7 +57,7 @@ def new_quantized_linear(
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class SwitchLinear(_Weights):
+class SwitchLinear(Site):
     """A stack of experts' Linear layers, with weight [experts, out, in]."""
 
     weight: Array
@@ -97,9 +67,16 @@ class SwitchLinear(_Weights):
     bias: Array | None = None
     group_size: int = 0
     bits: int = 0
+    lora: Update | None = None
 
     def forward(self, input: Array, expert_indices: Array) -> Array:
         """Rows [..., 1, in] through the experts `expert_indices` [...] -> [..., 1, out]."""
+        if self.lora is None:
+            return self.base_forward(input, expert_indices)
+        return self.lora.apply(self, input, expert_indices)
+
+    def base_forward(self, input: Array, expert_indices: Array) -> Array:
+        """`forward` without any update."""
         if live(expert_indices).size and self._suits_kernel(input):
             chosen = np.broadcast_shapes(expert_indices.shape, input.shape[:-2])
             rows = mx.broadcast_to(input, (*chosen, 1, self.in_features))
@@ -118,6 +95,10 @@ class SwitchLinear(_Weights):
         if self.bias is not None:
             output = output + mx.expand_dims(mx.take(self.bias, expert_indices, 0), -2)
         return output.astype(input.dtype)
+
+    def merge(self, dtype: DType = DType.FLOAT32) -> None:
+        super().merge(dtype)
+        self.weight_t = None
 
     def _suits_kernel(self, input: Array) -> bool:
         if live(input).shape[-2:] != (1, self.in_features) or self.weight.ndim != 3:
@@ -141,7 +122,7 @@ def new_quantized_switch_linear(
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Embedding(_Weights):
+class Embedding(Site):
     """A table [vocabulary, features] of token vectors."""
 
     weight: Array
@@ -149,6 +130,7 @@ class Embedding(_Weights):
     biases: Array | None = None
     group_size: int = 0
     bits: int = 0
+    lora: Update | None = None
 
     def forward(self, token_ids: Array, dtype: DType | None = None) -> Array:
         """ids [...] -> [..., features]. An id outside the table raises IndexError."""
@@ -159,6 +141,11 @@ class Embedding(_Weights):
         return self._rows(indexing.clamped(token_ids, self.out_features), dtype)
 
     def _rows(self, ids: Array, dtype: DType | None) -> Array:
+        update = self.lora
+        return self.base_forward(ids, dtype) if update is None else update.apply(self, ids, dtype)
+
+    def base_forward(self, ids: Array, dtype: DType | None = None) -> Array:
+        """`forward` without any update, for ids that are known to be in range."""
         if self.scales is None:
             rows = indexing.take_rows(self.weight, ids)
             return rows if dtype is None else rows.astype(dtype)

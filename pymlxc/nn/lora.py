@@ -50,6 +50,24 @@ class LoRALinear:
         adapted = mx.addmm(output.astype(dtype), low * self.scale, self.b.astype(dtype).T)
         return adapted.astype(input.dtype)
 
+    def apply(self, site: Linear, /, *inputs: Array) -> Array:
+        return self.forward(*inputs)
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.dropout)
+
+    def parameters(self) -> dict[str, Array]:
+        return {"lora_a": self.a, "lora_b": self.b}
+
+    def merged(self, weight: Array) -> Array:
+        return weight + self.delta()
+
+    def low_rank(self) -> tuple[Array, Array, float] | None:
+        """`a`, `b` and `scale`, unless dropout or a subclass makes the layer more than those."""
+        is_plain = not self.dropout and type(self).forward is LoRALinear.forward
+        return (self.a, self.b, self.scale) if is_plain else None
+
     def _dropped(self, x: Array) -> Array:
         if not self.dropout or not (_training.get() or trace.is_differentiating()):
             return x

@@ -41,15 +41,23 @@ class Projections:
         # Merging an adapter replaces weights, and a caller may change a layer too.
         if self._identify() != self._identities or not all(map(self._can_stack, self.layers)):
             return None
-        adapters = [layer.lora for layer in self.layers if layer.lora is not None]
-        if not adapters:
+        params, blocks, scales, rank = [], [], set(), 0
+        for layer, width, end in zip(self.layers, self.widths, self._ends, strict=True):
+            if layer.lora is None:
+                continue
+            if not (hasattr(layer.lora, "low_rank") and (factors := layer.lora.low_rank())):
+                return None
+            a, b, scale = factors
+            params += [a.astype(x.dtype), b.astype(x.dtype)]
+            # The update's outputs, and its share of the ranks of all.
+            blocks.append((slice(end - width, end), slice(rank, rank + a.dim(0))))
+            scales.add(scale)
+            rank += a.dim(0)
+        if not params:
             return x @ weight.T
-        scale = adapters[0].scale
-        alike = all(adapter.scale == scale and not adapter.dropout for adapter in adapters)
-        if not alike or working_dtype(x.dtype) is not x.dtype:
+        if len(scales) > 1 or working_dtype(x.dtype) is not x.dtype:
             return None
-        params = [p.astype(x.dtype) for adapter in adapters for p in adapter.trainable_params()]
-        output = _adapted(x.reshape(-1, x.dim(-1)), weight, params, self._blocks(), scale)
+        output = _adapted(x.reshape(-1, x.dim(-1)), weight, params, blocks, scale)
         return output.reshape(*x.shape[:-1], -1)
 
     def _can_stack(self, layer: Linear) -> bool:
@@ -59,15 +67,6 @@ class Projections:
 
     def _identify(self) -> list[int]:
         return [identity(layer.weight) for layer in self.layers]
-
-    def _blocks(self) -> list[tuple[slice, slice]]:
-        """Each adapter's outputs, and its share of the ranks of all."""
-        blocks, rank = [], 0
-        for layer, width, end in zip(self.layers, self.widths, self._ends, strict=True):
-            if layer.lora is not None:
-                blocks.append((slice(end - width, end), slice(rank, rank + layer.lora.rank)))
-                rank += layer.lora.rank
-        return blocks
 
 
 def _adapted(
