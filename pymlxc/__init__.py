@@ -18,7 +18,7 @@ _LAYERS = (
     "common",
     "model",
     "packs",
-    "models",
+    "api.models",
     "train.job",
     "train.data",
     "train.sft",
@@ -54,7 +54,7 @@ if _typing.TYPE_CHECKING:
     from pymlxc.nn import *  # noqa: F403
     from pymlxc.common import *  # noqa: F403
     from pymlxc.packs import *  # noqa: F403
-    from pymlxc.models import *  # noqa: F403
+    from pymlxc.api.models import *  # noqa: F403
     from pymlxc.train.data import *  # noqa: F403
     from pymlxc.train.job import *  # noqa: F403
     from pymlxc.train.sft import *  # noqa: F403

@@ -1,6 +1,6 @@
 """The names of go-inference: models behind interfaces that any backend can offer."""
 
-from pymlxc.models.backends import (
+from pymlxc.api.models.backends import (
     Backend,
     LoadConfig,
     LoadOption,
@@ -16,10 +16,19 @@ from pymlxc.models.backends import (
     with_gpu_layers,
     with_parallel_slots,
 )
-from pymlxc.models.backends import all_backends as all
-from pymlxc.models.backends import backend_names as list
-from pymlxc.models.discovery import DiscoveredModel, discover
-from pymlxc.models.generate_config import (
+from pymlxc.api.models.backends import all_backends as all
+from pymlxc.api.models.backends import backend_names as list
+from pymlxc.api.models.discovery import DiscoveredModel, discover
+from pymlxc.api.models.interfaces import (
+    Adapter,
+    AttentionInspector,
+    ModelInfo,
+    TextModel,
+    TrainableModel,
+)
+from pymlxc.api.models.lora_config import InferenceLoRAConfig as LoRAConfig
+from pymlxc.api.models.lora_config import default_inference_lora_config as default_lora_config
+from pymlxc.generation.generate_config import (
     GenerateConfig,
     GenerateOption,
     apply_generate_opts,
@@ -32,17 +41,8 @@ from pymlxc.models.generate_config import (
     with_top_k,
     with_top_p,
 )
-from pymlxc.models.interfaces import (
-    Adapter,
-    AttentionInspector,
-    ModelInfo,
-    TextModel,
-    TrainableModel,
-)
-from pymlxc.models.lora_config import InferenceLoRAConfig as LoRAConfig
-from pymlxc.models.lora_config import default_inference_lora_config as default_lora_config
-from pymlxc.models.results import AttentionSnapshot, BatchResult, ClassifyResult, Message, Token
-from pymlxc.models.results import Metrics as GenerateMetrics
+from pymlxc.generation.results import AttentionSnapshot, BatchResult, ClassifyResult, Message, Token
+from pymlxc.generation.results import Metrics as GenerateMetrics
 
 __all__ = [
     "Adapter",

@@ -2,9 +2,7 @@
 
 from pymlxc import core as _core
 from pymlxc import nn as _nn
-from pymlxc.common import ProbeSink
-from pymlxc.core import *  # noqa: F403
-from pymlxc.models import (
+from pymlxc.api.models import (
     AttentionResult,
     Batch,
     BatchResult,
@@ -30,8 +28,10 @@ from pymlxc.models import (
     default_lora_config,
     load_and_init,
 )
-from pymlxc.models.loading import LoadConfig
-from pymlxc.models.text_model import Model
+from pymlxc.api.models.loading import LoadConfig
+from pymlxc.api.models.text_model import Model
+from pymlxc.common import ProbeSink
+from pymlxc.core import *  # noqa: F403
 from pymlxc.nn import *  # noqa: F403
 from pymlxc.packs.chat_template import format_gemma_prompt
 from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer

@@ -6,8 +6,8 @@ from protocol import Work
 
 import pymlxc as mlx
 from pymlxc import Array
+from pymlxc.generation.generate import GenerateConfig, sample_batch
 from pymlxc.models.batch import TokenRow, make_batch
-from pymlxc.models.generate import GenerateConfig, sample_batch
 
 
 def device_peak() -> int:

@@ -113,7 +113,7 @@ def _add(
 
 def run_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The fields of `RunSettings`, from the flags of `add_run_flags`."""
-    from pymlxc.models.adapter import LoRAConfig
+    from pymlxc.api.models.adapter import LoRAConfig
     from pymlxc.nn.optim import AdamWConfig
 
     shape = (args.rank, args.alpha, args.targets, args.dropout)

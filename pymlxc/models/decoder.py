@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +12,10 @@ from pymlxc import core as mx
 from pymlxc.common.extras import MissingExtraError
 from pymlxc.core import Array
 from pymlxc.core.trace import is_traced
-from pymlxc.models.adapter import LoRAAdapter, LoRAConfig, new_adapter
 from pymlxc.models.attention import KeysValues, Span
 from pymlxc.models.batch import TokenBatch, checked_ids
 from pymlxc.models.feed_forward import LayerInputs
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.models.layer import Layer
-from pymlxc.models.lora_config import InferenceLoRAConfig
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache, KVCache, Linear, RotatingKVCache
 from pymlxc.nn.loss import linear_cross_entropy
@@ -31,7 +27,7 @@ OwnCache = KVCache | RotatingKVCache  # more than a `Cache`: they can be copied,
 
 
 class Decoder:
-    """A loaded text model: the `InternalModel` that `training_model` returns."""
+    """A loaded text model."""
 
     def __init__(
         self, root: Path, config: DecoderConfig, weights: WeightReader, context_limit: int = 0
@@ -41,7 +37,6 @@ class Decoder:
         self.device, self.dtype = mx.default_device(), weights.dtype
         self.context_limit = context_limit  # above 0, generation sees only this many positions
         self.logit_softcap = config.logit_softcap
-        self.adapter: LoRAAdapter | None = None
 
         hidden = config.hidden_size
         self.embedding = weights.embedding("model.embed_tokens", config.vocab_size, hidden)
@@ -95,25 +90,10 @@ class Decoder:
         """The architecture, such as `llama` or `gemma3`."""
         return self.config.architecture
 
-    def apply_lora(self, cfg: LoRAConfig | InferenceLoRAConfig | None = None) -> LoRAAdapter:
-        """Attach a new adapter, which changes nothing until it is trained."""
-        if isinstance(cfg, InferenceLoRAConfig):
-            cfg = cfg.concrete()
-        return new_adapter(self, cfg or LoRAConfig())
-
-    def info(self) -> ModelInfo:
-        """The model's sizes and its current adapter."""
-        config = self.config
-        info = ModelInfo(
-            architecture=config.architecture,
-            vocab_size=config.vocab_size,
-            num_layers=config.num_layers,
-            hidden_size=config.hidden_size,
-            quant_bits=config.quantization.bits if config.quantization else 0,
-            quant_group=config.quantization.group_size if config.quantization else 0,
-            context_length=self.context_limit or config.context_length,
-        )
-        return info if self.adapter is None else replace(info, adapter=self.adapter.info())
+    @property
+    def context_length(self) -> int:
+        """The most positions that a row may have."""
+        return self.context_limit or self.config.context_length
 
     def hidden_states(self, batch: TokenBatch, checkpoint: bool = False) -> Array:
         """The head's inputs at the batch's N loss positions: [N, hidden]."""
@@ -121,7 +101,7 @@ class Decoder:
             span = self.span(batch.tokens, None, batch.first)
             tokens, positions = batch.tokens, batch.positions
             # Dropout makes equal tokens differ.
-            drops = self.adapter is not None and self.adapter.config.dropout > 0
+            drops = any(site.lora and site.lora.dropout for site in self.projections.values())
             if batch.distinct is not None and batch.sources is not None and not drops:
                 span.distinct, span.sources = batch.distinct, batch.sources
                 tokens = mx.take(tokens, batch.distinct, 1)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
-from pymlxc.models.adapter import LoRAConfig
-from pymlxc.models.loading import load_decoder
+from pymlxc.api.models.adapter import LoRAConfig
+from pymlxc.api.models.loading import load_internal
 from pymlxc.nn.joined import part
 from pymlxc.train.grpo import GRPOConfig, GRPORollout, GRPORolloutRequest, GRPOSample
 from pymlxc.train.grpo.objective import GRPOObjective
@@ -74,7 +74,7 @@ def torch_loss(model):
 @pytest.mark.parametrize(("architecture", "updates"), [("llama", 1), ("llama", 2), ("gemma2", 2)])
 def test_loss_and_gradient_match_pytorch(tmp_path, architecture, updates):
     folder = make_model(tmp_path / "model", architecture)
-    decoder = load_decoder(folder)
+    decoder = load_internal(folder)
     with mx.random_stream(mx.random_key(0)):
         adapter = decoder.apply_lora(LoRAConfig(rank=4))
     perturb(adapter, 1)

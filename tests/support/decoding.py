@@ -3,7 +3,7 @@
 import numpy as np
 
 from pymlxc import core as mx
-from pymlxc.models import LoRAConfig, training_model
+from pymlxc.api.models import LoRAConfig, training_model
 from support import tiny
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pymlxc.models.adapter import LoRAConfig
+from pymlxc.api.models.adapter import LoRAConfig
+from pymlxc.api.models.loading import load_internal
 from pymlxc.models.batch import TokenRow, make_batch
-from pymlxc.models.loading import load_decoder
 from pymlxc.train.loop.objective import MicroBatch, Objective, TrainingData
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.trainer import LoRATrainer
@@ -58,7 +58,7 @@ def make_trainer(
     progress=False,
     **settings,
 ):
-    decoder = load_decoder(model) if isinstance(model, str | Path) else model
+    decoder = load_internal(model) if isinstance(model, str | Path) else model
     defaults = {"learning_rate": 1e-2, "lora": LoRAConfig(rank=2, dropout=dropout)}
     config = RunSettings(**defaults | settings)
     items = make_rows(rows, data_seed) if isinstance(rows, int) else rows

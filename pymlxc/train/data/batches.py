@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pymlxc.api.models.batch import Batch, shifted_rows
 from pymlxc.common.checks import check_count
 from pymlxc.common.records import OMITEMPTY, key, untagged
 from pymlxc.models.batch import ShiftedRow, TokenRow
-from pymlxc.models.step import Batch, shifted_rows
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data, SFTDataset, SFTSliceDataset, read_samples
 from pymlxc.train.data.encoding import SampleEncoder

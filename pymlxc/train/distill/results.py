@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, field, replace
 
+from pymlxc.api.models.adapter import LoRAAdapter
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
-from pymlxc.models.adapter import LoRAAdapter
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.train.data.batches import DatasetBatchConfig
 from pymlxc.train.data.rows import DataReport
 from pymlxc.train.distill.config import DISTILL_LOSS_KL, DistillConfig, DistillLossKind

@@ -4,9 +4,9 @@ import threading
 import time
 from typing import Any
 
+from pymlxc.api.models import training_model
 from pymlxc.common.checks import check_type
 from pymlxc.common.options import configured
-from pymlxc.models import training_model
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.distill.config import DistillConfig
 from pymlxc.train.distill.ported import CallbackRun

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.batches import BatchBuilder, SFTBatch
 from pymlxc.train.distill.batch_loss import DistillLogits

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.common.atomic import write_json
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
 from pymlxc.train.data.batches import DatasetBatchConfig
 from pymlxc.train.data.rows import DataReport

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from pymlxc import core as mx
+from pymlxc.api.models import training_model
+from pymlxc.api.models.adapter import load_adapter
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.checks import check_count, check_type
 from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath
-from pymlxc.models import training_model
-from pymlxc.models.adapter import load_adapter
 from pymlxc.models.batch import make_shifted_batch
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.batches import (

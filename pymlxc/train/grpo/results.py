@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from pymlxc.api.models.adapter import LoRAAdapter
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
-from pymlxc.models.adapter import LoRAAdapter
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.train.grpo.types import GRPOConfig, GRPORollout, GRPORolloutRequest, GRPOUpdate
 from pymlxc.train.loop.metadata import METADATA_VERSION, load_metadata, save_metadata
 from pymlxc.train.loop.report import RunReport

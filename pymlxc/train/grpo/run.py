@@ -6,11 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.api.models import training_model
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.checks import check_type
 from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
-from pymlxc.models import training_model
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.feed import validation_source
 from pymlxc.train.grpo.callbacks import CallbackRun

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.record import DataError
 from pymlxc.train.grpo.samples import split_answer

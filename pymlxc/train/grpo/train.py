@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pymlxc.api.models import training_model
 from pymlxc.common.records import plain
-from pymlxc.models import training_model
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.feed import tokenizer_identity
 from pymlxc.train.data.order import Ordering, select

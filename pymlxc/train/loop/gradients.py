@@ -5,8 +5,8 @@ from functools import cache, partial
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.api.models.adapter import LoRAAdapter
 from pymlxc.core import Array
-from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Joiner, join, part
 from pymlxc.nn.lora import working_dtype

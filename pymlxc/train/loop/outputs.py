@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from pymlxc.api.models.adapter import LoRAAdapter
 from pymlxc.common.atomic import atomic_file, atomic_folder
 from pymlxc.core import Array
-from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.train.loop.curve import draw_curves
 from pymlxc.train.loop.folder import (
     CURVE_FILE,

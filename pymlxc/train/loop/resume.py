@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.api.models.adapter import LoRAAdapter, LoRAConfig
 from pymlxc.common.writable import check_writable
 from pymlxc.core import Array
-from pymlxc.models.adapter import LoRAAdapter, LoRAConfig
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapter_files import read_adapter
 from pymlxc.train.loop.folder import (

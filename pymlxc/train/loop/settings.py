@@ -3,10 +3,10 @@
 import os
 from dataclasses import dataclass, field
 
+from pymlxc.api.models.adapter import LoRAConfig
 from pymlxc.common.checks import check_amount, check_count, check_type
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import OMITEMPTY, SKIP, StrPath
-from pymlxc.models.adapter import LoRAConfig
 from pymlxc.nn.optim import AdamWConfig
 
 SCHEDULES = ("constant", "linear", "cosine")

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Generic
 
 from pymlxc import core as mx
+from pymlxc.api.models.adapter import LoRAAdapter
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.records import from_json
 from pymlxc.core import Array
-from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn.joined import join, part
 from pymlxc.nn.optim import AdamWState, global_norm, new_adamw

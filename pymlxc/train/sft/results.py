@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pymlxc.api.models.adapter import LoRAAdapter
 from pymlxc.common.records import OMITEMPTY, StrPath
-from pymlxc.models.adapter import LoRAAdapter
 from pymlxc.train.data.rows import DataReport
 from pymlxc.train.loop.metadata import (
     METADATA_VERSION,

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pymlxc.api.models import training_model
 from pymlxc.common.options import configured
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array
-from pymlxc.models import training_model
+from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.models.batch import TokenBatch, TokenRow
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.packs.adapter_files import check_adapter_target
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.encoding import with_bos

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.common.probe import ProbeRecorder
-from pymlxc.models.interfaces import ModelInfo
 from pymlxc.train.data import SFTSample, new_sft_slice_dataset
 from pymlxc.train.grpo import (
     GRPOConfig,

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
+from pymlxc.api.models.loading import load_internal
 from pymlxc.models.batch import TokenRow, make_batch
-from pymlxc.models.loading import load_decoder
 from pymlxc.nn import Linear
 from pymlxc.train.grpo.loss import batch_log_probs, token_terms
 from support.tiny import make_model
@@ -62,7 +62,7 @@ def test_probabilities_are_those_of_the_sampling_temperature():
 
 
 def test_the_temperature_applies_after_a_soft_cap(tmp_path):
-    decoder = load_decoder(make_model(tmp_path, "gemma2", final_logit_softcapping=0.7))
+    decoder = load_internal(make_model(tmp_path, "gemma2", final_logit_softcapping=0.7))
     ids = np.array([5, 9, 7, 3], np.int32)
     logits = decoder.forward(mx.from_numpy(ids[None, :-1])).numpy()[0].astype(np.float64) / 0.5
     expected = logits[range(3), ids[1:]] - np.log(np.exp(logits).sum(-1))

@@ -4,9 +4,9 @@ import math
 import numpy as np
 import pytest
 
+from pymlxc.api.models.adapter import LoRAConfig
 from pymlxc.cli.main import main
 from pymlxc.model import load_model
-from pymlxc.models.adapter import LoRAConfig
 from pymlxc.train.data import DataError
 from pymlxc.train.grpo import (
     GRPOConfig,

@@ -7,9 +7,9 @@ import threading
 import numpy as np
 import pytest
 
+from pymlxc.api.models.adapter import LoRAConfig
+from pymlxc.api.models.loading import load_internal
 from pymlxc.common.cancel import Cancelled
-from pymlxc.models.adapter import LoRAConfig
-from pymlxc.models.loading import load_decoder
 from pymlxc.train.loop.folder import list_checkpoints
 from support.runs import finish, logged, make_rows, make_trainer, start, weights
 from support.tiny import make_model
@@ -147,7 +147,7 @@ def test_the_best_adapter_and_patience_survive_a_resume(model, tmp_path):
     ],
 )
 def test_a_different_run_is_refused_and_nothing_changes(model, stopped, change, reason):
-    before, decoder = contents(stopped), load_decoder(model)
+    before, decoder = contents(stopped), load_internal(model)
     with pytest.raises((ValueError, FileExistsError), match=reason):
         make_trainer(decoder, checkpoint_dir=stopped, **RUN | {"resume": True} | change)
     assert decoder.adapter is None and contents(stopped) == before

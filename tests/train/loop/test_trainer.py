@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
+from pymlxc.api.models.adapter import LoRAConfig, load_adapter
+from pymlxc.api.models.loading import load_internal
 from pymlxc.common.probe import ProbeRecorder
 from pymlxc.core.native import live_handles
-from pymlxc.models.adapter import LoRAConfig, load_adapter
 from pymlxc.models.batch import make_batch
-from pymlxc.models.loading import load_decoder
 from pymlxc.nn.optim import AdamWConfig
 from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.objective import MicroBatch, Objective
@@ -125,7 +125,7 @@ def test_repeated_skips_raise_and_leave_a_good_adapter(model, tmp_path):
     items = [(1, 1, 1)] + [(1, 1, math.inf)] * 6
     with pytest.raises(NonFiniteError, match="4 steps in a row"):
         scripted(model, items, checkpoint_dir=tmp_path, checkpoint_every=1).run()
-    saved = load_adapter(load_decoder(model), tmp_path).all_trainable_params()
+    saved = load_adapter(load_internal(model), tmp_path).all_trainable_params()
     np.testing.assert_allclose(saved[1].numpy(), -0.01, rtol=1e-5)
     with pytest.raises(NonFiniteError, match="every step"):
         scripted(model, items[1:3]).run()

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Any
 
+from pymlxc.api.models import backends
+from pymlxc.api.models.interfaces import AttentionInspector, TextModel
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.records import StrPath
-from pymlxc.models import backends
-from pymlxc.models.generate_config import GenerateOption, with_max_tokens, with_temperature
-from pymlxc.models.interfaces import AttentionInspector, TextModel
-from pymlxc.models.results import AttentionSnapshot, Messages, Metrics, Token
+from pymlxc.generation.generate_config import GenerateOption, with_max_tokens, with_temperature
+from pymlxc.generation.results import AttentionSnapshot, Messages, Metrics, Token
 
 TokenCallback = Callable[[str], object]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pymlxc.api.models.adapter import LoRAAdapter
+from pymlxc.api.models.base_model import BaseModel
+from pymlxc.api.models.loading import LoadConfig, load_internal
+from pymlxc.api.models.lora_config import InferenceLoRAConfig, LoRAConfig
 from pymlxc.common.records import StrPath
-from pymlxc.models.adapter import LoRAAdapter
-from pymlxc.models.base_model import BaseModel
-from pymlxc.models.loading import LoadConfig, load_decoder
-from pymlxc.models.lora_config import InferenceLoRAConfig, LoRAConfig
 from pymlxc.packs.tokenizer import Tokenizer
 
 
@@ -42,4 +42,4 @@ class Model(BaseModel):
 
 def load_and_init(path: StrPath, cfg: LoadConfig | None = None) -> Model:
     """Load a model from a folder or by its Hugging Face name."""
-    return Model(load_decoder(path, cfg))
+    return Model(load_internal(path, cfg))

@@ -10,11 +10,11 @@ from pymlxc.common.records import StrPath, untagged
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
 
 if TYPE_CHECKING:
+    from pymlxc.api.models.adapter import LoRAAdapter
+    from pymlxc.api.models.lora_config import InferenceLoRAConfig, LoRAConfig
     from pymlxc.core import Array
-    from pymlxc.models.adapter import LoRAAdapter
-    from pymlxc.models.generate_config import GenerateOption
-    from pymlxc.models.lora_config import InferenceLoRAConfig, LoRAConfig
-    from pymlxc.models.results import (
+    from pymlxc.generation.generate_config import GenerateOption
+    from pymlxc.generation.results import (
         AttentionSnapshot,
         BatchResult,
         ClassifyResult,

@@ -7,7 +7,7 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc import inference
-from pymlxc.models import backends
+from pymlxc.api.models import backends
 from support import tiny
 from support.decoding import ids_of, logits_of
 

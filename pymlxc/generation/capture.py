@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc import core as mx
+from pymlxc.generation.generate import Context, prefill
+from pymlxc.generation.inspection import flat_heads
+from pymlxc.generation.snapshot import KVHeadSnapshot, KVLayerSnapshot, KVSnapshot
 from pymlxc.models.batch import checked_ids
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import Context, prefill
-from pymlxc.models.inspection import flat_heads
-from pymlxc.models.snapshot import KVHeadSnapshot, KVLayerSnapshot, KVSnapshot
 from pymlxc.packs.architectures import family_name
 
 # MLX takes positions as 32-bit integers, and a session needs room to go on.

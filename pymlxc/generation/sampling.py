@@ -11,7 +11,7 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.models.generate_config import GenerateConfig
+from pymlxc.generation.generate_config import GenerateConfig
 
 
 @runtime_checkable

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.generation.generate import checked_prompt
+from pymlxc.generation.results import Message, Messages, Metrics, Prompt, Token
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import checked_prompt
-from pymlxc.models.results import Message, Messages, Metrics, Prompt, Token
 from pymlxc.packs.tokenizer import StreamDecoder
 
 # Enough tokens to hold a character's bytes and the word before it.

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from pymlxc import core as mx
 from pymlxc.core import Array
+from pymlxc.generation.results import AttentionSnapshot
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.results import AttentionSnapshot
 
 
 def inspect_attention(decoder: Decoder, ids: list[int]) -> AttentionSnapshot:

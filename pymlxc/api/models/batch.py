@@ -16,7 +16,7 @@ from pymlxc.models.batch import ShiftedRow, TokenBatch, make_shifted_batch
 from pymlxc.nn.optim import AdamW, global_norm
 
 if TYPE_CHECKING:
-    from pymlxc.models.adapter import LoRAAdapter
+    from pymlxc.api.models.adapter import LoRAAdapter
 
 Targets = Sequence[Sequence[int]]
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.models import generate
+from pymlxc.generation import generate
 from support import tiny
 from support.decoding import chain_model, greedy_by_full_passes, ids_of, logits_of, random_ids
 

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from pymlxc import core as mx
 from pymlxc.common.cancel import check_cancel
 from pymlxc.core import Array
+from pymlxc.generation.generate_config import GenerateConfig
+from pymlxc.generation.sampling import TokenChooser
 from pymlxc.models.batch import checked_ids
 from pymlxc.models.decoder import Decoder, OwnCache
-from pymlxc.models.generate_config import GenerateConfig
-from pymlxc.models.sampling import TokenChooser
 
 __all__ = ["Context", "GenerateConfig", "checked_prompt", "decode", "prefill", "sample_batch"]
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+from pymlxc.api.models import loading
+from pymlxc.api.models.interfaces import TextModel, TrainableModel
+from pymlxc.api.models.text_model import Model
 from pymlxc.common.checks import check_count
 from pymlxc.common.options import apply_options, setting
 from pymlxc.common.records import StrPath
-from pymlxc.models import loading
-from pymlxc.models.interfaces import TextModel, TrainableModel
-from pymlxc.models.text_model import Model
 
 BUILT_IN = "metal"  # go-mlx's name for it, whichever device it runs on
 
@@ -58,7 +58,7 @@ class _MLXBackend:
         config = apply_load_opts(opts)
         device = "" if config.gpu_layers else "cpu"
         settings = loading.LoadConfig(config.context_len, config.adapter_path, device)
-        return Model(loading.load_decoder(path, settings), config.parallel_slots)
+        return Model(loading.load_internal(path, settings), config.parallel_slots)
 
     def available(self) -> bool:
         return True  # MLX always has the CPU

@@ -6,13 +6,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from pymlxc import core as mx
+from pymlxc.api.models.batch import Batch, Targets, take_step
+from pymlxc.api.models.interfaces import ModelInfo
+from pymlxc.api.models.lora_config import (
+    InferenceLoRAConfig,
+    LoRAConfig,
+    layer_paths,
+    match_targets,
+)
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array, DType
-from pymlxc.models.lora_config import LoRAConfig, layer_paths, match_targets
-from pymlxc.models.step import Batch, Targets, take_step
+from pymlxc.models.decoder import Decoder
 from pymlxc.models.weights import float_dtype
 from pymlxc.nn import AdamW, LoRALinear, new_lora_linear
 from pymlxc.packs.adapter_files import (
@@ -23,10 +29,33 @@ from pymlxc.packs.adapter_files import (
     write_adapter,
 )
 
-if TYPE_CHECKING:
-    from pymlxc.models.decoder import Decoder
-
 __all__ = ["Batch", "LoRAAdapter", "LoRAConfig", "concrete_adapter", "load_adapter", "new_adapter"]
+
+
+class AdaptableDecoder(Decoder):
+    """The `InternalModel` that `training_model` returns: a decoder that knows its adapter."""
+
+    adapter: LoRAAdapter | None = None
+
+    def apply_lora(self, cfg: LoRAConfig | InferenceLoRAConfig | None = None) -> LoRAAdapter:
+        """Attach a new adapter, which changes nothing until it is trained."""
+        if isinstance(cfg, InferenceLoRAConfig):
+            cfg = cfg.concrete()
+        return new_adapter(self, cfg or LoRAConfig())
+
+    def info(self) -> ModelInfo:
+        """The model's sizes and its current adapter."""
+        config = self.config
+        info = ModelInfo(
+            architecture=config.architecture,
+            vocab_size=config.vocab_size,
+            num_layers=config.num_layers,
+            hidden_size=config.hidden_size,
+            quant_bits=config.quantization.bits if config.quantization else 0,
+            quant_group=config.quantization.group_size if config.quantization else 0,
+            context_length=self.context_limit or config.context_length,
+        )
+        return info if self.adapter is None else replace(info, adapter=self.adapter.info())
 
 
 class LoRAAdapter:
@@ -39,7 +68,7 @@ class LoRAAdapter:
         self,
         layers: dict[str, LoRALinear],
         config: LoRAConfig,
-        model: Decoder,
+        model: AdaptableDecoder,
         source: LoRAAdapterInfo | None = None,
     ) -> None:
         self.layers, self.config, self.model = layers, config, model
@@ -175,7 +204,7 @@ class LoRAAdapter:
             raise ValueError(f"cannot {action} an adapter that is no longer on its model")
 
 
-def new_adapter(model: Decoder, config: LoRAConfig) -> LoRAAdapter:
+def new_adapter(model: AdaptableDecoder, config: LoRAConfig) -> LoRAAdapter:
     """Attach an untrained adapter in place of any that the model has."""
     if not isinstance(config, LoRAConfig):
         raise TypeError(f"expected a LoRAConfig, got {config!r:.60}")
@@ -197,7 +226,7 @@ def new_adapter(model: Decoder, config: LoRAConfig) -> LoRAAdapter:
     return _attach(adapter)
 
 
-def load_adapter(model: Decoder, path: StrPath) -> LoRAAdapter:
+def load_adapter(model: AdaptableDecoder, path: StrPath) -> LoRAAdapter:
     """Attach a saved adapter in place of any that the model has. A bad one changes nothing."""
     weights = _without_unused_layers(read_adapter(path), model)
     projections = model.projections.items()
@@ -224,7 +253,7 @@ def concrete_adapter(adapter: object) -> LoRAAdapter:
     return adapter
 
 
-def _without_unused_layers(weights: AdapterWeights, model: Decoder) -> AdapterWeights:
+def _without_unused_layers(weights: AdapterWeights, model: AdaptableDecoder) -> AdapterWeights:
     """Checkpoints can hold, and so adapters wrap, projections of layers that borrow their keys."""
     unused = {
         f"model.layers.{index}.self_attn.{projection}"

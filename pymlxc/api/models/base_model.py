@@ -9,13 +9,13 @@ from threading import Event
 from typing import Any, TypeVar
 
 from pymlxc import core as mx
+from pymlxc.api.models.adapter import AdaptableDecoder
+from pymlxc.api.models.interfaces import ModelInfo
 from pymlxc.common.options import setting
-from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import Context, complete, decode, prefill, stop_ids
-from pymlxc.models.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
-from pymlxc.models.inspection import inspect_attention
-from pymlxc.models.interfaces import ModelInfo
-from pymlxc.models.results import (
+from pymlxc.generation.generate import Context, complete, decode, prefill, stop_ids
+from pymlxc.generation.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
+from pymlxc.generation.inspection import inspect_attention
+from pymlxc.generation.results import (
     AttentionSnapshot,
     BatchResult,
     ClassifyResult,
@@ -24,10 +24,10 @@ from pymlxc.models.results import (
     Prompt,
     Token,
 )
-from pymlxc.models.sampling import TokenChooser
-from pymlxc.models.session import ModelSession
-from pymlxc.models.snapshot import KVSnapshot
-from pymlxc.models.text import Meter, as_tokens, encode_chat, encode_prompt, stream_after
+from pymlxc.generation.sampling import TokenChooser
+from pymlxc.generation.session import ModelSession
+from pymlxc.generation.snapshot import KVSnapshot
+from pymlxc.generation.text import Meter, as_tokens, encode_chat, encode_prompt, stream_after
 
 DEFAULT_SLOTS = 16
 
@@ -41,8 +41,8 @@ class BaseModel:
     fields as keywords. An error is raised, and also kept for `err`.
     """
 
-    def __init__(self, decoder: Decoder, slots: int = 0) -> None:
-        self._decoder: Decoder | None = decoder
+    def __init__(self, decoder: AdaptableDecoder, slots: int = 0) -> None:
+        self._decoder: AdaptableDecoder | None = decoder
         self._slots = slots or DEFAULT_SLOTS  # the prompts that are run together
         self._metrics = Metrics()
         self._error: Exception | None = None
@@ -53,7 +53,7 @@ class BaseModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def internal(self) -> Decoder:
+    def internal(self) -> AdaptableDecoder:
         """The decoder, for direct forward passes."""
         if self._decoder is None:
             raise ValueError("the model is closed")
@@ -213,9 +213,9 @@ class BaseModel:
             self._metrics = meter.metrics()
 
 
-def training_model(model: object) -> Decoder:
+def training_model(model: object) -> AdaptableDecoder:
     """The `InternalModel` behind a model of any of the three packages."""
-    if isinstance(model, Decoder):
+    if isinstance(model, AdaptableDecoder):
         return model
     if not isinstance(model, BaseModel):
         raise TypeError(f"expected a model loaded by pymlxc, got {type(model).__name__}")

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath
-from pymlxc.models.capture import capture, restore
+from pymlxc.generation.capture import capture, restore
+from pymlxc.generation.generate import Context, decode, prefill, stop_ids
+from pymlxc.generation.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
+from pymlxc.generation.results import Prompt, Token
+from pymlxc.generation.snapshot import KVSnapshot, KVSnapshotEncoding, load_kv_snapshot
+from pymlxc.generation.text import encode_continuation, encode_prompt, stream_after
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.generate import Context, decode, prefill, stop_ids
-from pymlxc.models.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
-from pymlxc.models.results import Prompt, Token
-from pymlxc.models.snapshot import KVSnapshot, KVSnapshotEncoding, load_kv_snapshot
-from pymlxc.models.text import encode_continuation, encode_prompt, stream_after
 
 
 class ModelSession:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.models.sampling import TokenChooser
+from pymlxc.generation.sampling import TokenChooser
 
 PROBABILITIES = np.array([0.15, 0.5, 0.05, 0.3], np.float32)
 LOGITS = np.log(PROBABILITIES)

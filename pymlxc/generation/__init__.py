@@ -1,0 +1,1 @@
+"""Sampling, decoding, sessions and their snapshots."""

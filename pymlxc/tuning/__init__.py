@@ -1,0 +1,1 @@
+"""What is trained, and the one step that updates it."""

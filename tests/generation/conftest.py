@@ -1,0 +1,1 @@
+from support.fixtures import any_model, model, pack  # noqa: F401
