@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pymlxc import core as mx
-from pymlxc.core import Array
+from pymlxc.core import Array, DeviceType
 
 _SMALLEST_BUCKET = 128  # cuDNN plans attention anew for each length, which takes seconds.
 _LEAST_SAVING = 0.03
@@ -45,6 +46,27 @@ class TokenBatch(NamedTuple):
     # same activations in each, and need computing only once.
     distinct: Array | None = None  # int32 [U]: the tokens to compute
     sources: Array | None = None  # int32 [L]: which of those each token equals
+    rows: Array | None = None  # int32 [N]: each target's index in the rows as given, if asked for
+
+
+class Layout(enum.Enum):
+    """How rows become a batch. In each, no row sees another."""
+
+    JOINED = enum.auto()  # one sequence without padding, whose rows may share their beginnings
+    PACKED = enum.auto()  # a few standard shapes; consecutive rows are joined up to a pack length
+    PADDED = enum.auto()  # the same shapes, with a sequence for each row
+
+    @classmethod
+    def choose(cls, device: DeviceType, can_join: bool = True) -> Layout:
+        """A GPU gets standard shapes, so that its compiled graphs are used again."""
+        if not can_join:
+            return cls.PADDED
+        return cls.JOINED if device == mx.DEVICE_CPU else cls.PACKED
+
+    @property
+    def pads(self) -> bool:
+        """Whether batches are rectangles."""
+        return self is not Layout.JOINED
 
 
 def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:
@@ -54,15 +76,24 @@ def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) 
     in a few standard shapes, so that its compiled graphs are used again; with `pack_length`,
     consecutive rows are first joined up to that length.
     """
-    shifted = [ShiftedRow(row.ids[:-1], row.ids[1:], row.weights[1:]) for row in rows]
-    return make_shifted_batch(shifted, vocab_size, pack_length)
+    return make_shifted_batch(shifted(rows), vocab_size, pack_length)
+
+
+def shifted(rows: Sequence[TokenRow]) -> list[ShiftedRow]:
+    """The rows with each token's target being the next."""
+    return [ShiftedRow(row.ids[:-1], row.ids[1:], row.weights[1:]) for row in rows]
 
 
 def make_shifted_batch(
-    rows: Sequence[ShiftedRow], vocab_size: int, pack_length: int = 0
+    rows: Sequence[ShiftedRow],
+    vocab_size: int,
+    pack_length: int = 0,
+    layout: Layout | None = None,
+    by_row: bool = False,
 ) -> TokenBatch:
-    """As `make_batch`, for rows that come with their own targets."""
-    inputs, places, targets, weights = [], [], [], []
+    """As `make_batch`, for rows that come with their own targets, and in any layout."""
+    layout = layout or Layout.choose(mx.default_device())
+    inputs, places, targets, weights, owners = [], [], [], [], []
     for index, row in enumerate(rows):
         row_weights = np.asarray(row.weights, np.float32)
         row_inputs, row_targets = np.asarray(row.inputs), np.asarray(row.targets)
@@ -77,15 +108,16 @@ def make_shifted_batch(
             places.append(scored)
             targets.append(checked_ids(row_targets[scored], vocab_size))
             weights.append(row_weights[scored])
+            owners.append(np.full(scored.size, index, np.int32))
     if not inputs:
         raise ValueError("the batch has no token in the loss")
 
-    on_cpu = mx.default_device() == mx.DEVICE_CPU
-    sequences = [inputs] if on_cpu else _packed(inputs, pack_length)
+    limit = pack_length if layout is Layout.PACKED else 0
+    sequences = _packed(inputs, limit) if layout.pads else [inputs]
     longest = max(sum(map(len, sequence)) for sequence in sequences)
-    tokens, first, starts = _laid_out(sequences, longest if on_cpu else bucket(longest))
+    tokens, first, starts = _laid_out(sequences, bucket(longest) if layout.pads else longest)
     positions = np.concatenate([start + place for start, place in zip(starts, places, strict=True)])
-    filler = (0, 0 if on_cpu else bucket(len(positions)) - len(positions))
+    filler = (0, bucket(len(positions)) - len(positions) if layout.pads else 0)
     # Handing an array to a GPU costs the same whatever its size, so these go as one.
     ids = [tokens.ravel(), np.pad(positions, filler), np.pad(np.concatenate(targets), filler)]
     joined = mx.from_numpy(np.concatenate(ids, dtype=np.int32))
@@ -98,7 +130,8 @@ def make_shifted_batch(
         scored_places,
         target_ids,
         mx.from_numpy(np.pad(np.concatenate(weights), filler)),
-        *(_shared_beginnings(inputs, starts) if on_cpu else (None, None)),
+        *((None, None) if layout.pads else _shared_beginnings(inputs, starts)),
+        mx.from_numpy(np.pad(np.concatenate(owners), filler)) if by_row else None,
     )
 
 

@@ -11,14 +11,23 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.common.extras import MissingExtraError
 from pymlxc.core import Array
+from pymlxc.core.indexing import ids_in_range
 from pymlxc.core.trace import is_traced
 from pymlxc.models.attention import KeysValues, Span
-from pymlxc.models.batch import TokenBatch, checked_ids
+from pymlxc.models.batch import (
+    Layout,
+    ShiftedRow,
+    TokenBatch,
+    TokenRow,
+    checked_ids,
+    make_shifted_batch,
+    shifted,
+)
 from pymlxc.models.feed_forward import LayerInputs
 from pymlxc.models.layer import Layer
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache, KVCache, Linear, RotatingKVCache
-from pymlxc.nn.loss import linear_cross_entropy
+from pymlxc.nn.loss import linear_cross_entropy, linear_token_cross_entropy
 from pymlxc.nn.rotary import Rotary
 from pymlxc.packs.config import DecoderConfig, generation_eos_ids
 from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer
@@ -95,6 +104,25 @@ class Decoder:
         """The most positions that a row may have."""
         return self.context_limit or self.config.context_length
 
+    @cached_property
+    def layout(self) -> Layout:
+        """How this model's batches are laid out."""
+        return Layout.choose(self.device)
+
+    def make_batch(
+        self, rows: Sequence[TokenRow], pack_length: int = 0, by_row: bool = False
+    ) -> TokenBatch:
+        """Lay out rows for next-token prediction. `row_log_probs` needs a batch made `by_row`."""
+        return self.make_shifted_batch(shifted(rows), pack_length, by_row)
+
+    def make_shifted_batch(
+        self, rows: Sequence[ShiftedRow], pack_length: int = 0, by_row: bool = False
+    ) -> TokenBatch:
+        """As `make_batch`, for rows that come with their own targets."""
+        with mx.using_device(self.device):
+            vocab_size = self.config.vocab_size
+            return make_shifted_batch(rows, vocab_size, pack_length, self.layout, by_row)
+
     def hidden_states(self, batch: TokenBatch, checkpoint: bool = False) -> Array:
         """The head's inputs at the batch's N loss positions: [N, hidden]."""
         with mx.using_device(self.device):
@@ -123,6 +151,19 @@ class Decoder:
             return linear_cross_entropy(
                 hidden, self.head, batch.targets, batch.weights, self.logit_softcap
             )
+
+    def row_log_probs(self, batch: TokenBatch, count: int, checkpoint: bool = False) -> Array:
+        """The weighted sum of log-probabilities in each of the batch's `count` rows: [count]."""
+        if batch.rows is None:
+            raise ValueError("row_log_probs needs a batch that was made with by_row=True")
+        with mx.using_device(self.device):
+            hidden = self.hidden_states(batch, checkpoint)
+            losses = linear_token_cross_entropy(
+                hidden, self.head, batch.targets, self.logit_softcap
+            )
+            # A mask, since a scatter adds in another order each time on a GPU.
+            own = ids_in_range(batch.rows, count, "row") == mx.arange(count).reshape(count, 1)
+            return mx.sum(mx.where(own & (batch.weights != 0), -losses, 0.0) * batch.weights, -1)
 
     def generation_cache(self) -> list[OwnCache]:
         """As `new_cache`, holding no more than the context limit."""

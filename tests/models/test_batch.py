@@ -18,12 +18,6 @@ ROWS = [
 ]
 
 
-def gpu_layout(monkeypatch, pack_length=0):
-    with monkeypatch.context() as patch:
-        patch.setattr(batches.mx, "default_device", lambda: mlx.DEVICE_GPU)
-        return mlx.make_batch(ROWS, tiny.VOCAB_SIZE, pack_length)
-
-
 @pytest.mark.cpu_only
 def test_a_cpu_gets_one_sequence_of_only_what_the_loss_needs():
     batch = mlx.make_batch(ROWS, tiny.VOCAB_SIZE)
@@ -35,13 +29,26 @@ def test_a_cpu_gets_one_sequence_of_only_what_the_loss_needs():
 
 
 @pytest.mark.parametrize(("pack_length", "rows"), [(0, 3), (4, 2), (64, 1)])
-def test_padding_and_packing_change_no_loss(model, monkeypatch, pack_length, rows):
-    net, batch = mlx.training_model(model), gpu_layout(monkeypatch, pack_length)
+def test_a_gpus_padding_and_packing_change_no_loss(model, pack_length, rows):
+    net = mlx.training_model(model)
+    net.layout = batches.Layout.choose(mlx.DEVICE_GPU)
+    batch = net.make_batch(ROWS, pack_length)
     assert batch.tokens.shape == (rows, 128)
     assert batch.weights.tolist() == [1, 2, 3, 1, 1] + [0] * 123
     assert (batch.first is None) == (pack_length == 0)
     alone = [net.loss_sum(mlx.make_batch([r], 288)).float() for r in ROWS if r.weights.any()]
     assert net.loss_sum(batch).float() == pytest.approx(sum(alone), rel=1e-5)
+
+
+def test_row_log_probs_are_those_of_the_rows_as_given(model, layout):
+    net = mlx.training_model(model)
+    batch = net.make_batch([*ROWS, ROWS[1]], by_row=True)
+    alone = [-net.loss_sum(net.make_batch([r])).float() if r.weights.any() else 0 for r in ROWS]
+    assert net.row_log_probs(batch, 5).tolist() == pytest.approx([*alone, 0], rel=1e-5)
+    with pytest.raises(IndexError, match="row 3"):
+        net.row_log_probs(batch, 3)
+    with pytest.raises(ValueError, match="by_row=True"):
+        net.row_log_probs(net.make_batch(ROWS), 4)
 
 
 def test_buckets_are_few_and_tight():

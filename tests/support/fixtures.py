@@ -3,6 +3,8 @@ import functools
 import pytest
 
 from pymlxc.model import load_model
+from pymlxc.models.batch import Layout
+from pymlxc.models.decoder import Decoder
 from support import tiny
 
 
@@ -22,3 +24,16 @@ def model(pack):
 @pytest.fixture(params=tiny.ARCHITECTURES)
 def any_model(request, pack):
     return load_model(pack(request.param))
+
+
+@pytest.fixture(params=Layout, ids=lambda layout: layout.name.lower())
+def layout(request, monkeypatch):
+    """Gives every decoder each layout in turn, with a pack length so that PACKED joins rows."""
+    make = Decoder.make_shifted_batch
+
+    def packing(self, rows, pack_length=0, by_row=False):
+        return make(self, rows, pack_length or 20, by_row)
+
+    monkeypatch.setattr(Decoder, "layout", property(lambda _: request.param))
+    monkeypatch.setattr(Decoder, "make_shifted_batch", packing)
+    return request.param
