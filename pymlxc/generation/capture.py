@@ -14,7 +14,7 @@ from pymlxc.generation.inspection import flat_heads
 from pymlxc.generation.snapshot import KVHeadSnapshot, KVLayerSnapshot, KVSnapshot
 from pymlxc.models.batch import checked_ids
 from pymlxc.models.decoder import Decoder
-from pymlxc.packs.architectures import family_name
+from pymlxc.packs.families import family_name
 
 # MLX takes positions as 32-bit integers, and a session needs room to go on.
 _MAX_OFFSET = 2**30

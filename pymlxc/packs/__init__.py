@@ -19,7 +19,7 @@ from pymlxc.packs.gguf.export import (
     QuantizeGGUFResult,
     quantize_model_pack_to_gguf,
 )
-from pymlxc.packs.gguf.info import GGUFInfo, read_gguf_info
+from pymlxc.packs.gguf_info import GGUFInfo, read_gguf_info
 from pymlxc.packs.merge import (
     MODEL_MERGE_DARE,
     MODEL_MERGE_LINEAR,

@@ -10,10 +10,10 @@ from pymlxc.common.extras import MissingExtraError
 from pymlxc.common.options import apply_options, setting
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs import layout
-from pymlxc.packs.architectures import SUPPORTED_ARCHITECTURES, architecture_of
 from pymlxc.packs.chat_template import native_template_name, read_chat_template
 from pymlxc.packs.config import load_config
-from pymlxc.packs.gguf.info import read_gguf_info
+from pymlxc.packs.families import FAMILIES, architecture_of
+from pymlxc.packs.gguf_info import read_gguf_info
 from pymlxc.packs.pack_types import (
     ModelPack,
     ModelPackChatTemplateSource,
@@ -205,12 +205,11 @@ def _inspect_chat_template(pack: ModelPack, root: Path, required: bool) -> None:
 
 
 def _check_requirements(pack: ModelPack, wanted: ModelPackConfig) -> None:
-    pack.supported_architecture = pack.architecture in SUPPORTED_ARCHITECTURES
+    pack.supported_architecture = pack.architecture in FAMILIES
     if not pack.architecture:
         _report(pack, Code.MISSING_ARCHITECTURE, "no architecture is named", pack.config_path)
     elif not pack.supported_architecture:
-        choices = ", ".join(SUPPORTED_ARCHITECTURES)
-        message = f"the architecture {pack.architecture!r} is not one of {choices}"
+        message = f"the architecture {pack.architecture!r} is not one of {', '.join(FAMILIES)}"
         _report(pack, Code.UNSUPPORTED_ARCHITECTURE, message, pack.config_path)
     if wanted.expected_quant_bits > 0 and pack.quant_bits != wanted.expected_quant_bits:
         found = f"{pack.quant_bits}-bit" if pack.quant_bits else "not quantised"

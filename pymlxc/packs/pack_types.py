@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from pymlxc.common.records import OMITEMPTY, key
-from pymlxc.packs.gguf.info import GGUFInfo
+from pymlxc.packs.gguf_info import GGUFInfo
 
 
 class ModelPackFormat(str, Enum):

@@ -17,7 +17,7 @@ _GATE, _UP, _DOWN = (f"switch_glu.{part}_proj.weight" for part in ("gate", "up",
 
 def for_transformers(source: SourceModel, pieces: Sequence[Piece]) -> list[Piece]:
     """Pieces of one dense tensor each, renamed, with the experts' gate and up rows joined."""
-    if source.pack.architecture != "gemma4":
+    if not source.family.renamed_by_mlx_lm:
         return list(pieces)
     by_name = {name: piece for piece in pieces for name in piece.specs}
     renamed = []

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from pymlxc import core as mx
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec
-from pymlxc.packs.architectures import FAMILIES
 from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config
+from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.layout import CONFIG_FILE, canonical_name, is_rotary_table
 from pymlxc.packs.pack import checked, inspect_model_pack
@@ -66,7 +66,7 @@ class SourceModel:
 
     def __init__(self, name_or_path: StrPath) -> None:
         self.pack = checked(inspect_model_pack(resolve_model(name_or_path)), _TOLERATED)
-        self.root = Path(self.pack.root)
+        self.root, self.family = Path(self.pack.root), FAMILIES[self.pack.architecture]
         self.weights = PackWeights(self.root)
         self.raw_config = read_json(self.root / CONFIG_FILE)
         self.multimodal = bool(self.raw_config.get("text_config"))
@@ -138,8 +138,8 @@ class SourceModel:
         return load_config(self.root)
 
     def _stores_tied_head(self) -> bool:
-        defaults = FAMILIES[self.pack.architecture].defaults
-        settings = {**defaults, **(self.raw_config.get("text_config") or {}), **self.raw_config}
+        text = self.raw_config.get("text_config") or {}
+        settings = {**self.family.defaults, **text, **self.raw_config}
         stores_both = {_HEAD, _EMBEDDING} <= self.stored_names.keys()
         return stores_both and bool(settings.get("tie_word_embeddings"))
 

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from pymlxc.packs.config import QuantizationConfig, architecture_of, load_config, parse_config
+from pymlxc.packs.config import QuantizationConfig, load_config, parse_config
+from pymlxc.packs.families import architecture_of
 from support.tiny import make_config
 
 FULL, SLIDING = "full_attention", "sliding_attention"

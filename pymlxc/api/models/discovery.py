@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pymlxc.common.records import StrPath, read_json
-from pymlxc.packs.config import architecture_of
-from pymlxc.packs.gguf.info import read_gguf_info
+from pymlxc.packs.families import architecture_of
+from pymlxc.packs.gguf_info import read_gguf_info
 from pymlxc.packs.layout import CONFIG_FILE, files_ending, weight_files
 from pymlxc.packs.settings import Settings
 

@@ -9,20 +9,11 @@ from typing import Any
 import numpy as np
 
 from pymlxc.packs.config import DecoderConfig
+from pymlxc.packs.families import FAMILIES
+from pymlxc.packs.families.family import GGUFForm
 from pymlxc.packs.layout import is_other_modality, listed
 from pymlxc.packs.rope import RopeConfig
 from pymlxc.packs.source import Floats, SourceModel
-
-GGUF_ARCHITECTURES = {
-    "llama": "llama",
-    "mistral": "llama",
-    "qwen2": "qwen2",
-    "qwen3": "qwen3",
-    "gemma2": "gemma2",
-    "gemma3": "gemma3",
-}
-# llama.cpp takes a Gemma of this depth for the 27B model, whose queries it scales differently.
-_GEMMA_27B_LAYERS = {"gemma2": 46, "gemma3": 62}
 
 
 @dataclass(frozen=True)
@@ -35,27 +26,37 @@ class ExportedTensor:
     layer: int = 0
 
 
+def gguf_form(architecture: str) -> GGUFForm:
+    """llama.cpp's version of an architecture, if it can be exported."""
+    if form := FAMILIES[architecture].gguf:
+        return form
+    able = ", ".join(name for name, family in FAMILIES.items() if family.gguf)
+    raise ValueError(
+        f"{architecture} cannot be exported to GGUF; the architectures that can are {able}"
+    )
+
+
 def check_exportable(config: DecoderConfig) -> None:
     """Refuse, by name, whatever llama.cpp's version of the architecture would ignore."""
     name, layer = config.architecture, config.layers[0]
-    is_llama, is_gemma2 = GGUF_ARCHITECTURES[name] == "llama", name == "gemma2"
-    rope = _global_rope(config)
+    form, rope = gguf_form(name), _global_rope(config)
     local_ropes = {each.rope for each in config.layers if each.window}
-    expected_local = {replace(rope, theta=each.theta) for each in local_ropes}
-    if name == "gemma3":
-        expected_local = {RopeConfig(theta=each.theta) for each in local_ropes}
+    scaling = RopeConfig() if form.plain_sliding_rope else rope
+    expected_local = {replace(scaling, theta=each.theta) for each in local_ropes}
     is_plain_yarn = (rope.fast_turns, rope.slow_turns, rope.truncate) == (32, 1, True)
     is_plain_yarn &= math.isclose(rope.magnitude, 1 + 0.1 * math.log(rope.factor))
+    optional = {
+        "head_dim": layer.head_dim * config.num_heads != config.hidden_size,
+        "soft-capping": not (config.attention_softcap and config.logit_softcap),
+        "tie_word_embeddings": not config.tie_word_embeddings,
+    }
     refused = {
-        "attention_bias": config.attention_bias and not (is_llama or config.family.qkv_bias),
-        "head_dim": name == "qwen2" and layer.head_dim * config.num_heads != config.hidden_size,
-        "the activation": (config.activation == "gelu_tanh") != (name in _GEMMA_27B_LAYERS),
-        "soft-capping": is_gemma2 and not (config.attention_softcap and config.logit_softcap),
-        "tie_word_embeddings": is_gemma2 and not config.tie_word_embeddings,
-        "layer_types": name in _GEMMA_27B_LAYERS and not _window_period(config),
+        "attention_bias": config.attention_bias and not form.attention_bias,
+        **{feature: optional[feature] for feature in form.assumes},
+        "the activation": config.activation != form.activation,
+        "layer_types": form.sliding_window and not _window_period(config),
         "the sliding layers' rope": local_ropes != expected_local,
-        f"the rope type {rope.kind}": rope.kind == "proportional"
-        or (rope.kind == "llama3" and not is_llama)
+        f"the rope type {rope.kind}": rope.kind not in form.rope_types
         or (rope.kind == "yarn" and not is_plain_yarn),
     }
     if found := [feature for feature, is_refused in refused.items() if is_refused]:
@@ -87,7 +88,7 @@ def write_settings(writer: Any, gguf: Any, config: DecoderConfig) -> list[str]:
         writer.add_final_logit_softcapping(config.logit_softcap)
 
     local = next((each for each in config.layers if each.window), None)
-    if config.architecture in _GEMMA_27B_LAYERS:
+    if gguf_form(config.architecture).sliding_window:
         writer.add_sliding_window(local.window if local else config.context_length)
         writer.add_sliding_window_pattern(_window_period(config))
         writer.add_rope_freq_base_swa(local.rope.theta if local else rope.theta)
@@ -134,24 +135,13 @@ def _expected_tensors(config: DecoderConfig) -> Iterator[tuple[str, str, tuple[i
         ("self_attn.q_proj", "attn_q", (queries, hidden), qkv_bias),
         ("self_attn.k_proj", "attn_k", (keys, hidden), qkv_bias),
         ("self_attn.v_proj", "attn_v", (keys, hidden), qkv_bias),
-        (
-            "self_attn.o_proj",
-            "attn_output",
-            (hidden, queries),
-            config.attention_bias and not family.qkv_bias,
-        ),
+        ("self_attn.o_proj", "attn_output", (hidden, queries), qkv_bias and not family.qkv_bias),
         ("mlp.gate_proj", "ffn_gate", (inner, hidden), config.mlp_bias),
         ("mlp.up_proj", "ffn_up", (inner, hidden), config.mlp_bias),
         ("mlp.down_proj", "ffn_down", (hidden, inner), config.mlp_bias),
     ]
-    norms = {"post_attention_layernorm": "ffn_norm"}
-    if family.sandwich_norms:
-        norms = {
-            "post_attention_layernorm": "post_attention_norm",
-            "pre_feedforward_layernorm": "ffn_norm",
-            "post_feedforward_layernorm": "post_ffw_norm",
-        }
-    modules += [(ours, theirs, (hidden,), False) for ours, theirs in norms.items()]
+    norms = gguf_form(config.architecture).norm_names
+    modules += [(ours, theirs, (hidden,), False) for ours, theirs in norms]
     if family.qk_norm:
         modules += [
             (f"self_attn.{p}_norm", f"attn_{p}_norm", (layer.head_dim,), False) for p in "qk"
@@ -172,8 +162,7 @@ def _expected_tensors(config: DecoderConfig) -> Iterator[tuple[str, str, tuple[i
 def _chunks(source: SourceModel, name: str) -> Iterator[Floats]:
     config, tensor = source.config, source.load(source.stored_names[name])
     module = name.split(".")[-2]
-    if GGUF_ARCHITECTURES[config.architecture] == "llama" and module in ("q_proj", "k_proj"):
-        # Its Llama rotates neighbouring features, where transformers pairs a head's two halves.
+    if gguf_form(config.architecture).rotates_neighbours and module in ("q_proj", "k_proj"):
         halves = tensor.whole().reshape(-1, 2, config.layers[0].head_dim // 2, *tensor.shape[1:])
         yield halves.swapaxes(1, 2).reshape(-1, tensor.shape[-1])
         return
@@ -186,8 +175,8 @@ def _chunks(source: SourceModel, name: str) -> Iterator[Floats]:
 
 def _query_factor(config: DecoderConfig) -> float:
     """llama.cpp derives the scale of attention scores itself; the queries make up the rest."""
-    is_27b = _GEMMA_27B_LAYERS.get(config.architecture) == config.num_layers
-    width = config.hidden_size // config.num_heads if is_27b else config.layers[0].head_dim
+    is_rescaled = gguf_form(config.architecture).rescaled_depth == config.num_layers
+    width = config.hidden_size // config.num_heads if is_rescaled else config.layers[0].head_dim
     return float(config.query_scale / width**-0.5)
 
 

@@ -21,10 +21,10 @@ from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.packs import output
 from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.gguf import architecture
-from pymlxc.packs.gguf.architecture import GGUF_ARCHITECTURES, ExportedTensor
-from pymlxc.packs.gguf.info import GGUFInfo, read_gguf_info
+from pymlxc.packs.gguf.architecture import ExportedTensor, gguf_form
 from pymlxc.packs.gguf.kquants import encode_q4_k, encode_q6_k
 from pymlxc.packs.gguf.vocabulary import write_vocabulary
+from pymlxc.packs.gguf_info import GGUFInfo, read_gguf_info
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
 from pymlxc.packs.source import Floats, SourceModel
@@ -95,11 +95,7 @@ def quantize_model_pack_to_gguf(
     gguf = require("gguf", "gguf")
     target = output.check_output(options.output_path, options.model_path)
     source = SourceModel(options.model_path)
-    if source.pack.architecture not in GGUF_ARCHITECTURES:
-        raise ValueError(
-            f"{source.pack.architecture} cannot be exported to GGUF; "
-            f"the architectures that can are {', '.join(GGUF_ARCHITECTURES)}"
-        )
+    gguf_form(source.pack.architecture)  # refuses the family before its config is read
     architecture.check_exportable(source.config)
     tensors = architecture.exported_tensors(source)
     writer, notes = _describe(gguf, source, target.name, format, options.labels)
@@ -134,7 +130,7 @@ def _describe(
     gguf: Any, source: SourceModel, name: str, format: GGUFQuantizeFormat, labels: dict[str, str]
 ) -> tuple[Any, list[str]]:
     """A GGUFWriter that holds all of the metadata, and notes for the user."""
-    writer = gguf.GGUFWriter(None, GGUF_ARCHITECTURES[source.config.architecture])
+    writer = gguf.GGUFWriter(None, gguf_form(source.config.architecture).architecture)
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{format.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)

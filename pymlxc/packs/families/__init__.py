@@ -1,0 +1,25 @@
+"""The supported families, a module for each group of close kin. One decoder runs them all."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pymlxc.packs.families import gemma, gemma4, llama, qwen
+
+FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gemma4.FAMILIES
+
+
+def family_name(model_type: str) -> str:
+    """`gemma3` for `gemma3_text`, and so on; other names are returned as they are."""
+    return next((name for name in FAMILIES if model_type in FAMILIES[name].aliases), model_type)
+
+
+def architecture_of(raw: Mapping[str, Any]) -> str:
+    """The architecture that a parsed config.json names, supported or not; "" if it names none."""
+    for section in (raw, raw.get("text_config")):
+        if isinstance(section, Mapping) and section.get("model_type"):
+            return family_name(str(section["model_type"]))
+    classes = raw.get("architectures")
+    if isinstance(classes, list) and classes:
+        # The whole stem must match: Qwen2MoeForCausalLM is not a qwen2.
+        return str(classes[0]).partition("For")[0].lower().removesuffix("text")
+    return ""

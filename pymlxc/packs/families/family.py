@@ -1,0 +1,46 @@
+"""The facts that describe a family."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers
+from pymlxc.packs.settings import Settings
+
+SLIDING_KEYS = frozenset({"sliding_window", "layer_types"})
+
+
+@dataclass(frozen=True)
+class GGUFForm:
+    """llama.cpp's version of a family. Export refuses a model that it would run differently."""
+
+    architecture: str
+    norm_names: tuple[tuple[str, str], ...] = (("post_attention_layernorm", "ffn_norm"),)
+    activation: str = "silu"
+    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
+    assumes: tuple[str, ...] = ()  # the optional checks of `check_exportable` that apply
+    attention_bias: bool = False
+    sliding_window: bool = False
+    plain_sliding_rope: bool = False  # rope scaling does not reach the sliding layers
+    rotates_neighbours: bool = False  # where transformers pairs a head's two halves
+    rescaled_depth: int = 0  # at this depth it scales queries by hidden_size / heads
+
+
+@dataclass(frozen=True)
+class Family:
+    """The facts that a family's config.json leaves unsaid."""
+
+    defaults: Mapping[str, Any]  # transformers' values for absent keys
+    features: frozenset[str]  # the optional keys that it acts on; the others are refused
+    aliases: tuple[str, ...] = ()  # other values of model_type
+    read_layers: Callable[[Settings], Sequence[LayerConfig]] = attention_layers
+    read_experts: Callable[[Settings], ExpertsConfig | None] = lambda _: None
+    gguf: GGUFForm | None = None
+    renamed_by_mlx_lm: bool = False  # fusing and merging restore transformers' tensor names
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    value_norm: bool = False
+    sandwich_norms: bool = False  # a norm after attention and the MLP as well as before
+    norm_offset: float = 0.0  # added to stored norm weights
+    scaled_embeddings: bool = False  # multiplied by the square root of their width
+    layer_scalars: bool = False

@@ -1,0 +1,88 @@
+"""A decoder's layers, and how most families state them in config.json."""
+
+from dataclasses import dataclass
+
+from pymlxc.packs.rope import RopeConfig, parse_rope
+from pymlxc.packs.settings import Settings
+
+MAX_LAYERS = 4096
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    """A mixture of `count` gated MLPs, of which each token uses `top_k`."""
+
+    count: int
+    top_k: int
+    intermediate_size: int
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    """What may differ from one decoder layer to the next."""
+
+    head_dim: int
+    num_kv_heads: int
+    intermediate_size: int
+    window: int  # positions that a query sees, itself included; 0 for all
+    rope: RopeConfig
+    keys_are_values: bool = False  # no v_proj: k_proj's output serves as both
+    kv_source: int | None = None  # an earlier layer whose keys and values this one reads
+    mixer: str = "attention"  # the kind of block that passes information between positions
+    feed_forward: str = "mlp"  # or "mlp_and_experts", a mixture that runs beside the MLP
+
+
+def attention_layers(text: Settings) -> list[LayerConfig]:
+    """Layers that differ only in whether they slide."""
+    return [attention_layer(text, kind) for kind in layer_kinds(text)]
+
+
+def attention_layer(text: Settings, kind: str) -> LayerConfig:
+    """A layer of attention and an MLP, of the kind FULL or SLIDING."""
+    heads = text.integer("num_attention_heads")
+    kv_heads = text.integer("num_key_value_heads", heads)
+    head_dim = text.integer("head_dim", text.integer("hidden_size") // heads)
+    if heads % kv_heads:
+        raise text.unsupported("num_key_value_heads", f"it must divide the {heads} query heads")
+    if head_dim % 2:
+        raise ValueError(f"head_dim must be even for rotary positions, got {head_dim}")
+    width = text.integer("intermediate_size")
+    window = text.integer("sliding_window") if kind == SLIDING else 0
+    return LayerConfig(head_dim, kv_heads, width, window, _rope(text, kind))
+
+
+def layer_kinds(text: Settings) -> list[str]:
+    """FULL or SLIDING for each layer, from `layer_types` or the older keys."""
+    count = text.integer("num_hidden_layers")
+    if count > MAX_LAYERS:
+        raise text.unsupported("num_hidden_layers", f"the limit is {MAX_LAYERS}")
+    slides, kinds = text.get("sliding_window"), text.get("layer_types")
+    if kinds is None:
+        period = text.integer("sliding_window_pattern", count + 1)
+        start = text.integer("max_window_layers", 0, minimum=0)
+        return [
+            SLIDING if slides and i >= start and (i + 1) % period else FULL for i in range(count)
+        ]
+    allowed = (FULL, SLIDING) if slides else (FULL,)
+    if not isinstance(kinds, list) or len(kinds) != count or any(k not in allowed for k in kinds):
+        raise text.unsupported("layer_types", f"give {' or '.join(allowed)} for {count} layers")
+    return kinds
+
+
+def _rope(text: Settings, kind: str) -> RopeConfig:
+    if text.positive("partial_rotary_factor", 1.0) != 1:
+        raise text.unsupported("partial_rotary_factor")
+    current = text.section("rope_parameters")
+    by_kind = FULL in current.values or SLIDING in current.values
+    if by_kind:
+        current = current.section(kind)
+    theta, length = text.positive("rope_theta", 1e4), text.integer("max_position_embeddings")
+    # Gemma's sliding layers have their own base, and the old scaling key does not reach them.
+    if kind == SLIDING and (by_kind or text.get("rope_local_base_freq")):
+        local = current if by_kind else Settings({})
+        return parse_rope(local, text.positive("rope_local_base_freq", theta), length)
+    if text.get("rope_scaling"):
+        theta = current.positive("rope_theta", theta)
+        return parse_rope(text.section("rope_scaling"), theta, length)
+    return parse_rope(current, theta, length)
