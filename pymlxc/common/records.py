@@ -6,7 +6,6 @@ A field's metadata plays the part of Go's struct tag. Tags combine with `|`:
     elapsed: float = field(default=0.0, metadata=DURATION | OMITEMPTY)
 """
 
-import codecs
 import json
 import math
 import os
@@ -31,11 +30,6 @@ DURATION: dict[str, Any] = {"duration": True}
 MAX_TEXT_BYTES = 64 << 20
 _NANOSECONDS = 1e9
 _UNTAGGED: set[type] = set()
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_ENCODING_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def key(name: str) -> dict[str, Any]:
@@ -92,18 +86,16 @@ def from_json(cls: type[T], data: Any) -> T:
 
 
 def read_text(path: StrPath, limit: int = MAX_TEXT_BYTES) -> str:
-    """Read UTF-8 text, or UTF-16 or UTF-32 with a byte order mark. Line ends become `\\n`."""
+    """Read UTF-8, UTF-16 or UTF-32 text. Line ends become `\\n`."""
     size = Path(path).stat().st_size
     if size > limit:
         raise ValueError(f"{path} is {size:,} bytes long; the limit is {limit:,}")
     data = Path(path).read_bytes()
-    marked = (encoding for marks, encoding in _ENCODING_MARKS if data.startswith(marks))
     try:
-        text = data.decode(next(marked, "utf-8-sig"))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 text (see byte {error.start}); save it as UTF-8"
-        ) from None
+        problem = f"is not {error.encoding.upper()} text (see byte {error.start})"
+        raise ValueError(f"{path} {problem}; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -74,7 +74,7 @@ def test_a_wrong_value_is_named(data, message):
         from_json(Record, data)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_json_is_read_as_editors_save_it(tmp_path, encoding):
     text = json.dumps({"name": "é"}, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     (tmp_path / "r.json").write_bytes(text.encode(encoding))
@@ -87,10 +87,11 @@ def test_json_is_read_as_editors_save_it(tmp_path, encoding):
         (b'{\n"a": 1,\n"b"}', "not valid JSON.*line 3"),
         (b"[]", "must hold a JSON object"),
         (b'{"a": "\xe9"}', "not UTF-8"),
+        ("{}".encode("utf-16")[:-1], "not UTF-16"),
         (b"[" * 200_000, "nested too deeply|not valid JSON"),
         (b" " * 300_001, "limit is 300,000"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, data, message):
     (tmp_path / "r.json").write_bytes(data)

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -18,13 +19,6 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a spreadsheet; export it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; export it as CSV",
     b"PAR1": "a Parquet file; export it as JSONL",
-}
-# Which of the first four bytes are zero, in a file without a mark that starts with ASCII.
-_ZERO_PATTERNS = {
-    (False, True, True, True): "utf-32-le",
-    (True, True, True, False): "utf-32-be",
-    (False, True, False, True): "utf-16-le",
-    (True, False, True, False): "utf-16-be",
 }
 
 
@@ -72,16 +66,10 @@ def _detect(head: bytes, name: str, encoding: str | None) -> str:
     for magic, what in _OTHER_FORMATS.items():
         if head.startswith(magic):
             raise DataError(f"{name} is {what}")
-    # A mark outranks the caller, whose one setting may cover several files.
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8"
-    if encoding is None:
-        zeros: Any = tuple(byte == 0 for byte in head[:4])
-        return _ZERO_PATTERNS.get(zeros, "utf-8")
+    found = json.detect_encoding(head)
+    # These three mean a mark, which outranks the caller, whose one setting may cover several files.
+    if encoding is None or found in ("utf-8-sig", "utf-16", "utf-32"):
+        return found
     try:
         "a".encode(encoding)
     except LookupError:

@@ -134,6 +134,27 @@ def test_a_single_column_has_no_delimiter():
     assert [sample.text for sample in dataset] == ["a, b; c", "d,\ne"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+class TestUnicode:
+    @pytest.mark.parametrize("named", [None, "cp1252", "utf-16-le", "cp9"])
+    def test_a_mark_outranks_the_named_encoding(self, tmp_path, encoding, named):
+        content = ("\ufeff" + JSONL).encode(encoding)
+        assert read(tmp_path, "a.jsonl", content, encoding=named) == PAIRS
+
+    @pytest.mark.parametrize("title", ["Résumés", "#語", "#一", "#🙂"])
+    def test_no_mark_is_needed_whatever_the_second_character(self, tmp_path, encoding, title):
+        assert read(tmp_path, "a.csv", f"{title}\n{table()}".encode(encoding)) == PAIRS
+
+    def test_without_a_mark_the_named_encoding_decides(self, tmp_path, encoding):
+        content = f"一覧\n{table()}".encode(encoding)
+        assert read(tmp_path, "a.csv", content, encoding=encoding) == PAIRS
+
+    @pytest.mark.parametrize("text", ["\ufeff", "\n", "[]"])
+    def test_a_tiny_file_is_empty_and_not_malformed(self, tmp_path, encoding, text):
+        with pytest.raises(DataError, match="holds no samples"):
+            read(tmp_path, "a.json", text.encode(encoding))
+
+
 def test_a_legacy_encoding_can_be_named(tmp_path):
     content = "prompt,response\ncafé,€5\n".encode("cp1252")
     assert read(tmp_path, "a.csv", content, encoding="cp1252") == [("café", "€5")]
