@@ -77,8 +77,8 @@ def read_adapter_config(path: Path) -> AdapterConfig:
 def _go_mlx(settings: Settings, path: Path) -> AdapterConfig:
     # As in Go, zero stands for "not set".
     rank = settings.integer("rank", 0, minimum=0) or _DEFAULT_RANK
-    alpha = _number(settings, "alpha", 0) or _number(settings, "lora_alpha", 0)
-    scale = _number(settings, "scale", 0)
+    alpha = settings.number("alpha", 0) or settings.number("lora_alpha", 0)
+    scale = settings.number("scale", 0)
     if scale and alpha and not math.isclose(scale * rank, alpha, rel_tol=1e-6):
         warnings.warn(
             f"{path} gives scale {scale:g} but alpha / rank = {alpha / rank:g}; using the scale",
@@ -101,14 +101,14 @@ def _mlx_lm(settings: Settings) -> AdapterConfig:
     if kind != "lora":
         raise settings.unsupported("fine_tune_type", _DORA if kind == "dora" else _EXTRA_WEIGHTS)
     lora = settings.section("lora_parameters")
-    rank, alpha = lora.integer("rank"), _number(lora, "alpha", 0)
+    rank, alpha = lora.integer("rank"), lora.number("alpha", 0)
     # Until June 2024 mlx-lm multiplied scale by alpha / rank; later it kept alpha and ignored it.
     # The key use_dora came two weeks before that change, and is the nearest sign of it in a file.
     is_early = "lora_layers" in settings.values and "use_dora" not in settings.values
     if alpha and lora.get("scale") is None:
         scale = alpha / rank
     else:
-        scale = _number(lora, "scale", 20.0) * (alpha / rank if alpha and is_early else 1)
+        scale = lora.number("scale", 20.0) * (alpha / rank if alpha and is_early else 1)
     return AdapterConfig(
         MLX_LM,
         rank,
@@ -131,13 +131,13 @@ def _peft(settings: Settings) -> AdapterConfig:
     return AdapterConfig(
         PEFT,
         rank,
-        alpha=_number(settings, "lora_alpha", 8.0) * (math.sqrt(rank) if stabilised else 1),
+        alpha=settings.number("lora_alpha", 8.0) * (math.sqrt(rank) if stabilised else 1),
         dropout=_dropout(settings, "lora_dropout"),
         targets=_names(settings.get("target_modules")),
         base_model=str(settings.get("base_model_name_or_path", "")),
         rank_stabilised=stabilised,
         rank_pattern={pattern: ranks.integer(pattern) for pattern in ranks.values},
-        alpha_pattern={pattern: _number(alphas, pattern, 0) for pattern in alphas.values},
+        alpha_pattern={pattern: alphas.number(pattern, 0) for pattern in alphas.values},
     )
 
 
@@ -169,15 +169,8 @@ def _matching(patterns: Mapping[str, float], module: str, default: float) -> flo
     return next(found, default)
 
 
-def _number(settings: Settings, key: str, default: float) -> float:
-    value = settings.get(key, default)
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
-        raise ValueError(f"{key} must be a finite number, got {value!r}")
-    return float(value)
-
-
 def _dropout(settings: Settings, key: str) -> float:
-    value = _number(settings, key, 0)
+    value = settings.number(key, 0)
     if not 0 <= value < 1:
         raise ValueError(f"{key} must be at least 0 and below 1, got {value}")
     return value

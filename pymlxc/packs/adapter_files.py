@@ -23,7 +23,7 @@ from pymlxc.packs.adapter_config import (
     AdapterConfig,
     read_adapter_config,
 )
-from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.adapter_weights import AdapterWeights as AdapterWeights
 from pymlxc.packs.layout import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHT_FILES,
@@ -33,16 +33,6 @@ from pymlxc.packs.layout import (
     is_other_modality,
     listed,
 )
-
-__all__ = [
-    "ADAPTER_FORMATS",
-    "AdapterWeights",
-    "LoRAAdapterInfo",
-    "check_adapter_target",
-    "inspect_lora_adapter",
-    "read_adapter",
-    "write_adapter",
-]
 
 _PEFT_PREFIX = "base_model.model."
 _TENSOR_NAME = re.compile(r"(?P<module>.+)\.lora_(?P<half>[abAB])(\.default)?(\.weight)?")

@@ -204,13 +204,10 @@ class _Merger:
     def __init__(self, models: list[SourceModel], options: ModelMergeOptions) -> None:
         self.models, self._options = models, options
         self._dtype = self.config_dtype = output.output_dtype(options.dtype)
-        unmatched: set[str] = set()
-        for other in models[1:]:
-            unmatched |= _compare(models[0], other, options)
-        self._unmatched = unmatched
-        self.skipped = sorted(
-            models[0].stored_names[name] for name in models[0].needed_shapes() if name in unmatched
-        )
+        first, *others = models
+        self._unmatched = {name for other in others for name in _compare(first, other, options)}
+        unmatched = self._unmatched & first.needed_shapes().keys()
+        self.skipped = sorted(first.stored_names[name] for name in unmatched)
 
     def pieces(self) -> list[Piece]:
         first, pieces = self.models[0], []

@@ -1,7 +1,5 @@
 """Rotary position settings and the frequencies that they give."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

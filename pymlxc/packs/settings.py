@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,19 +24,28 @@ class Settings:
         """The nested object, empty when absent."""
         return Settings(self.get(key, {}), self._prefix + key)
 
+    def number(self, key: str, default: float | None = None) -> float:
+        """A finite number; required when there is no default."""
+        value = self.get(key, default)
+        if value is None:
+            raise ValueError(f"{self._prefix}{key} is missing")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= 1e300:
+            raise self._invalid(key, "a finite number")
+        return float(value)
+
     def integer(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         """A whole number of at least `minimum`; required when there is no default."""
-        value = self._number(key, default)
+        value = self.number(key, default)
         if value != int(value) or not minimum <= value < 2**31:
             raise self._invalid(key, f"a whole number from {minimum} to {2**31 - 1}")
         return int(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
         """A number above zero; required when there is no default."""
-        value = self._number(key, default)
+        value = self.number(key, default)
         if value <= 0:
             raise self._invalid(key, "positive")
-        return float(value)
+        return value
 
     def optional(self, key: str) -> float:
         """A number above zero, or 0 for a feature that is absent or switched off."""
@@ -54,15 +62,6 @@ class Settings:
         """The error that refuses this key's value."""
         message = f"{self._prefix}{key} = {self.values.get(key)!r} is not supported"
         return ValueError(f"{message}; {advice}" if advice else message)
-
-    def _number(self, key: str, default: float | None) -> float:
-        value = self.get(key, default)
-        if value is None:
-            raise ValueError(f"{self._prefix}{key} is missing")
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        if not is_number or not -math.inf < value < math.inf or abs(value) > 1e300:
-            raise self._invalid(key, "a number")
-        return float(value)
 
     def _invalid(self, key: str, expected: str) -> ValueError:
         return ValueError(f"{self._prefix}{key} must be {expected}, got {self.values.get(key)!r}")

@@ -114,12 +114,8 @@ class SourceModel:
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shapes of the `.weight` tensors, by the layer keys that adapters use."""
-        shapes = self.shapes()
-        return {
-            name.removesuffix(".weight"): shapes[name]
-            for name in shapes
-            if name.endswith(".weight")
-        }
+        shapes = self.shapes().items()
+        return {n.removesuffix(".weight"): shape for n, shape in shapes if n.endswith(".weight")}
 
     def read(self, stored: str) -> mx.Array:
         """Read a tensor as it is stored."""

@@ -7,14 +7,11 @@ from pymlxc.common.records import StrPath
 from pymlxc.core.tensorfile import TensorFile, TensorSpec
 from pymlxc.packs.layout import (
     INDEX_FILE,
-    canonical_name,
     describe_missing_weights,
     listed,
     read_index,
     weight_files,
 )
-
-__all__ = ["PackWeights", "canonical_name"]
 
 
 class PackWeights:

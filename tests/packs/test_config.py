@@ -54,7 +54,7 @@ def test_the_architecture_is_found_and_never_guessed(raw, expected):
         ("llama", {"model_file": "custom.py"}, "model_file"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("mistral", {"interleaved_sliding_window": [None, 4]}, "interleaved_sliding_window"),
-        ("llama", {"hidden_size": "64"}, "hidden_size must be a number"),
+        ("llama", {"hidden_size": "64"}, "hidden_size must be a finite number"),
         ("llama", {"hidden_size": None}, "hidden_size is missing"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),

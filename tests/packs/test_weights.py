@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from pymlxc.packs.weights import PackWeights, canonical_name
+from pymlxc.packs.layout import canonical_name
+from pymlxc.packs.weights import PackWeights
 from support import packs, tiny
 
 INDEX = "model.safetensors.index.json"

@@ -135,7 +135,7 @@ def _describe(
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{format.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     notes = architecture.write_settings(writer, gguf, source.config)
-    notes += write_vocabulary(writer, load_tokenizer(source.root), source.config.vocab_size)
+    notes += write_vocabulary(writer, gguf, load_tokenizer(source.root), source.config.vocab_size)
     for key, value in sorted(labels.items()):
         writer.add_string(f"go_mlx.label.{key}", str(value))
     if source.quantized and format != GGUF_QUANTIZE_F16:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from enum import IntEnum
 from typing import Any
 
 from pymlxc.common.records import read_json
@@ -28,16 +27,7 @@ _SPLITTERS: dict[tuple[str, ...], str] = {
 }
 
 
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
-
-
-def write_vocabulary(writer: Any, tokenizer: Tokenizer, size: int) -> list[str]:
+def write_vocabulary(writer: Any, gguf: Any, tokenizer: Tokenizer, size: int) -> list[str]:
     """Add the tokenizer's metadata for a model of `size` ids to a GGUFWriter; return notes."""
     description = read_json(tokenizer.path, MAX_TOKENIZER_BYTES)
     model = description["model"]
@@ -55,7 +45,7 @@ def write_vocabulary(writer: Any, tokenizer: Tokenizer, size: int) -> list[str]:
         writer.add_tokenizer_pre(_splitter(description, tokenizer))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
-    writer.add_token_types([int(_kind(tokenizer, index, model)) for index in range(size)])
+    writer.add_token_types([int(gguf.TokenType[_kind(tokenizer, i, model)]) for i in range(size)])
     if tokenizer.chat_template is not None:
         sources = tokenizer.chat_template.sources | {"default": tokenizer.chat_template.text}
         writer.add_chat_template([{"name": name, "template": sources[name]} for name in sources])
@@ -77,20 +67,20 @@ def _write_special_ids(writer: Any, tokenizer: Tokenizer, size: int) -> list[str
     return [f"GGUF has no room to mark the ids {stops[3:]} as ending a reply"] if stops[3:] else []
 
 
-def _kind(tokenizer: Tokenizer, index: int, model: Mapping[str, Any]) -> _Kind:
+def _kind(tokenizer: Tokenizer, index: int, model: Mapping[str, Any]) -> str:
     token, is_piece_model = tokenizer.id_token(index), model.get("byte_fallback")
     if not token:
-        return _Kind.UNUSED
+        return "UNUSED"
     if is_piece_model and token == model.get("unk_token"):
-        return _Kind.UNKNOWN
+        return "UNKNOWN"
     if is_piece_model and _BYTE_TOKEN.fullmatch(token):
-        return _Kind.BYTE
+        return "BYTE"
     if index in tokenizer.special_ids:
-        return _Kind.CONTROL
+        return "CONTROL"
     # Gemma lists its runs of spaces as added tokens. llama.cpp would print those unconverted.
     if index in tokenizer.added_ids and not (is_piece_model and _SPACE in token):
-        return _Kind.USER_DEFINED
-    return _Kind.NORMAL
+        return "USER_DEFINED"
+    return "NORMAL"
 
 
 def _scores(tokens: list[str], merges: list[list[str]]) -> list[float]:
