@@ -128,7 +128,7 @@ from pymlxc.core.io import (
     save_safetensors,
     save_safetensors_to_writer,
 )
-from pymlxc.core.kernels import provider_info
+from pymlxc.core.kernels.cpu import provider_info
 from pymlxc.core.memory import (
     clear_cache,
     gc,

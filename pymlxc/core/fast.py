@@ -21,9 +21,12 @@ def _check_features(x: Array, *parameters: Array | None) -> None:
 def rms_norm(x: Array, weight: Array | None, eps: float) -> Array:
     """`x / sqrt(mean(x ** 2) + eps) * weight` over the last axis, in x's dtype."""
     _check_features(x, weight)
-    if kernels.usable(x, frozen=() if weight is None else (weight,)):
-        return kernels.rms_norm(x, weight, eps)
-    normed = ops.mlx_fast_rms_norm(live(x), weight, eps)
+    return _rms_norm(x, weight, eps)
+
+
+@kernels.op("rms_norm")
+def _rms_norm(x: Array, weight: Array | None, eps: float, /) -> Array:
+    normed = ops.mlx_fast_rms_norm(x, weight, eps)
     return normed.astype(x.dtype) if x.dtype.is_floating else normed
 
 
@@ -98,9 +101,14 @@ def scaled_dot_product_attention(
     With `causal`, the queries are the last L of the S positions and see no later one.
     """
     check_heads(query, key, value)
-    if causal and query.shape[2] <= key.shape[2] and kernels.usable(query, key, value):
-        return kernels.attention(query, key, value, None, scale, 0, 0.0)
-    return _attend((query, key, value), scale, causal, None)
+    if causal:
+        return _causal(query, key, value, scale)
+    return _attend((query, key, value), scale, False, None)
+
+
+@kernels.op("causal")
+def _causal(query: Array, key: Array, value: Array, scale: float, /) -> Array:
+    return _attend((query, key, value), scale, True, None)
 
 
 def scaled_dot_product_attention_with_mask(

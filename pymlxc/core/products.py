@@ -6,7 +6,7 @@ On a CPU, MLX sends only float32 products to BLAS, so 16-bit ones are widened on
 import math
 from collections.abc import Callable
 
-from pymlxc.core import device, indexing, kernels, trace
+from pymlxc.core import indexing, kernels, trace
 from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import mapped_together
@@ -22,7 +22,7 @@ def widened(product: Callable[..., Array], *arrays: Array) -> Array:
         if 0 in live(array).shape:  # MLX writes out of bounds in some empty products.
             return ops.mlx_zeros_like(product(*arrays))
     dtype = arrays[0].dtype
-    if dtype in _HALVES and device.on_cpu() and all(a.dtype is dtype for a in arrays):
+    if dtype in _HALVES and kernels.choices().widens and all(a.dtype is dtype for a in arrays):
         return product(*(array.astype(DType.FLOAT32) for array in arrays)).astype(dtype)
     return product(*arrays)
 
@@ -40,12 +40,10 @@ def addmm(c: Array, a: Array, b: Array, alpha: float = 1.0, beta: float = 1.0) -
     return widened(lambda *three: ops.mlx_addmm(*three, alpha, beta), c, a, b)
 
 
-def project(x: Array, weight: Array) -> Array:
+@kernels.op("linear")
+def project(x: Array, weight: Array, /) -> Array:
     """`x [..., in] @ weight [out, in].T` in x's dtype, whatever the weight's."""
-    shape = live(weight).shape
-    if len(shape) == 2 and live(x).shape[-1:] == shape[1:] and kernels.usable(x, frozen=(weight,)):
-        return kernels.linear(x, weight)
-    return matmul(x, (weight.astype(x.dtype) if x.dtype.is_floating else weight).T)
+    return matmul(x, (live(weight).astype(x.dtype) if live(x).dtype.is_floating else weight).T)
 
 
 def outer(a: Array, b: Array) -> Array:

@@ -4,9 +4,7 @@ Codes are packed into uint32 along the last axis. A group size or width of 0 or 
 default: 64 weights of 4 bits.
 """
 
-import math
-
-from pymlxc.core import device, kernels, trace
+from pymlxc.core import kernels, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.creation import zeros
 from pymlxc.core.dtype import DType, code
@@ -17,8 +15,6 @@ _AFFINE = b"affine"
 _MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
 _GROUP_SIZES = (32, 64, 128)
 _WIDTHS = (2, 3, 4, 5, 6, 8)
-# With more rows than this, dequantising once costs less than MLX's quantised product on CUDA.
-_FEW_ROWS = 32
 
 
 def _refuse_float64(*arrays: Array | None) -> None:
@@ -86,33 +82,22 @@ def quantized_matmul(
     inner = scales.shape[-1] * group_size if transpose else w.shape[-2]
     if x.shape[-1:] != (inner,) or not x.dtype.is_floating:
         raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
-    if w.ndim == 2 and suits_kernel(x, scales, biases, bits):
-        return kernels.linear(x, w, scales, biases, transpose, bits)
-    if _is_native(x, scales):
+    return _product(x, w, scales, biases, bits, group_size, transpose)
+
+
+@kernels.op("quantized")
+def _product(
+    x: Array, w: Array, scales: Array, biases: Array, bits: int, group_size: int, transpose: bool, /
+) -> Array:
+    choices = kernels.choices()
+    if trace.is_first_order() and choices.multiplies_codes(x, scales):
         parts = w, scales.astype(x.dtype), biases.astype(x.dtype)
         return ops.mlx_quantized_matmul(x, *parts, transpose, group_size, bits, _AFFINE)
-    dtype = DType.FLOAT32 if device.on_cpu() else x.dtype
+    dtype = DType.FLOAT32 if choices.widens else x.dtype
     dense = dequantize(w, scales, biases, group_size, bits, dtype)
     if transpose:
         dense = dense.transpose(*range(w.ndim - 2), -1, -2)
     return matmul(x, dense).astype(x.dtype)
-
-
-def suits_kernel(x: Array, scales: Array, biases: Array, bits: int) -> bool:
-    is_known = bits in (4, 8) and scales.dtype is biases.dtype
-    return is_known and kernels.usable(x, frozen=(scales, biases))
-
-
-def _is_native(x: Array, scales: Array) -> bool:
-    """Whether MLX's own quantised product is the better choice. On a CPU it bypasses BLAS."""
-    if device.on_cpu() or not trace.is_first_order():
-        return False
-    if device.metal_available():
-        return True
-    # CUDA's fails on a vector. With one group a row, it needs headers that NVIDIA's wheels lack.
-    if x.ndim == 1 or scales.dim(-1) == 1:
-        return False
-    return math.prod(x.shape[:-1]) <= _FEW_ROWS and not trace.is_differentiating()
 
 
 def gather_qmm(

@@ -23,16 +23,34 @@ def attention(
     causality and `first`.
     """
     check_heads(q, k, v)
+    return _attend(q, k, v, mask, first, scale, window if window < k.dim(2) else 0, softcap)
+
+
+@kernels.op("attention")
+def _attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    first: Array | None,
+    scale: float,
+    window: int,
+    softcap: float,
+    /,
+) -> Array:
     length, keys = q.dim(2), k.dim(2)
-    window = window if window < keys else 0
-    if mask is None and kernels.usable(q, k, v):
-        return kernels.attention(q, k, v, first, scale, window, softcap)
     if mask is None and first is None and not window and not softcap:
         return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1)
     mask = _visible(length, keys, first, window, mask)
     if softcap:
         return _capped(q, k, v, scale, softcap, mask)
     return mx.scaled_dot_product_attention_with_mask(q, k, v, mask, scale)
+
+
+@kernels.op("take_tokens")
+def take_tokens(x: Array, tokens: Array, /) -> Array:
+    """x [1, T, D] at tokens [N] -> [1, N, D]."""
+    return mx.take(x, tokens, 1)
 
 
 def _visible(length: int, keys: int, first: Array | None, window: int, mask: Array | None) -> Array:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-
-import numpy as np
+from typing import cast
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, indexing, kernels
 from pymlxc.core.arrays import live
 from pymlxc.core.products import project
-from pymlxc.core.quantized import checked_layout, suits_kernel
+from pymlxc.core.quantized import checked_layout
 from pymlxc.nn.site import Site, Update
 
 
@@ -32,7 +31,7 @@ class Linear(Site):
             return self.base_forward(input)
         if hasattr(self.lora, "apply"):
             return self.lora.apply(self, input)
-        return self.lora.forward(input)  # A user's own layer may have nothing else.
+        return cast(Linear, self.lora).forward(input)  # A user's own layer may have nothing else.
 
     def base_forward(self, input: Array) -> Array:
         """`forward` without any LoRA layer."""
@@ -77,21 +76,10 @@ class SwitchLinear(Site):
 
     def base_forward(self, input: Array, expert_indices: Array) -> Array:
         """`forward` without any update."""
-        if live(expert_indices).size and self._suits_kernel(input):
-            chosen = np.broadcast_shapes(expert_indices.shape, input.shape[:-2])
-            rows = mx.broadcast_to(input, (*chosen, 1, self.in_features))
-            experts = indexing.in_range(expert_indices, self.weight.dim(0), negative=False)
-            parts, bits = (
-                (self.weight, self.scales, self.biases),
-                0 if self.scales is None else self.bits,
-            )
-            output = kernels.linear(rows, *parts, True, bits, mx.broadcast_to(experts, chosen))
-        elif self.scales is None:
-            swapped = mx.swapaxes(self.weight, -1, -2) if self.weight_t is None else self.weight_t
-            output = mx.gather_mm(input, swapped.astype(input.dtype), None, expert_indices)
-        else:
-            layout = self.group_size, self.bits
-            output = mx.gather_qmm(input, *self._quantized(), None, expert_indices, True, *layout)
+        if self.scales is not None:
+            checked_layout(*self._quantized(), self.group_size, self.bits)
+        parts = self.weight, self.scales, self.biases, self.bits, self.group_size, self.weight_t
+        output = _experts(live(input), live(expert_indices), *parts)
         if self.bias is not None:
             output = output + mx.expand_dims(mx.take(self.bias, expert_indices, 0), -2)
         return output.astype(input.dtype)
@@ -100,13 +88,23 @@ class SwitchLinear(Site):
         super().merge(dtype)
         self.weight_t = None
 
-    def _suits_kernel(self, input: Array) -> bool:
-        if live(input).shape[-2:] != (1, self.in_features) or self.weight.ndim != 3:
-            return False
-        if self.scales is None:
-            return kernels.usable(input, frozen=(self.weight,))
-        checked_layout(*self._quantized(), self.group_size, self.bits)
-        return suits_kernel(input, *self._quantized()[1:], self.bits)
+
+@kernels.op("experts")
+def _experts(
+    x: Array,
+    chosen: Array,
+    w: Array,
+    scales: Array | None,
+    biases: Array | None,
+    bits: int,
+    group_size: int,
+    swapped: Array | None,
+    /,
+) -> Array:
+    if scales is not None:
+        return mx.gather_qmm(x, w, scales, biases, None, chosen, True, group_size, bits)
+    swapped = mx.swapaxes(w, -1, -2) if swapped is None else swapped
+    return mx.gather_mm(x, swapped.astype(x.dtype), None, chosen)
 
 
 def new_switch_linear(weight: Array, bias: Array | None = None) -> SwitchLinear:
@@ -134,18 +132,20 @@ class Embedding(Site):
 
     def forward(self, token_ids: Array, dtype: DType | None = None) -> Array:
         """ids [...] -> [..., features]. An id outside the table raises IndexError."""
-        return self._rows(indexing.ids_in_range(token_ids, self.out_features, "token id"), dtype)
+        return self._updated(indexing.ids_in_range(token_ids, self.out_features, "token id"), dtype)
 
     def lookup(self, token_ids: Array, dtype: DType | None = None) -> Array:
         """`forward` that clamps the ids instead of waiting for their values."""
+        return self._updated(indexing.clamped(token_ids, self.out_features), dtype)
+
+    def base_forward(self, token_ids: Array, dtype: DType | None = None) -> Array:
+        """`lookup` without any update."""
         return self._rows(indexing.clamped(token_ids, self.out_features), dtype)
 
-    def _rows(self, ids: Array, dtype: DType | None) -> Array:
-        update = self.lora
-        return self.base_forward(ids, dtype) if update is None else update.apply(self, ids, dtype)
+    def _updated(self, ids: Array, dtype: DType | None) -> Array:
+        return self._rows(ids, dtype) if self.lora is None else self.lora.apply(self, ids, dtype)
 
-    def base_forward(self, ids: Array, dtype: DType | None = None) -> Array:
-        """`forward` without any update, for ids that are known to be in range."""
+    def _rows(self, ids: Array, dtype: DType | None) -> Array:
         if self.scales is None:
             rows = indexing.take_rows(self.weight, ids)
             return rows if dtype is None else rows.astype(dtype)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Iterator
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, device, trace
+from pymlxc.core import Array, DType, kernels, trace
 from pymlxc.nn.linear import Linear
 
 _training = contextvars.ContextVar("training", default=False)
@@ -25,9 +25,8 @@ def training() -> Iterator[None]:
 
 
 def working_dtype(activations: DType) -> DType:
-    """The dtype of LoRA's products. float16 is too narrow for a young B, and CPUs want float32."""
-    is_bfloat16 = activations is DType.BFLOAT16 and not device.on_cpu()
-    return activations if is_bfloat16 or activations is DType.FLOAT64 else DType.FLOAT32
+    """The dtype of LoRA's products."""
+    return activations if activations in kernels.choices().lora_dtypes else DType.FLOAT32
 
 
 @dataclasses.dataclass(eq=False, repr=False)

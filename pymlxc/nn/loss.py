@@ -1,14 +1,10 @@
 """Losses. All are computed and returned in float32, or in float64 for float64 input."""
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, device, indexing, kernels, trace
+from pymlxc.core import Array, DType, indexing, kernels, trace
 from pymlxc.core.arrays import live
 from pymlxc.nn.chunked import chunked_rows, chunked_scalars
 from pymlxc.nn.linear import Linear
-
-# How many logits the fused loss holds at a time. A GPU needs larger products to stay busy.
-CPU_CHUNK_LOGITS = 2**24
-GPU_CHUNK_LOGITS = 2**27
 
 
 def _wide(a: Array) -> Array:
@@ -31,9 +27,8 @@ def token_cross_entropy(logits: Array, targets: Array) -> Array:
     return _cross_entropy(logits, indexing.ids_in_range(targets, classes, "target"))
 
 
-def _cross_entropy(logits: Array, safe_targets: Array) -> Array:
-    if (losses := kernels.cross_entropy(logits, safe_targets)) is not None:
-        return losses
+@kernels.op("cross_entropy")
+def _cross_entropy(logits: Array, safe_targets: Array, /) -> Array:
     logits = _wide(logits)
     picked = mx.take_along_axis(logits, mx.expand_dims(safe_targets, -1), -1)
     return mx.logsumexp(logits, -1) - mx.squeeze(picked, -1)
@@ -86,7 +81,7 @@ def linear_token_cross_entropy(
 
     parts = (head.weight, head.scales, head.biases, head.bias)
     frozen = head.lora is None and not any(a is not None and trace.is_traced(a) for a in parts)
-    rows = (CPU_CHUNK_LOGITS if device.on_cpu() else GPU_CHUNK_LOGITS) // head.out_features
+    rows = kernels.choices().chunk_logits // head.out_features
     return (chunked_scalars if frozen else chunked_rows)(losses, [hidden, safe_targets], rows)
 
 

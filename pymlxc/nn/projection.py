@@ -1,4 +1,4 @@
-"""Several Linear layers on one input, which train on CUDA as one layer with one adapter."""
+"""Several Linear layers on one input, which a backend may train as one layer with one adapter."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,14 +11,15 @@ from pymlxc.nn.lora import working_dtype
 
 
 class Projections:
-    """On CUDA, the layers' weights become views of one matrix, so that none is held twice."""
+    """Stacked layers' weights become views of one matrix, so that none is held twice."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
         self.layers = layers
         self.widths = [layer.out_features for layer in layers]
         self._ends = list(itertools.accumulate(self.widths))
         self._weight: Array | None = None
-        if kernels.on_cuda() and all(map(self._can_stack, layers)):
+        self._multiple = kernels.choices().stack_multiple
+        if self._multiple and all(map(self._can_stack, layers)):
             self._weight = mx.concatenate([layer.weight for layer in layers])
             views = mx.split(self._weight, self._ends[:-1])
             mx.eval(*views)
@@ -34,9 +35,11 @@ class Projections:
         return mx.split(stacked, self._ends[:-1], axis=-1)
 
     def stacked(self, x: Array) -> Array | None:
-        """The outputs side by side, if the CUDA kernels can take them now."""
+        """The outputs side by side, if they can be computed as one now."""
         weight = self._weight
-        if weight is None or weight.dtype is not x.dtype or not kernels.usable_on_cuda(x):
+        if weight is None or weight.dtype is not x.dtype or not kernels.training():
+            return None
+        if not (kernels.choices().stack_multiple and kernels.suit(x)) or x.dim(-1) % self._multiple:
             return None
         # Merging an adapter replaces weights, and a caller may change a layer too.
         if self._identify() != self._identities or not all(map(self._can_stack, self.layers)):
@@ -62,7 +65,7 @@ class Projections:
 
     def _can_stack(self, layer: Linear) -> bool:
         is_plain = layer.scales is None and layer.bias is None
-        fits = layer.out_features % kernels.CUDA_LANES == 0
+        fits = layer.out_features % self._multiple == 0
         return is_plain and fits and layer.weight.dtype is self.layers[0].weight.dtype
 
     def _identify(self) -> list[int]:

@@ -33,9 +33,8 @@ class Rotation:
     offset: int
     length: int
 
-    def __call__(self, x: Array) -> Array:
-        if kernels.usable(x):
-            return kernels.rotate(x, *self.tables)
+    @kernels.op("rotate")
+    def __call__(self, x: Array, /) -> Array:
         dims, magnitude = self.rotary.dims, self.rotary.magnitude
         rotated = mx.rope_with_freqs(x, dims, False, 0, 1.0, self.offset, self.rotary.periods)
         if magnitude == 1:

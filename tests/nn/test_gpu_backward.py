@@ -5,24 +5,27 @@ import pytest
 from pymlxc import core as mx
 from pymlxc import nn
 from pymlxc.core import kernels
+from pymlxc.core.kernels import gpu, table
 from pymlxc.nn.activation import gated
 from pymlxc.nn.projection import Projections
 from support.arrays import close, rand
+from support.backends import stack_projections
 
 
 @pytest.fixture
 def both_ways(monkeypatch):
     """They are made of plain ops, so any device can run them."""
-    monkeypatch.setattr(kernels, "enabled", False)
-    used = []
-    real = mx.custom_vjp
-    monkeypatch.setattr(mx, "custom_vjp", lambda *pair: used.append(1) or real(*pair))
+    monkeypatch.setattr(table, "enabled", True)
+    used, real = [], mx.custom_vjp
+    for module in (mx, gpu):
+        monkeypatch.setattr(module, "custom_vjp", lambda *pair: used.append(1) or real(*pair))
 
     def compare(fn, *inputs):
         seeds = [rand(*output.shape, seed=7 + i) for i, output in enumerate(fn(list(inputs)))]
+        monkeypatch.setattr(table, "enabled", False)
         plain = mx.vjp(fn, inputs, seeds)
         assert not used
-        monkeypatch.setattr(kernels, "training_on_gpu", lambda: True)
+        monkeypatch.setattr(table, "enabled", True)
         written_out = mx.vjp(fn, inputs, seeds)
         assert used
         close([*written_out[0], *written_out[1]], [*plain[0], *plain[1]], 1e-4)
@@ -31,13 +34,14 @@ def both_ways(monkeypatch):
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
-def test_gated_activations(both_ways, activation):
+def test_gated_activations(both_ways, monkeypatch, activation):
+    monkeypatch.setattr(gpu, "in_use", lambda: True)
     both_ways(lambda xs: [gated(*xs, activation)], rand(5, 33, scale=4), rand(33, 5).T)
 
 
 @pytest.mark.parametrize("adapted", [(1,), (0, 2), (0, 1, 2)])
 def test_stacked_projections(both_ways, monkeypatch, adapted):
-    monkeypatch.setattr(kernels, "on_cuda", lambda: True)
+    stack_projections(monkeypatch)
     layers = [nn.Linear(rand(width, 24, scale=0.3)) for width in (16, 24, 8)]
     together, params = Projections(layers), []
     for index in adapted:
@@ -55,8 +59,8 @@ def test_stacked_projections(both_ways, monkeypatch, adapted):
 
 @pytest.mark.parametrize("change", ["weight", "bias", "scale"])
 def test_projections_that_cannot_be_stacked_run_alone(monkeypatch, change):
-    for condition in ("on_cuda", "training_on_gpu"):
-        monkeypatch.setattr(kernels, condition, lambda: True)
+    stack_projections(monkeypatch)
+    monkeypatch.setattr(kernels, "training", lambda: True)
     layers = [nn.Linear(rand(8, 16, seed=seed)) for seed in range(2)]
     together, x = Projections(layers), rand(3, 16)
     for layer in layers:

@@ -9,9 +9,9 @@ import pytest
 
 from pymlxc import core as mx
 from pymlxc import nn
-from pymlxc.core import kernels
+from pymlxc.core.kernels import table
 from pymlxc.nn.activation import gated
-from pymlxc.nn.attention import attention
+from pymlxc.nn.attention import attention, take_tokens
 from pymlxc.nn.rotary import Rotary
 from support.arrays import close, normal, output_of, rand
 
@@ -31,14 +31,11 @@ def on_the_cpu():
 def compare(monkeypatch):
     """Checks `fn` with kernels on against off, and that a kernel ran only when they were on."""
     calls = []
-    real = kernels.ops
-    spy = type(
-        "Spy", (), {"__getattr__": lambda _, name: calls.append(name) or getattr(real, name)}
-    )
-    monkeypatch.setattr(kernels, "ops", spy())
+    real = table._covers  # It is asked only about a kernel that accepts its inputs.
+    monkeypatch.setattr(table, "_covers", lambda *call: real(*call) and not calls.append(call))
 
     def run(fn, inputs, enabled):
-        monkeypatch.setattr(kernels, "enabled", enabled)
+        monkeypatch.setattr(table, "enabled", enabled)
         calls.clear()
         plain = fn(*inputs)
         seed = rand(*plain.shape, seed=9).astype(plain.dtype)
@@ -105,11 +102,8 @@ def test_expert_products(compare, bits, tokens):
     compare(lambda x: layer.forward(x, experts), rand(tokens, 1, 1, 64))
 
 
-def test_taking_tokens_adds_up_repeated_gradients():
-    x, chosen, seed = strided(rand(1, 5, 19)), mx.array([4, 0, 4, 2, 4, 0]), rand(1, 6, 19)
-    fast = mx.vjp(lambda xs: [kernels.take_tokens(xs[0], chosen)], [x], [seed])
-    plain = mx.vjp(lambda xs: [mx.take(xs[0], chosen, 1)], [x], [seed])
-    close([*fast[0], *fast[1]], [*plain[0], *plain[1]])
+def test_taking_tokens_adds_up_repeated_gradients(compare):
+    compare(lambda x: take_tokens(x, mx.array([4, 0, 4, 2, 4, 0])), strided(rand(1, 5, 19)))
 
 
 def test_products_of_strided_and_non_finite_input(compare):
@@ -235,7 +229,7 @@ def test_other_transforms_fall_back_and_agree(monkeypatch, tmp_path):
         ]
 
     fast = transformed()
-    monkeypatch.setattr(kernels, "enabled", False)
+    monkeypatch.setattr(table, "enabled", False)
     close(fast, transformed())
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from pymlxc import core as mx
 from pymlxc import nn
-from pymlxc.nn import loss
+from pymlxc.core import kernels
 from support.arrays import close, gradient, normal, rand, softmax
 from support.golden import small_cases
 
@@ -59,8 +59,8 @@ def test_shapes_must_fit():
 
 
 def use_chunks_of(monkeypatch, logits):
-    monkeypatch.setattr(loss, "CPU_CHUNK_LOGITS", logits)
-    monkeypatch.setattr(loss, "GPU_CHUNK_LOGITS", logits)
+    choices = kernels.choices()._replace(chunk_logits=logits)
+    monkeypatch.setattr(kernels, "choices", lambda: choices)
 
 
 @pytest.mark.parametrize("rows", [0, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK])

@@ -1,0 +1,123 @@
+"""The kernels in vendor/cpu/, which compute in float32, and the CPU's choices."""
+
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+
+from pymlxc.core import device, indexing, loader
+from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.dtype import DType
+from pymlxc.core.kernels import table
+from pymlxc.core.kernels.table import Choices, kernel, suit
+from pymlxc.core.native import BUILD, lib, text, version
+from pymlxc.core.shaping import broadcast_to
+
+_BUILT = hasattr(lib, "pymlxc_linear")
+# MLX sends only dense float32 and float64 products to BLAS.
+CHOICES = Choices(
+    chunk_logits=2**24, widens=True, lora_dtypes=(DType.FLOAT64,), multiplies_codes=lambda *_: False
+)
+
+
+def _start() -> None:
+    setting = os.environ.get("PYMLXC_NUM_THREADS") or "0"
+    if not setting.isdecimal() or int(setting) > 1024:
+        raise ImportError(f"PYMLXC_NUM_THREADS must be from 1 to 1024, got {setting!r}")
+    blas = loader.find_blas()
+    if blas is None:
+        warnings.warn(
+            "products on the CPU will be about 100 times slower: pip install scipy-openblas32",
+            stacklevel=2,
+        )
+    level = os.environ.get("PYMLXC_CPU_LEVEL", "").encode()
+    lib.pymlxc_start(os.fsencode(blas or ""), int(setting), level)
+
+
+if _BUILT:
+    _start()
+
+
+def _takes(*arrays: Array | None) -> bool:
+    return _BUILT and device.on_cpu() and suit(*arrays)
+
+
+def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any) -> bool:
+    if scales is None:
+        return _takes(x, w)
+    return bits in (4, 8) and scales.dtype is biases.dtype and _takes(x, scales, biases)
+
+
+# The products widen or dequantise the weight a panel at a time.
+@kernel("linear", lambda x, w: live(w).shape[1:] == live(x).shape[-1:] and _takes(x, w), (0,))
+def _linear(x: Array, w: Array) -> Array:
+    return ops.pymlxc_linear(x, w, None, None, None, True, 0)
+
+
+@kernel("quantized", lambda x, w, *rest: w.ndim == 2 and _takes_weight(x, w, *rest), (0,))
+def _quantized(
+    x: Array, w: Array, scales: Any, biases: Any, bits: int, _: int, transpose: bool
+) -> Array:
+    return ops.pymlxc_linear(x, w, scales, biases, None, transpose, bits)
+
+
+def _takes_experts(
+    x: Array, chosen: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any
+) -> bool:
+    if not (chosen.size and w.ndim == 3 and _takes_weight(x, w, scales, biases, bits)):
+        return False
+    return x.shape[-2:] == (1, w.dim(2) if scales is None else w.dim(2) * 32 // bits)
+
+
+@kernel("experts", _takes_experts, (0,))
+def _experts(
+    x: Array, chosen: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any
+) -> Array:
+    shape = np.broadcast_shapes(chosen.shape, x.shape[:-2])
+    rows = broadcast_to(x, (*shape, *x.shape[-2:]))
+    chosen = broadcast_to(indexing.in_range(chosen, w.dim(0), negative=False), shape)
+    return ops.pymlxc_linear(rows, w, scales, biases, chosen, True, 0 if scales is None else bits)
+
+
+def _takes_gate(gate: Array, up: Array, activation: str) -> bool:
+    return _takes(gate, up) and gate.shape == up.shape and activation in ("silu", "gelu_tanh")
+
+
+@kernel("gated", _takes_gate, (0, 1))
+def _gated(gate: Array, up: Array, activation: str) -> Array:
+    return ops.pymlxc_gated(gate, up, activation == "gelu_tanh")
+
+
+@kernel("rotate", lambda _, x: _takes(x), (1,))
+def _rotate(rotation: Any, x: Array) -> Array:
+    return ops.pymlxc_rotate(x, *rotation.tables)
+
+
+@kernel("attention", lambda q, k, v, mask, *_: mask is None and _takes(q, k, v), (0, 1, 2))
+def _attention(q: Array, k: Array, v: Array, _: None, *options: Any) -> Array:
+    return ops.pymlxc_attention(q, k, v, *options)
+
+
+@kernel("causal", lambda q, k, v, _: q.dim(2) <= k.dim(2) and _takes(q, k, v), (0, 1, 2))
+def _causal(q: Array, k: Array, v: Array, scale: float) -> Array:
+    return ops.pymlxc_attention(q, k, v, None, scale, 0, 0.0)
+
+
+if _BUILT:  # These take the op's inputs as they are.
+    kernel("rms_norm", lambda x, weight, _: _takes(x, weight), (0,))(ops.pymlxc_rms_norm)
+    kernel("take_tokens", lambda x, _: _takes(x), (0,))(ops.pymlxc_take_tokens)
+    kernel("cross_entropy", lambda logits, _: _takes(logits), (0,))(ops.pymlxc_cross_entropy)
+
+
+def provider_info() -> dict[str, object]:
+    """The mlx-c provider, MLX's version, the default device, and the CPU's BLAS and kernels."""
+    return {
+        "provider": BUILD["provider"],
+        "mlx": version(),
+        "device": str(device.default_device()),
+        "device_name": device.get_device_info().name,
+        "blas": text(lib.pymlxc_blas_name()) if _BUILT else "MLX's own",
+        "kernels": text(lib.pymlxc_level_name()) if _BUILT and table.enabled else "off",
+        "threads": lib.pymlxc_thread_count() if _BUILT else 1,
+    }

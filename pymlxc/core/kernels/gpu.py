@@ -1,0 +1,72 @@
+"""What serves any GPU: MLX's own fused ops, and backward passes written out in plain ops."""
+
+import math
+
+from pymlxc.core import device, trace, unary
+from pymlxc.core.arrays import Array, ops
+from pymlxc.core.custom_grad import custom_vjp
+from pymlxc.core.dtype import DType
+from pymlxc.core.elementwise import depends
+from pymlxc.core.kernels.table import Choices, kernel, suit, training
+from pymlxc.core.native import lib
+
+_HAS_LOSS = hasattr(lib, "pymlxc_fast_cross_entropy")
+# With more rows than this, dequantising once costs less than MLX's quantised product on CUDA.
+_FEW_ROWS = 32
+
+
+def _multiplies_codes(x: Array, scales: Array) -> bool:
+    if device.metal_available():
+        return True
+    # CUDA's fails on a vector. With one group a row, it needs headers that NVIDIA's wheels lack.
+    if x.ndim == 1 or scales.dim(-1) == 1:
+        return False
+    return math.prod(x.shape[:-1]) <= _FEW_ROWS and not trace.is_differentiating()
+
+
+CHOICES = Choices(
+    chunk_logits=2**27,  # A GPU needs large products to stay busy.
+    widens=False,
+    lora_dtypes=(DType.BFLOAT16, DType.FLOAT64),  # float16 is too narrow for a young B.
+    multiplies_codes=_multiplies_codes,
+)
+
+
+def in_use() -> bool:
+    return not device.on_cpu()
+
+
+@kernel("cross_entropy", lambda logits, _: _HAS_LOSS and in_use() and suit(logits), (0,))
+def _cross_entropy(logits: Array, targets: Array) -> Array:
+    return ops.pymlxc_fast_cross_entropy(logits, targets.astype(DType.INT32))
+
+
+def _silu_slope(x: Array) -> Array:
+    opening = unary.sigmoid(x)
+    return opening * (1 + x * (1 - opening))
+
+
+def _gelu_tanh_slope(x: Array) -> Array:
+    linear, cubic = math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715
+    opening = unary.sigmoid(x * (linear + cubic * unary.square(x)))
+    return opening * (1 + x * (1 - opening) * (linear + 3 * cubic * unary.square(x)))
+
+
+_GATES = {"silu": (unary.silu, _silu_slope), "gelu_tanh": (unary.gelu_tanh, _gelu_tanh_slope)}
+
+
+def _takes_gate(gate: Array, up: Array, activation: str) -> bool:
+    return in_use() and training() and activation in _GATES and gate.shape == up.shape
+
+
+@kernel("gated", _takes_gate, (0, 1))
+def _gated(gate: Array, up: Array, activation: str) -> Array:
+    """Keeps no intermediate, so that compile can fuse the result and each gradient whole."""
+    function, slope = _GATES[activation]
+
+    def backward(inputs: list[Array], seeds: list[Array], _: list[Array]) -> list[Array]:
+        # Each `depends` gives a gate that compile cannot recognise, and so cannot share.
+        for_gate, for_up = (depends(inputs[:1], seeds)[0] for _ in range(2))
+        return [slope(for_gate) * inputs[1] * seeds[0], function(for_up) * seeds[0]]
+
+    return custom_vjp(lambda both: function(both[0]) * both[1], backward)([gate, up])[0]

@@ -1,0 +1,89 @@
+"""Which kernel runs an op. Each has one reverse-mode rule, so other transforms get plain ops."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+from pymlxc.core import trace
+from pymlxc.core.arrays import Array
+from pymlxc.core.dtype import DType
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NARROW = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+enabled = os.environ.get("PYMLXC_KERNELS", "1").lower() not in ("0", "off", "false", "no")
+
+
+class Choices(NamedTuple):
+    """What differs between backends, other than their kernels."""
+
+    chunk_logits: int  # How many logits the fused loss holds at a time.
+    widens: bool  # Whether 16-bit products are faster in float32.
+    lora_dtypes: tuple[DType, ...]  # LoRA's products keep these. Others become float32.
+    multiplies_codes: Callable[[Array, Array], bool]  # For x and scales; else it dequantises.
+    stack_multiple: int = 0  # Projections whose widths it divides train as one. 0 stacks none.
+
+
+class Entry(NamedTuple):
+    """One way to run an op. Both functions take the op's inputs."""
+
+    accepts: Callable[..., Any]
+    run: Callable[..., Any]
+    gradients: tuple[int, ...] | None  # The places of the inputs that have one. None is all.
+
+
+TABLE: defaultdict[str, list[Entry]] = defaultdict(list)
+
+
+def op(name: str) -> Callable[[_Function], _Function]:
+    """Make a function of plain ops the last entry of `name`. A call runs the first that fits."""
+
+    def declare(plain: _Function) -> _Function:
+        entries = TABLE[name]
+        entries.append(Entry(lambda *_: True, plain, None))
+
+        def dispatch(*inputs: object) -> object:
+            if enabled and trace.is_first_order():
+                for accepts, run, gradients in entries:
+                    if accepts(*inputs) and (gradients is None or _covers(gradients, inputs)):
+                        return run(*inputs)
+            return plain(*inputs)
+
+        return cast(_Function, dispatch)
+
+    return declare
+
+
+def kernel(
+    name: str, accepts: Callable[..., Any], gradients: tuple[int, ...]
+) -> Callable[[_Function], _Function]:
+    """Put a function ahead of the entries that `name` has so far."""
+
+    def enter(run: _Function) -> _Function:
+        TABLE[name].insert(0, Entry(accepts, run, gradients))
+        return run
+
+    return enter
+
+
+def _covers(gradients: tuple[int, ...], inputs: tuple[object, ...]) -> bool:
+    if trace.is_differentiating():
+        for place, x in enumerate(inputs):
+            if place in gradients or not isinstance(x, Array):
+                continue
+            if x.dtype.is_floating and trace.is_traced(x):
+                return False
+    return True
+
+
+def suit(*arrays: Array | None) -> bool:
+    """Whether each array has axes, elements, and floats of at most 32 bits."""
+    for x in arrays:
+        if x is not None and (not (shape := x.shape) or 0 in shape or x.dtype not in _NARROW):
+            return False
+    return True
+
+
+def training() -> bool:
+    """Whether a backward pass that is written out applies now."""
+    return enabled and trace.is_differentiating() and trace.is_first_order()

@@ -1,0 +1,52 @@
+"""Stand-ins that let a CPU take the Python paths of other backends."""
+
+from pymlxc import core as mx
+from pymlxc.core.kernels import cpu, cuda, gpu, table
+
+
+def stack_projections(monkeypatch):
+    """Models and `Projections` made from now on stack their weights, as on CUDA."""
+    monkeypatch.setattr(table, "enabled", True)
+    for backend in (cpu, gpu):
+        monkeypatch.setattr(backend, "CHOICES", backend.CHOICES._replace(stack_multiple=8))
+
+
+def pretend_cuda(monkeypatch):
+    """Use the CUDA entries, with plain ops in place of vendor/cuda/kernels.cuh."""
+    stack_projections(monkeypatch)
+    monkeypatch.setattr(cuda, "in_use", lambda: table.enabled)
+    monkeypatch.setattr(cuda, "_rows", _rows)
+
+
+def _gated(both, gelu):
+    gate, up = mx.split(both, 2, axis=-1)
+    return (mx.gelu_tanh if gelu else mx.silu)(gate) * up
+
+
+def _turned(rows, cos, sin):
+    length, half = cos.shape
+    a, b = mx.split(rows.reshape(-1, length, rows.dim(1) // (2 * half), 2 * half), 2, axis=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return mx.concatenate([a * cos - b * sin, b * cos + a * sin], -1).reshape(rows.shape)
+
+
+def _slope(fn, x, seed):
+    return mx.vjp(lambda xs: [fn(xs[0])], [x], [seed])[1][0]
+
+
+def _rows(name, setting, matrices, widths):
+    x, *rest = matrices
+    if name == "norm_backward":
+        gain, d_kept, d_normed = rest
+        results = [d_kept + _slope(lambda x: mx.rms_norm(x, gain[0], setting), x, d_normed)]
+    elif name == "gated":
+        results = [_gated(x, setting)]
+    elif name == "gated_backward":
+        results = [_slope(lambda x: _gated(x, setting), x, *rest)]
+    else:
+        *parts, cos, sin = matrices
+        q, k, v = parts if name == "join_heads" else mx.split(x, [widths[0], sum(widths[:2])], 1)
+        results = [_turned(q, cos, sin * setting), _turned(k, cos, sin * setting), v]
+        results = [mx.concatenate(results, 1)] if name == "join_heads" else results
+    assert [result.dim(1) for result in results] == list(widths)
+    return results
