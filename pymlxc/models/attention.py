@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pymlxc import core as mx
-from pymlxc.core import Array, kernels
+from pymlxc.core import Array
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache
-from pymlxc.nn.attention import attention
+from pymlxc.nn.attention import attention, take_tokens
 from pymlxc.nn.fused import rotated_heads
 from pymlxc.nn.projection import Projections
 from pymlxc.nn.rotary import Rotation
@@ -55,9 +55,7 @@ class Span:
 
 def _chosen(x: Array, tokens: Array | None) -> Array:
     """x [1, L, D] at `tokens`, or all of x without them."""
-    if tokens is None:
-        return x
-    return kernels.take_tokens(x, tokens) if kernels.usable(x) else mx.take(x, tokens, 1)
+    return x if tokens is None else take_tokens(x, tokens)
 
 
 class Attention:
@@ -86,8 +84,7 @@ class Attention:
             weights.skip(f"{name}.k_proj", f"{name}.v_proj", f"{name}.k_norm")
         self.inputs = Projections(inputs)
         # Whether one kernel can do all that lies between the projections and attention.
-        only_rotates = len(inputs) == 3 and not (family.qk_norm or family.value_norm)
-        self.fuses = only_rotates and self.head_dim % (2 * kernels.CUDA_LANES) == 0
+        self.fuses = len(inputs) == 3 and not (family.qk_norm or family.value_norm)
 
     def forward(
         self, x: Array, span: Span, cache: Cache | None, shared: KeysValues | None
@@ -121,7 +118,7 @@ class Attention:
         rotation = span.rotations[self.index]
         fuses = self.fuses and rotation.rotary.dims == self.head_dim and span.sources is None
         if fuses and (stacked := self.inputs.stacked(x)) is not None:
-            return rotated_heads(stacked, self.inputs.widths, rotation.tables)
+            return rotated_heads(stacked, self.inputs.widths, rotation)
         queries, *own = (_chosen(y, span.sources) for y in self.inputs.forward(x))
         queries = rotation(self._by_head(queries, span, self.heads, self.q_norm))
         if not own:
