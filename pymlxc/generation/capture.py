@@ -14,6 +14,7 @@ from pymlxc.generation.inspection import flat_heads
 from pymlxc.generation.snapshot import KVHeadSnapshot, KVLayerSnapshot, KVSnapshot
 from pymlxc.models.batch import checked_ids
 from pymlxc.models.decoder import Decoder
+from pymlxc.models.mixer import offering
 from pymlxc.packs.families import family_name
 
 # MLX takes positions as 32-bit integers, and a session needs room to go on.
@@ -23,8 +24,9 @@ _MAX_OFFSET = 2**30
 def capture(context: Context, tokens: list[int], generated: list[int]) -> KVSnapshot:
     """Copy a single row's state to the host."""
     config, caches = context.decoder.config, []
+    states = offering(context.caches, "contents", "take a KV snapshot")
     with mx.using_device(context.decoder.device):
-        for cache in context.caches:
+        for cache in states:
             keys, values = map(flat_heads, cache.contents())
             caches.append([KVHeadSnapshot(*head) for head in zip(keys, values, strict=True)])
     layers = []
@@ -36,7 +38,7 @@ def capture(context: Context, tokens: list[int], generated: list[int]) -> KVSnap
         tokens=list(tokens),
         generated=list(generated),
         token_offset=context.length,
-        seq_len=max(cache.len() for cache in context.caches),
+        seq_len=max(cache.len() for cache in states),
         logit_shape=[1, 1, config.vocab_size],
         logits=context.logits.floats(),
         layers=layers,
@@ -49,11 +51,10 @@ def restore(decoder: Decoder, snapshot: KVSnapshot) -> Context:
     offset = snapshot.token_offset or len(snapshot.tokens)
     if not max(len(snapshot.tokens), 1) <= offset <= _MAX_OFFSET:
         raise ValueError(f"the snapshot has {len(snapshot.tokens)} tokens at offset {offset}")
-    caches = decoder.generation_cache()
-    capacities = decoder.cache_capacities(decoder.context_limit)
+    caches = offering(decoder.generation_cache(), "restore", "restore a KV snapshot")
     with mx.using_device(decoder.device):
-        for index, (cache, capacity) in enumerate(zip(caches, capacities, strict=True)):
-            needed = min(offset, capacity - 1) if capacity else offset
+        for index, cache in enumerate(caches):
+            needed = min(offset, cache.max_size - 1) if hasattr(cache, "max_size") else offset
             pair = _cache_contents(decoder, snapshot, index, needed, offset)
             keys, values = (mx.from_numpy(part).astype(decoder.dtype) for part in pair)
             cache.restore(keys, values, offset)

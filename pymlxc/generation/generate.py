@@ -16,7 +16,8 @@ from pymlxc.core import Array
 from pymlxc.generation.generate_config import GenerateConfig
 from pymlxc.generation.sampling import TokenChooser
 from pymlxc.models.batch import checked_ids
-from pymlxc.models.decoder import Decoder, OwnCache
+from pymlxc.models.decoder import Decoder
+from pymlxc.models.mixer import State
 
 __all__ = ["Context", "GenerateConfig", "checked_prompt", "decode", "prefill", "sample_batch"]
 
@@ -29,7 +30,7 @@ class Context:
     """What a decoder has read of some rows, and its logits [rows, V] for their next tokens."""
 
     decoder: Decoder
-    caches: list[OwnCache]
+    caches: list[State]
     logits: Array
     starts: Array | None = None  # int32 [rows, 1]: where each row begins after its left padding
 
@@ -46,12 +47,15 @@ class Context:
     def whole_step(self) -> Iterator[None]:
         """Take back a token that was only partly read when an error or Ctrl-C came."""
         length, logits = self.length, self.logits
+        # Trimming is free until it is needed, and copying is not.
+        earlier = [cache if hasattr(cache, "trim") else cache.copy() for cache in self.caches]
         try:
             yield
         except BaseException:
-            for cache in self.caches:
-                cache.trim(cache.offset() - length)
-            self.logits = logits
+            for cache in earlier:
+                if hasattr(cache, "trim"):
+                    cache.trim(cache.offset() - length)
+            self.caches, self.logits = earlier, logits
             raise
 
     def select(self, rows: Array) -> None:
@@ -86,7 +90,7 @@ def prefill(
     decoder: Decoder,
     prompts: Sequence[Sequence[int]],
     cancel: threading.Event | None = None,
-    caches: list[OwnCache] | None = None,
+    caches: list[State] | None = None,
 ) -> Context:
     """Read checked prompts, each distinct one once. `caches` continues a single earlier row."""
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}

@@ -9,11 +9,13 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.generation.results import AttentionSnapshot
 from pymlxc.models.decoder import Decoder
+from pymlxc.models.mixer import offering
 
 
 def inspect_attention(decoder: Decoder, ids: list[int]) -> AttentionSnapshot:
     """Run checked ids without a cache, so that sliding layers show every position too."""
     config = decoder.config
+    offering(decoder.new_cache(), "contents", "inspect attention")
     with mx.using_device(decoder.device):
         tokens = mx.from_numpy(np.array([ids], np.int32))
         span = decoder.span(tokens, None)

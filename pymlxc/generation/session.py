@@ -18,6 +18,7 @@ from pymlxc.generation.results import Prompt, Token
 from pymlxc.generation.snapshot import KVSnapshot, KVSnapshotEncoding, load_kv_snapshot
 from pymlxc.generation.text import encode_continuation, encode_prompt, stream_after
 from pymlxc.models.decoder import Decoder
+from pymlxc.models.mixer import offering
 
 
 class ModelSession:
@@ -55,7 +56,7 @@ class ModelSession:
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens. Raises if a sliding layer has dropped what it needs."""
         check_count("count", count)
-        decoder, caches = self._open(), self._live().copy().caches
+        decoder, caches = self._open(), offering(self._live().copy().caches, "trim", "rewind")
         if count >= len(self._tokens):
             raise ValueError(f"cannot rewind {count} of {len(self._tokens)} tokens; one must stay")
         tokens = self._tokens[: len(self._tokens) - count]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from pymlxc.common.extras import MissingExtraError
 from pymlxc.core import Array
 from pymlxc.core.indexing import ids_in_range
 from pymlxc.core.trace import is_traced
-from pymlxc.models.attention import KeysValues, Span
 from pymlxc.models.batch import (
     Layout,
     ShiftedRow,
@@ -25,14 +25,15 @@ from pymlxc.models.batch import (
 )
 from pymlxc.models.feed_forward import LayerInputs
 from pymlxc.models.layer import Layer
+from pymlxc.models.mixer import State, offering
+from pymlxc.models.span import Span
 from pymlxc.models.weights import WeightReader
-from pymlxc.nn import Cache, KVCache, Linear, RotatingKVCache
+from pymlxc.nn import Cache, Linear
 from pymlxc.nn.loss import linear_cross_entropy, linear_token_cross_entropy
 from pymlxc.nn.rotary import Rotary
+from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig, generation_eos_ids
 from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer
-
-OwnCache = KVCache | RotatingKVCache  # more than a `Cache`: they can be copied, cut and restored
 
 
 class Decoder:
@@ -52,12 +53,16 @@ class Decoder:
         self.layer_inputs = LayerInputs(weights, config) if config.per_layer_input_size else None
         self.layers = [Layer(weights, config, index) for index in range(config.num_layers)]
         self.norm = weights.norm("model.norm", hidden)
-        # The layers that an adapter may wrap.
-        self.projections = {
-            name: linear for name, linear in weights.projections.items() if ".layers." in name
-        }
-        self.head = self._load_head(weights)
+        self.head, self._tied = self._load_head(weights)
         weights.check_all_read()
+        self._sites, self._places = {**weights.sites, "lm_head": self.head}, weights.places
+        # The layers that LoRA may wrap.
+        self.projections = {
+            name: site
+            for name, site in self._sites.items()
+            if ".layers." in name and isinstance(site, Linear)
+        }
+        self._joins_rows = all(layer.mixer.joins_rows for layer in self.layers)
 
         kinds = [(layer.rope, layer.head_dim) for layer in config.layers]
         distinct = list(dict.fromkeys(kinds))
@@ -80,12 +85,13 @@ class Decoder:
             self._check_inputs(tokens, caches)
             span = self.span(tokens, caches)
             if mask is not None:
+                offering(self.new_cache(), "contents", "apply a mask")
                 span.mask = _checked_mask(mask, span)
-            return self.logits(self._normed(self.residuals(tokens, span, caches)))
+            return self.logits(self.norm.forward(self.residuals(tokens, span, caches)))
 
-    def new_cache(self) -> list[Cache]:
+    def new_cache(self) -> list[Any]:
         """Empty caches: one for each layer that has keys and values of its own."""
-        return [*self._caches(0)]
+        return self._states(0)
 
     def num_layers(self) -> int:
         """The number of decoder layers."""
@@ -104,10 +110,32 @@ class Decoder:
         """The most positions that a row may have."""
         return self.context_limit or self.config.context_length
 
+    def sites(self) -> dict[str, Site]:
+        """Every layer that can take an update, by its name in a checkpoint."""
+        return dict(self._sites)
+
+    def parameters(self) -> dict[str, Array]:
+        """Every tensor by its name in a checkpoint. A tied head's is listed once, as the table."""
+        arrays = {name: getattr(*place) for name, place in self._places.items()}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def assign(self, values: Mapping[str, Array]) -> None:
+        """Replace some of the `parameters`. Under a gradient, assign the old ones back after."""
+        shapes = {name: array.shape for name, array in self.parameters().items()}
+        for name, value in values.items():
+            if value.shape != shapes.get(name):
+                raise ValueError(f"the model has no parameter {name} of shape {list(value.shape)}")
+        with mx.using_device(self.device):
+            for name, value in values.items():
+                owner, part = self._places[name]
+                setattr(owner, part, value)
+                if self._tied and owner is self.embedding:
+                    setattr(self.head, part, value)
+
     @cached_property
     def layout(self) -> Layout:
         """How this model's batches are laid out."""
-        return Layout.choose(self.device)
+        return Layout.choose(self.device, self._joins_rows)
 
     def make_batch(
         self, rows: Sequence[TokenRow], pack_length: int = 0, by_row: bool = False
@@ -125,18 +153,18 @@ class Decoder:
 
     def hidden_states(self, batch: TokenBatch, checkpoint: bool = False) -> Array:
         """The head's inputs at the batch's N loss positions: [N, hidden]."""
+        if batch.first is not None and not self._joins_rows:
+            raise ValueError("this model cannot keep joined rows apart; use its own make_batch")
         with mx.using_device(self.device):
             span = self.span(batch.tokens, None, batch.first)
             tokens, positions = batch.tokens, batch.positions
-            # Dropout makes equal tokens differ.
-            drops = any(site.lora and site.lora.dropout for site in self.projections.values())
-            if batch.distinct is not None and batch.sources is not None and not drops:
+            if batch.distinct is not None and batch.sources is not None and not self._is_random():
                 span.distinct, span.sources = batch.distinct, batch.sources
                 tokens = mx.take(tokens, batch.distinct, 1)
                 positions = mx.take(batch.sources, positions, 0)
             residuals = self.residuals(tokens, span, None, checkpoint)
             flat = mx.reshape(residuals, -1, self.config.hidden_size)
-            return self._normed(mx.take(flat, positions, 0))
+            return self.norm.forward(mx.take(flat, positions, 0))
 
     def logits(self, hidden: Array) -> Array:
         """[..., hidden] -> [..., vocab], soft-capped where the architecture is."""
@@ -165,25 +193,20 @@ class Decoder:
             own = ids_in_range(batch.rows, count, "row") == mx.arange(count).reshape(count, 1)
             return mx.sum(mx.where(own & (batch.weights != 0), -losses, 0.0) * batch.weights, -1)
 
-    def generation_cache(self) -> list[OwnCache]:
+    def generation_cache(self) -> list[State]:
         """As `new_cache`, holding no more than the context limit."""
-        return self._caches(self.context_limit)
+        return self._states(self.context_limit)
 
-    def cache_capacities(self, limit: int) -> list[int]:
-        """The positions that each cache keeps under a context limit; 0 for all."""
-        own = [layer for layer in self.config.layers if layer.kv_source is None]
-        return [min(layer.window or limit, limit or layer.window) for layer in own]
-
-    def next_logits(self, tokens: Array, caches: Sequence[Cache], first: Array | None) -> Array:
+    def next_logits(self, tokens: Array, caches: Sequence[State], first: Array | None) -> Array:
         """Feed checked tokens [B, L]; return the float32 logits [B, vocab] after the last."""
         span = self.span(tokens, caches, first)
         span.max_window = self.context_limit
         residuals = self.residuals(tokens, span, caches)
         last = mx.squeeze(residuals, 1) if span.length == 1 else residuals[:, -1]
-        return self.logits(self._normed(last)).astype(mx.DTYPE_FLOAT32)
+        return self.logits(self.norm.forward(last)).astype(mx.DTYPE_FLOAT32)
 
     def span(
-        self, tokens: Array, caches: Sequence[Cache] | None, first: Array | None = None
+        self, tokens: Array, caches: Sequence[Cache | State] | None, first: Array | None = None
     ) -> Span:
         """The positions of `tokens` [B, L], which follow those in `caches`."""
         rows, length = tokens.shape
@@ -192,23 +215,20 @@ class Decoder:
         return Span(rows, length, offset, [turns[kind] for kind in self._rotary_of_layer], first)
 
     def residuals(
-        self, tokens: Array, span: Span, caches: Sequence[Cache] | None, checkpoint: bool = False
+        self, tokens: Array, span: Span, caches: Sequence[object] | None, checkpoint: bool = False
     ) -> Array:
         """tokens [B, L] -> the last layer's output [B, L, hidden], before the final norm."""
         x = self.embedding.lookup(tokens, self.dtype)
         if self.config.family.scaled_embeddings:
             x = x * self.config.hidden_size**0.5
         own_inputs = self.layer_inputs.forward(tokens, x) if self.layer_inputs else None
-        lent: list[KeysValues | None] = []
         for index, layer in enumerate(self.layers):
-            shared = None if layer.kv_source is None else lent[layer.kv_source]
             layer_input = own_inputs[index] if own_inputs else None
             if checkpoint:
-                x, keys_values = layer.checkpointed(x, span, shared, layer_input)
+                x = layer.checkpointed(x, span, layer_input)
             else:
-                cache = caches[index] if caches and shared is None else None
-                x, keys_values = layer.forward(x, span, cache, shared, layer_input)
-            lent.append(keys_values)
+                state = caches[index] if caches and layer.has_state else None
+                x = layer.forward(x, span, state, layer_input)
         return x
 
     @cached_property
@@ -232,21 +252,24 @@ class Decoder:
     def _tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.root)
 
-    def _normed(self, residuals: Array) -> Array:
-        return mx.rms_norm(residuals, self.norm, self.config.rms_norm_eps)
+    def _is_random(self) -> bool:
+        """Whether equal tokens may come to differ. An update that does not say is taken to."""
+        updates = (site.lora for site in self._sites.values() if site.lora is not None)
+        return any(getattr(update, "is_random", True) for update in updates)
 
-    def _caches(self, limit: int) -> list[OwnCache]:
-        sizes = self.cache_capacities(limit)
-        return [RotatingKVCache(size) if size else KVCache() for size in sizes]
+    def _states(self, limit: int) -> list[State]:
+        return [layer.mixer.new_state(limit) for layer in self.layers if layer.has_state]
 
-    def _load_head(self, weights: WeightReader) -> Linear:
-        tied = self.config.tie_word_embeddings
-        if tied and not weights.has("lm_head.weight"):
-            return self.embedding.as_linear()
-        head = weights.linear("lm_head", self.config.vocab_size, self.config.hidden_size)
-        # Some tied packs store the table twice. One that differs is used, as in transformers.
-        table = self.embedding.as_linear()
-        return table if tied and _same_dense_weights(head, table) else head
+    def _load_head(self, weights: WeightReader) -> tuple[Linear, bool]:
+        """The head, and whether it is the table."""
+        tied, table = self.config.tie_word_embeddings, self.embedding.as_linear()
+        if not tied or weights.has("lm_head.weight"):
+            head = weights.linear("lm_head", self.config.vocab_size, self.config.hidden_size)
+            # Some tied packs store the table twice. One that differs is used, as in transformers.
+            if not (tied and _same_dense_weights(head, table)):
+                return head, False
+            del weights.places["lm_head.weight"]
+        return table, True
 
     def _check_inputs(self, tokens: Array, caches: Sequence[Cache] | None) -> None:
         if not isinstance(tokens, Array):
@@ -257,7 +280,7 @@ class Decoder:
             raise TypeError(f"tokens must be whole ids, got dtype {tokens.dtype}")
         if not is_traced(tokens):
             checked_ids(np.ravel(tokens.numpy()), self.config.vocab_size)
-        expected = len(self.cache_capacities(0))
+        expected = sum(layer.has_state for layer in self.layers)
         if caches and len(caches) not in (expected, self.config.num_layers):
             raise ValueError(f"the model needs {expected} caches, got {len(caches)}")
 

@@ -2,77 +2,69 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.models.attention import Attention, KeysValues, Span
-from pymlxc.models.feed_forward import MLP, Experts, LayerInputGate
-from pymlxc.models.weights import WeightReader
-from pymlxc.nn import Cache
+from pymlxc.models.attention import Attention
+from pymlxc.models.feed_forward import MLP, FeedForward, LayerInputGate, MLPAndExperts
+from pymlxc.models.mixer import Mixer
+from pymlxc.models.span import Span
+from pymlxc.models.weights import Norm, WeightReader
 from pymlxc.nn.fused import kept_and_normed
 from pymlxc.packs.config import DecoderConfig
 
+# By the kinds that a `LayerConfig` names. A block is made from the weights, config and layer index.
+MIXERS: dict[str, Callable[[WeightReader, DecoderConfig, int], Mixer]] = {"attention": Attention}
+FEED_FORWARDS: dict[str, Callable[[WeightReader, DecoderConfig, int], FeedForward]] = {
+    "mlp": MLP,
+    "mlp_and_experts": MLPAndExperts,
+}
+
 
 class Layer:
-    """Attention, then the MLP, each normalised and added to the residual stream."""
+    """A mixer, then a feed-forward block, each normalised and added to the residual stream."""
 
     def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
-        name, family = f"model.layers.{index}", config.family
+        name, family, layer = f"model.layers.{index}", config.family, config.layers[index]
 
-        def norm(part: str) -> Array:
+        def norm(part: str) -> Norm:
             return weights.norm(f"{name}.{part}_layernorm", config.hidden_size)
 
-        self.eps, self.kv_source = config.rms_norm_eps, config.layers[index].kv_source
-        self.lends_keys = any(layer.kv_source == index for layer in config.layers)
-        self.attention = Attention(weights, config, index)
-        self.mlp = MLP(weights, config, index)
-        self.before_attention = norm("input")
+        self.index, self.has_state = index, layer.kv_source is None
+        self.mixer = MIXERS[layer.mixer](weights, config, index)
+        self.feed_forward = FEED_FORWARDS[layer.feed_forward](weights, config, index)
+        self.before_mixer = norm("input")
         # "post_attention" is the MLP's input norm in Llama, and attention's output norm in Gemma.
-        self.after_attention = norm("post_attention") if family.sandwich_norms else None
-        self.before_mlp = norm("pre_feedforward" if family.sandwich_norms else "post_attention")
-        self.after_mlp = norm("post_feedforward") if family.sandwich_norms else None
-        self.experts = Experts(weights, config, index, config.experts) if config.experts else None
+        self.after_mixer = norm("post_attention") if family.sandwich_norms else None
+        self.before_feed = norm("pre_feedforward" if family.sandwich_norms else "post_attention")
+        self.after_feed = norm("post_feedforward") if family.sandwich_norms else None
         self.input_gate = None
         if config.per_layer_input_size:
             self.input_gate = LayerInputGate(weights, config, index)
         self.scalar = weights.vector(f"{name}.layer_scalar", 1) if family.layer_scalars else None
 
-    def forward(
-        self,
-        x: Array,
-        span: Span,
-        cache: Cache | None,
-        shared: KeysValues | None,
-        layer_input: Array | None,
-    ) -> tuple[Array, KeysValues | None]:
-        """[B, L, hidden] -> the same, and its keys and values if later layers share them."""
-        x, normed = kept_and_normed(x, self.before_attention, self.eps)
-        update, keys_values = self.attention.forward(normed, span, cache, shared)
-        if self.after_attention is not None:
-            update = mx.rms_norm(update, self.after_attention, self.eps)
-        x = mx.add(x, update)
+    def forward(self, x: Array, span: Span, state: object, layer_input: Array | None) -> Array:
+        """[B, L, hidden] -> the same. `state` is the mixer's, or None."""
+        x, normed = kept_and_normed(x, self.before_mixer.gain.value, self.before_mixer.eps)
+        update = self.mixer.forward(normed, span, state)
+        x = mx.add(x, self.after_mixer.forward(update) if self.after_mixer else update)
 
-        x, normed = kept_and_normed(x, self.before_mlp, self.eps)
-        update = self.mlp.forward(normed)
-        if self.experts is not None:
-            update = self.experts.forward(x, update)
-        if self.after_mlp is not None:
-            update = mx.rms_norm(update, self.after_mlp, self.eps)
-        x = mx.add(x, update)
+        x, normed = kept_and_normed(x, self.before_feed.gain.value, self.before_feed.eps)
+        update = self.feed_forward.forward(normed, x)
+        x = mx.add(x, self.after_feed.forward(update) if self.after_feed else update)
 
         if self.input_gate is not None and layer_input is not None:
             x = mx.add(x, self.input_gate.forward(x, layer_input))
-        if self.scalar is not None:
-            x = mx.mul(x, self.scalar)
-        return x, keys_values if self.lends_keys else None
+        return x if self.scalar is None else mx.mul(x, self.scalar.value)
 
-    def checkpointed(
-        self, x: Array, span: Span, shared: KeysValues | None, layer_input: Array | None
-    ) -> tuple[Array, KeysValues | None]:
-        """As `forward` without a cache, recomputing its activations in the backward pass."""
+    def checkpointed(self, x: Array, span: Span, layer_input: Array | None) -> Array:
+        """As `forward` without a state, recomputing its activations in the backward pass."""
 
         def run(inputs: list[Array]) -> list[Array]:
-            output, lent = self.forward(inputs[0], span, None, shared, layer_input)
-            return [output, *(lent or ())]
+            # What it lends must be an output, for later layers' gradients to come back through it.
+            output = self.forward(inputs[0], span, None, layer_input)
+            return [output, *span.lent.pop(self.index, ())]
 
-        output, *lent = mx.checkpoint(run)([x])
-        return output, (lent[0], lent[1]) if lent else None
+        output, *span.lent[self.index] = mx.checkpoint(run)([x])
+        return output

@@ -2,20 +2,46 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType
-from pymlxc.nn import (
-    Embedding,
-    Linear,
-    SwitchLinear,
-    new_quantized_switch_linear,
-    new_switch_linear,
-)
+from pymlxc.core import Array, DType, kernels, trace
+from pymlxc.nn import Embedding, Linear, SwitchLinear
+from pymlxc.nn.site import Site
 from pymlxc.packs.config import QUANTIZATION_BITS, QUANTIZATION_GROUPS, DecoderConfig
 from pymlxc.packs.layout import canonical_name, is_other_modality, is_rotary_table, listed
 from pymlxc.packs.weights import PackWeights
+
+_Site = TypeVar("_Site", bound=Site)
+
+
+class Vector:
+    """A small `weight` as checkpoints hold it, and the `value` derived from it for computing."""
+
+    def __init__(self, weight: Array, derive: Callable[[Array], Array]) -> None:
+        self._derive = derive
+        self.weight = weight
+
+    @property
+    def weight(self) -> Array:
+        return self._weight
+
+    @weight.setter
+    def weight(self, weight: Array) -> None:
+        self._weight, self.value = weight, self._derive(weight)
+        if not trace.is_tracing():
+            mx.eval(self.value)
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    gain: Vector
+    eps: float
+
+    def forward(self, x: Array) -> Array:
+        return mx.rms_norm(x, self.gain.value, self.eps)
 
 
 class _Matrix(NamedTuple):
@@ -37,7 +63,8 @@ class WeightReader:
             if not is_other_modality(name) and not is_rotary_table(name)
         }
         self.dtype = dtype or self._activation_dtype()
-        self.projections: dict[str, Linear] = {}
+        self.sites: dict[str, Site] = {}
+        self.places: dict[str, tuple[Site | Vector, str]] = {}  # each tensor's owner and attribute
 
     def has(self, name: str) -> bool:
         """Whether the tensor is in the pack and has not been read."""
@@ -51,39 +78,40 @@ class WeightReader:
             raise ValueError(f"{stored} has dtype {spec.dtype} and no scales; it must be floating")
         return self._read(name, shape)
 
-    def vector(self, name: str, size: int) -> Array:
-        """A small tensor in the activations' dtype."""
-        return _evaluated(self.tensor(name, size).astype(self.dtype))
+    def vector(
+        self, name: str, size: int, derive: Callable[[Array], Array] | None = None
+    ) -> Vector:
+        """A small tensor. Its value is by default the same in the activations' dtype."""
+        dtype = self.dtype
+        vector = Vector(self.tensor(name, size), derive or (lambda weight: weight.astype(dtype)))
+        self.places[name] = vector, "weight"
+        return vector
 
-    def norm(self, name: str, size: int) -> Array:
-        """The gain of an RMS norm."""
+    def norm(self, name: str, size: int) -> Norm:
+        """An RMS norm, whose gain in some families is 1 more than its weight."""
         offset = self._config.family.norm_offset
-        if not offset:
-            return self.vector(f"{name}.weight", size)
         # In 16 bits the sum would lose most of a small stored weight.
-        return _evaluated(self.tensor(f"{name}.weight", size).astype(mx.DTYPE_FLOAT32) + offset)
+        derive = (lambda weight: weight.astype(mx.DTYPE_FLOAT32) + offset) if offset else None
+        return Norm(self.vector(f"{name}.weight", size, derive), self._config.rms_norm_eps)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        """A dense or quantised layer, which is also listed in `projections`."""
-        matrix = self._matrix(name, (outputs,), inputs)
-        layer = Linear(
-            **matrix._asdict(), bias=self.vector(f"{name}.bias", outputs) if bias else None
-        )
-        self.projections[name] = layer
-        return layer
+        """A dense or quantised layer."""
+        layer = Linear(**self._matrix(name, (outputs,), inputs)._asdict())
+        layer.bias = self.vector(f"{name}.bias", outputs).value if bias else None
+        return self._listed(name, layer)
 
     def embedding(self, name: str, count: int, size: int) -> Embedding:
         """A dense or quantised table."""
-        return Embedding(**self._matrix(name, (count,), size)._asdict())
+        return self._listed(name, Embedding(**self._matrix(name, (count,), size)._asdict()))
 
     def experts(self, name: str, count: int, outputs: int, inputs: int) -> SwitchLinear:
         """A stack of layers. transformers stores one under its bare name, mlx-lm as a module."""
-        if self.has(name):
-            return new_switch_linear(self.tensor(name, count, outputs, inputs), None)
-        weight, scales, biases, group_size, bits = self._matrix(name, (count, outputs), inputs)
-        if scales is None or biases is None:
-            return new_switch_linear(weight, None)
-        return new_quantized_switch_linear(weight, scales, biases, None, group_size, bits)
+        if not self.has(name):
+            matrix = self._matrix(name, (count, outputs), inputs)
+            return self._listed(name, SwitchLinear(**matrix._asdict()))
+        stack = self.sites[name] = SwitchLinear(self.tensor(name, count, outputs, inputs))
+        self.places[name] = stack, "weight"
+        return stack
 
     def skip(self, *modules: str) -> None:
         """Pass over the tensors of modules that the model is known not to use."""
@@ -98,6 +126,11 @@ class WeightReader:
                 f"a {self._config.architecture} model with this config has no use for the "
                 f"tensors {listed(sorted(self._unread.values()))}"
             )
+
+    def _listed(self, name: str, site: _Site) -> _Site:
+        self.sites[name] = site
+        self.places |= {f"{name}.{part}": (site, part) for part in site.parameters()}
+        return site
 
     def _matrix(self, name: str, leading: tuple[int, ...], inputs: int) -> _Matrix:
         weight, scales = f"{name}.weight", f"{name}.scales"
@@ -136,8 +169,8 @@ class WeightReader:
         return self._unread[name]
 
     def _activation_dtype(self) -> DType:
-        """float32 on a CPU, where 16-bit arithmetic is slow; otherwise as the model is stored."""
-        if mx.default_device() == mx.DEVICE_CPU:
+        """float32 where 16-bit arithmetic is slow, as on a CPU; otherwise as it is stored."""
+        if kernels.choices().widens:
             return mx.DTYPE_FLOAT32
         stored = self._pack.specs[self._stored_name("model.norm.weight")].dtype
         # Gemma's residual stream passes 65,504, the largest float16.
@@ -152,8 +185,3 @@ def float_dtype(name: str, value: DType | str) -> DType:
     if dtype not in (mx.DTYPE_FLOAT32, mx.DTYPE_BFLOAT16, mx.DTYPE_FLOAT16):
         raise ValueError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
     return dtype
-
-
-def _evaluated(array: Array) -> Array:
-    mx.eval(array)
-    return array

@@ -119,7 +119,7 @@ def test_ctrl_c_within_a_forward_pass_loses_nothing(pack, architecture, monkeypa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         # The first layer's cache has the token by then, and the second layer's does not.
         patch.setattr(
-            model.internal().layers[0].mlp, "forward", Mock(side_effect=KeyboardInterrupt)
+            model.internal().layers[0].feed_forward, "forward", Mock(side_effect=KeyboardInterrupt)
         )
         session.generate()
     expected = greedy_by_full_passes(model, PROMPT, 3)

@@ -228,7 +228,7 @@ def test_a_step_that_cannot_be_taken_changes_nothing(model):
         adapter.step(mlx.Batch([[5, 6]], loss_mask=[[0, 0]]), [[6, 7]], optimizer)
     with pytest.raises(ValueError, match="1 rows of tokens and 2 of targets"):
         adapter.step(mlx.Batch([[5, 6]]), [[6, 7], [8, 9]], optimizer)
-    adapter.model.norm = adapter.model.norm * float("inf")
+    adapter.model.assign({"model.norm.weight": mlx.ones(64) * float("inf")})
     with pytest.raises(FloatingPointError, match="unchanged"):
         adapter.step(*batch_of(*IDS), optimizer)
     np.testing.assert_array_equal(values_of(adapter), before)
