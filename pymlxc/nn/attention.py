@@ -4,6 +4,9 @@ from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels
 from pymlxc.core.fast import check_heads, fitted_mask
 
+Masks = dict[tuple[int, int], Array]  # By the number of keys, and the window.
+_Options = tuple[Array | None, float, int, float]
+
 
 def attention(
     q: Array,
@@ -15,33 +18,30 @@ def attention(
     window: int = 0,
     softcap: float = 0.0,
     mask: Array | None = None,
+    masks: Masks | None = None,
 ) -> Array:
     """q [B, H, L, D] over k and v [B, Hkv, S, D] -> [B, H, L, D].
 
     The queries are the last L of the S positions. Each sees itself, and the keys before it from
     `first` [B, L] on, at most `window` in all. A boolean or additive `mask` takes the place of
-    causality and `first`.
+    causality and `first`. Calls with the same of those may share `masks`, to build each once.
     """
     check_heads(q, k, v)
-    return _attend(q, k, v, mask, first, scale, window if window < k.dim(2) else 0, softcap)
+    window = window if window < k.dim(2) else 0
+    return _attend(q, k, v, mask, masks, (first, scale, window, softcap))
 
 
 @kernels.op("attention")
 def _attend(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array | None,
-    first: Array | None,
-    scale: float,
-    window: int,
-    softcap: float,
-    /,
+    q: Array, k: Array, v: Array, mask: Array | None, masks: Masks | None, options: _Options, /
 ) -> Array:
-    length, keys = q.dim(2), k.dim(2)
+    (first, scale, window, softcap), length, keys = options, q.dim(2), k.dim(2)
     if mask is None and first is None and not window and not softcap:
         return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1)
-    mask = _visible(length, keys, first, window, mask)
+    masks = {} if masks is None else masks
+    if (keys, window) not in masks:
+        masks[keys, window] = _visible(length, keys, first, window, mask)
+    mask = masks[keys, window]
     if softcap:
         return _capped(q, k, v, scale, softcap, mask)
     return mx.scaled_dot_product_attention_with_mask(q, k, v, mask, scale)

@@ -31,8 +31,13 @@ def on_the_cpu():
 def compare(monkeypatch):
     """Checks `fn` with kernels on against off, and that a kernel ran only when they were on."""
     calls = []
-    real = table._covers  # It is asked only about a kernel that accepts its inputs.
-    monkeypatch.setattr(table, "_covers", lambda *call: real(*call) and not calls.append(call))
+
+    def watched(entry):
+        return entry._replace(run=lambda *inputs: calls.append(entry) or entry.run(*inputs))
+
+    originals = [(entries, entries[:-1]) for entries in table.TABLE.values()]
+    for entries, kernels in originals:
+        entries[:-1] = map(watched, kernels)
 
     def run(fn, inputs, enabled):
         monkeypatch.setattr(table, "enabled", enabled)
@@ -48,7 +53,9 @@ def compare(monkeypatch):
         assert [a.dtype for a in fast] == [a.dtype for a in plain]
         close(fast, plain, tolerance)
 
-    return check
+    yield check
+    for entries, kernels in originals:
+        entries[:-1] = kernels
 
 
 def strided(array):

@@ -6,6 +6,7 @@ import pytest
 from pymlxc import core as mx
 from pymlxc import nn
 from pymlxc.core import DType
+from pymlxc.nn.attention import attention
 from pymlxc.nn.lora import training
 from support.arrays import close, gradient, normal, rand
 
@@ -113,3 +114,13 @@ def test_dropout_acts_in_training_only_and_keeps_the_mean():
         dropped = layer.forward(x)
     assert set(dropped.floats()) == {0, 4}
     close(dropped.mean(), 1.0, 0.03)
+
+
+def test_attention_builds_each_mask_once():
+    q, masks, given = rand(1, 2, 6, 8), {}, mx.array(np.tri(6, dtype=bool))
+    for window in (2, 3, 2):
+        built = masks.get((6, window))
+        found = attention(q, q, q, 0.5, window=window, mask=given, masks=masks)
+        close(found, attention(q, q, q, 0.5, window=window))
+        assert built is None or masks[6, window] is built
+    assert set(masks) == {(6, 2), (6, 3)}

@@ -50,7 +50,7 @@ def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: A
 
 
 # The products widen or dequantise the weight a panel at a time.
-@kernel("linear", lambda x, w: live(w).shape[1:] == live(x).shape[-1:] and _takes(x, w), (0,))
+@kernel("linear", lambda x, w: _takes(live(x), live(w)) and w.shape[1:] == x.shape[-1:], (0,))
 def _linear(x: Array, w: Array) -> Array:
     return ops.pymlxc_linear(x, w, None, None, None, True, 0)
 
@@ -95,7 +95,7 @@ def _rotate(rotation: Any, x: Array) -> Array:
 
 
 @kernel("attention", lambda q, k, v, mask, *_: mask is None and _takes(q, k, v), (0, 1, 2))
-def _attention(q: Array, k: Array, v: Array, _: None, *options: Any) -> Array:
+def _attention(q: Array, k: Array, v: Array, _: None, __: Any, options: Any) -> Array:
     return ops.pymlxc_attention(q, k, v, *options)
 
 

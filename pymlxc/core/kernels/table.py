@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 from pymlxc.core import trace
 from pymlxc.core.arrays import Array
 from pymlxc.core.dtype import DType
+from pymlxc.core.native import lib
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_NARROW = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
+_NARROW = {dtype.value for dtype in (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)}
 enabled = os.environ.get("PYMLXC_KERNELS", "1").lower() not in ("0", "off", "false", "no")
 
 
@@ -43,9 +44,10 @@ def op(name: str) -> Callable[[_Function], _Function]:
         entries.append(Entry(lambda *_: True, plain, None))
 
         def dispatch(*inputs: object) -> object:
-            if enabled and trace.is_first_order():
+            tracing = trace.is_tracing()
+            if enabled and (not tracing or trace.is_first_order()):
                 for accepts, run, gradients in entries:
-                    if accepts(*inputs) and (gradients is None or _covers(gradients, inputs)):
+                    if accepts(*inputs) and (not tracing or _covers(gradients, inputs)):
                         return run(*inputs)
             return plain(*inputs)
 
@@ -66,21 +68,20 @@ def kernel(
     return enter
 
 
-def _covers(gradients: tuple[int, ...], inputs: tuple[object, ...]) -> bool:
-    if trace.is_differentiating():
-        for place, x in enumerate(inputs):
-            if place in gradients or not isinstance(x, Array):
-                continue
-            if x.dtype.is_floating and trace.is_traced(x):
-                return False
-    return True
+def _covers(gradients: tuple[int, ...] | None, inputs: tuple[object, ...]) -> bool:
+    if gradients is None or not trace.is_differentiating():
+        return True
+    others = [x for i, x in enumerate(inputs) if i not in gradients and isinstance(x, Array)]
+    return not any(trace.is_traced(x) and x.dtype.is_floating for x in others)
 
 
 def suit(*arrays: Array | None) -> bool:
     """Whether each array has axes, elements, and floats of at most 32 bits."""
-    for x in arrays:
-        if x is not None and (not (shape := x.shape) or 0 in shape or x.dtype not in _NARROW):
-            return False
+    for x in arrays:  # Decoding runs this for every op, so it goes round Array's properties.
+        if x is not None:
+            shape = lib.shape_of(x)
+            if not shape or 0 in shape or lib.mlx_array_dtype(x) not in _NARROW:
+                return False
     return True
 
 
