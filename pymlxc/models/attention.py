@@ -68,6 +68,7 @@ class Attention:
             window=self._window(span.max_window),
             softcap=self.softcap,
             mask=mask,
+            masks=span.masks,
         )
         if span.length > 1:
             mixed = mx.transpose(mixed, 0, 2, 1, 3)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from pymlxc import core as mx
 from pymlxc.core import Array
@@ -62,8 +63,9 @@ class Layer:
         """As `forward` without a state, recomputing its activations in the backward pass."""
 
         def run(inputs: list[Array]) -> list[Array]:
+            # Both runs must do the same, so each builds its own mask.
+            output = self.forward(inputs[0], replace(span, masks={}), None, layer_input)
             # What it lends must be an output, for later layers' gradients to come back through it.
-            output = self.forward(inputs[0], span, None, layer_input)
             return [output, *span.lent.pop(self.index, ())]
 
         output, *span.lent[self.index] = mx.checkpoint(run)([x])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.nn.attention import take_tokens
+from pymlxc.nn.attention import Masks, take_tokens
 from pymlxc.nn.rotary import Rotation
 
 
@@ -30,6 +30,7 @@ class Span:
     distinct: Array | None = None
     sources: Array | None = None
     lent: dict[int, list[Array]] = field(default_factory=dict)  # by layer, for later ones to read
+    masks: Masks = field(default_factory=dict)  # those that layers have built so far
     _shifted: dict[int, tuple[Array | None, Array | None]] = field(default_factory=dict)
 
     def at_all(self, x: Array) -> Array:

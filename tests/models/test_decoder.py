@@ -1,8 +1,13 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import pymlxc as mlx
+from pymlxc.core.kernels import table
+from pymlxc.nn import attention
 from support import tiny
+from support.arrays import close
 from support.decoding import active_adapter, logits_of, random_ids
 
 IDS = random_ids(2, 14)
@@ -20,7 +25,7 @@ def token_rows():
 
 
 def loss_and_gradients(adapter, checkpoint):
-    batch, params = mlx.make_batch(token_rows(), tiny.VOCAB_SIZE), adapter.all_trainable_params()
+    batch, params = adapter.model.make_batch(token_rows()), adapter.all_trainable_params()
 
     def loss(values):
         with adapter.using(values):
@@ -67,14 +72,46 @@ def test_a_mask_covers_cached_positions_that_a_window_has_dropped(pack):
     assert np.abs(whole - logits_of(net, IDS)).max() > 0.01
 
 
-def test_the_batch_loss_is_that_of_each_row_alone(any_model):
+def test_the_batch_loss_is_that_of_each_row_alone(any_model, layout):
     expected = 0.0
     for row in token_rows():
         logits = logits_of(any_model, row.ids[:-1])[0].astype(np.float64)
         losses = np.log(np.exp(logits).sum(-1)) - logits[np.arange(len(logits)), row.ids[1:]]
         expected += losses @ row.weights[1:]
-    batch = mlx.make_batch(token_rows(), tiny.VOCAB_SIZE)
-    assert mlx.training_model(any_model).loss_sum(batch).float() == pytest.approx(expected, 1e-5)
+    net = mlx.training_model(any_model)
+    assert net.loss_sum(net.make_batch(token_rows())).float() == pytest.approx(expected, 1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma4"])
+def test_row_gradients_are_those_of_each_row_alone(pack, architecture, layout):
+    adapter = active_adapter(mlx.load_model(pack(architecture)))
+    net, params = adapter.model, adapter.all_trainable_params()
+    rows, factors = token_rows(), [0.1, -0.2, 0.05]
+
+    def together():
+        batch = net.make_batch(rows, by_row=True)
+        return (net.row_log_probs(batch, 3, checkpoint=True) * mlx.array(factors)).sum()
+
+    def alone():
+        batches = [mlx.make_batch([row], tiny.VOCAB_SIZE) for row in rows]
+        return -sum(net.loss_sum(b) * factor for b, factor in zip(batches, factors, strict=True))
+
+    def gradients(total):
+        def loss(values):
+            with adapter.using(values):
+                return [total()]
+
+        return mlx.value_and_grad(loss, *range(len(params))).apply(*params)[1]
+
+    close(gradients(together), gradients(alone), 5e-5)
+
+
+def test_layers_share_their_masks(model, monkeypatch):
+    monkeypatch.setattr(table, "enabled", False)  # a kernel needs no mask
+    monkeypatch.setattr(attention, "_visible", build := Mock(wraps=attention._visible))
+    net = mlx.training_model(model)
+    net.loss_sum(net.make_batch(token_rows(), 64))
+    assert build.call_count == 1 < net.num_layers()
 
 
 def test_checkpointing_changes_no_gradient_under_dropout(any_model):
