@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
 from pymlxc.core import trace
-from pymlxc.core.arrays import Array
+from pymlxc.core.arrays import Array, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.native import lib
 
@@ -72,7 +72,8 @@ def _covers(gradients: tuple[int, ...] | None, inputs: tuple[object, ...]) -> bo
     if gradients is None or not trace.is_differentiating():
         return True
     others = [x for i, x in enumerate(inputs) if i not in gradients and isinstance(x, Array)]
-    return not any(trace.is_traced(x) and x.dtype.is_floating for x in others)
+    # When a checkpoint recomputes, a weight becomes its traced twin only on passing through an op.
+    return not any(x.dtype.is_floating and trace.is_traced(ops.mlx_array_set(x)) for x in others)
 
 
 def suit(*arrays: Array | None) -> bool:
