@@ -24,10 +24,11 @@ test: $(VENV)/.dev $(EXTENSION) ## the tests, on tiny models
 test-peers: $(PEERS)/.peers $(EXTENSION) ## compare with PyTorch, mlx-lm and, if on PATH, llama.cpp
 	$(PEERS)/bin/python -m pytest -q -rs tests/peers $(ARGS)
 
-lint: $(VENV)/.dev ## ruff and mypy
+lint: $(VENV)/.dev ## ruff, mypy and the rules on imports
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 bench: $(PEERS)/.peers $(EXTENSION) ## speed and memory beside the peers
 	$(PEERS)/bin/python -m pytest benchmarks $(ARGS)
@@ -43,7 +44,8 @@ asan: $(VENV)/.dev ## the binding's tests under AddressSanitizer (Linux, GCC)
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/core tests/nn $(ARGS)
 
-docs: $(VENV)/.dev $(EXTENSION) ## write docs/api.md from the docstrings
+docs: $(VENV)/.dev $(EXTENSION) ## write the API reference and the tables of settings
+	$(VENV)/bin/python docs/write_settings.py
 	$(VENV)/bin/python docs/write_api.py
 
 dist: $(VENV)/.dev ## the sdist, and a wheel built from it, in dist/

@@ -42,9 +42,9 @@ def peak_megabytes() -> float:
 
 def measure(path: Path, model: str) -> tuple[float, float, float]:
     """CPU seconds to read, CPU seconds to tokenise and batch, and megabytes added to the peak."""
+    from pymlxc.api.data import DatasetConfig, load_dataset
     from pymlxc.packs.hub import resolve_model
     from pymlxc.packs.tokenizer import load_tokenizer
-    from pymlxc.train.data import DatasetConfig, load_dataset
     from pymlxc.train.data.encoding import SampleEncoder
     from pymlxc.train.data.order import Ordering
     from pymlxc.train.data.rows import encode_samples

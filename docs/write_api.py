@@ -24,12 +24,12 @@ with its default where that is a number or a text other than zero or empty.
 """
 SECTIONS = {
     "model": "Loading a model",
-    "models": "Generation, adapters and sessions",
-    "train.data": "Data",
-    "train.sft": "Fine-tuning",
-    "train.eval": "Evaluation",
-    "train.distill": "Distillation",
-    "train.grpo": "GRPO",
+    "api.models": "Generation, adapters and sessions",
+    "api.data": "Data",
+    "api.sft": "Fine-tuning",
+    "api.eval": "Evaluation",
+    "api.distill": "Distillation",
+    "api.grpo": "GRPO",
     "train.job": "Jobs",
     "packs": "Model and adapter files",
     "nn": "Layers, losses, AdamW and caches",

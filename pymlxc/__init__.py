@@ -20,15 +20,16 @@ _LAYERS = (
     "packs",
     "api.models",
     "train.job",
-    "train.data",
-    "train.sft",
-    "train.eval",
-    "train.distill",
-    "train.grpo",
+    "api.data",
+    "api.sft",
+    "api.eval",
+    "api.distill",
+    "api.grpo",
 )
 # Names that are not taken from the first layer that has them.
 _ROOT_TWINS = {"slice": "model"}
 _SUBMODULES = (
+    "api",
     "cli",
     "common",
     "core",
@@ -55,12 +56,12 @@ if _typing.TYPE_CHECKING:
     from pymlxc.common import *  # noqa: F403
     from pymlxc.packs import *  # noqa: F403
     from pymlxc.api.models import *  # noqa: F403
-    from pymlxc.train.data import *  # noqa: F403
+    from pymlxc.api.data import *  # noqa: F403
     from pymlxc.train.job import *  # noqa: F403
-    from pymlxc.train.sft import *  # noqa: F403
-    from pymlxc.train.eval import *  # noqa: F403
-    from pymlxc.train.distill import *  # noqa: F403
-    from pymlxc.train.grpo import *  # noqa: F403
+    from pymlxc.api.sft import *  # noqa: F403
+    from pymlxc.api.eval import *  # noqa: F403
+    from pymlxc.api.distill import *  # noqa: F403
+    from pymlxc.api.grpo import *  # noqa: F403
     from pymlxc import inference as inference, metal as metal
     # isort: on
 else:

@@ -19,20 +19,11 @@ from pymlxc.api.models.backends import (
 from pymlxc.api.models.backends import all_backends as all
 from pymlxc.api.models.backends import backend_names as list
 from pymlxc.api.models.discovery import DiscoveredModel, discover
-from pymlxc.api.models.interfaces import (
-    Adapter,
-    AttentionInspector,
-    ModelInfo,
-    TextModel,
-    TrainableModel,
-)
+from pymlxc.api.models.interfaces import Adapter, AttentionInspector, TextModel, TrainableModel
 from pymlxc.api.models.lora_config import InferenceLoRAConfig as LoRAConfig
 from pymlxc.api.models.lora_config import default_inference_lora_config as default_lora_config
-from pymlxc.generation.generate_config import (
-    GenerateConfig,
-    GenerateOption,
-    apply_generate_opts,
-    default_generate_config,
+from pymlxc.api.models.model_info import ModelInfo
+from pymlxc.api.models.options import (
     with_logits,
     with_max_tokens,
     with_repeat_penalty,
@@ -40,6 +31,12 @@ from pymlxc.generation.generate_config import (
     with_temperature,
     with_top_k,
     with_top_p,
+)
+from pymlxc.generation.generate_config import (
+    GenerateConfig,
+    GenerateOption,
+    apply_generate_opts,
+    default_generate_config,
 )
 from pymlxc.generation.results import AttentionSnapshot, BatchResult, ClassifyResult, Message, Token
 from pymlxc.generation.results import Metrics as GenerateMetrics

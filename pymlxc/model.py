@@ -1,7 +1,7 @@
 """The names of go-mlx's root package that differ from their metal twins."""
 
 from pymlxc.api.models.backends import with_adapter_path
-from pymlxc.api.models.root_model import (
+from pymlxc.api.root_model import (
     LoadConfig,
     LoadOption,
     Model,
@@ -13,7 +13,7 @@ from pymlxc.api.models.root_model import (
     with_device,
     with_quantization,
 )
-from pymlxc.api.models.root_tokenizer import Tokenizer, load_tokenizer
+from pymlxc.api.root_tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "LoadConfig",

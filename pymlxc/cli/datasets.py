@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from pymlxc.cli import flags
 from pymlxc.cli.command import note
 from pymlxc.cli.training import check_validation
+from pymlxc.train.data.settings import DatasetBatchConfig
 
 if TYPE_CHECKING:
+    from pymlxc.api.data import DataReport, JSONLDataset
     from pymlxc.model import Model
-    from pymlxc.train.data import DataReport, DatasetBatchConfig, JSONLDataset
 
 _PAIR_FORMATS = ("prompt_response", "alpaca", "reasoning")
 
@@ -27,11 +28,6 @@ def add_source_flags(group: argparse._ArgumentGroup, training: bool) -> None:
     )
     if training:
         group.add_argument("--valid", metavar="FILE", help="held-out rows to validate on")
-    group.add_argument(
-        "--as-chat",
-        action="store_true",
-        help="write prompt and response rows in the model's chat template",
-    )
     group.add_argument("--encoding", metavar="NAME", help="for files that are not Unicode")
 
 
@@ -40,26 +36,16 @@ def add_data_flags(parser: argparse.ArgumentParser, training: bool) -> None:
     group = parser.add_argument_group("data")
     add_source_flags(group, training)
     group.add_argument(
-        "--max-seq-len",
-        type=flags.non_negative_int,
-        default=2048,
-        metavar="N",
-        help="keep each row's first N tokens; 0 allows the model's whole context",
+        "--as-chat",
+        action="store_true",
+        help="write prompt and response rows in the model's chat template",
     )
-    group.add_argument(
-        "--pack", action="store_true", help="join rows into sequences of --max-seq-len tokens"
-    )
-    group.add_argument(
-        "--group-by-length",
-        action=argparse.BooleanOptionalAction,
-        help="batch rows of similar length (default: on a GPU, which pads its batches)",
-    )
-    group.add_argument("--no-eos", action="store_true", help="add no EOS to text or responses")
+    flags.add_settings(group, DatasetBatchConfig)
 
 
 def load_split(args: argparse.Namespace, source: Any, split: str) -> JSONLDataset:
     """Read one file as the flags say."""
-    from pymlxc.train.data import DatasetConfig, load_dataset
+    from pymlxc.api.data import DatasetConfig, load_dataset
 
     config = DatasetConfig(as_chat=args.as_chat, encoding=args.encoding)
     return load_dataset(source, config, split=split)
@@ -76,11 +62,7 @@ def load_splits(args: argparse.Namespace) -> tuple[JSONLDataset, JSONLDataset | 
 
 
 def batching(args: argparse.Namespace) -> DatasetBatchConfig:
-    from pymlxc.train.data import DatasetBatchConfig
-
-    return DatasetBatchConfig(
-        args.batch_size, args.max_seq_len, args.pack, args.no_eos, args.group_by_length
-    )
+    return DatasetBatchConfig(**flags.values(args, DatasetBatchConfig))
 
 
 def suggest_chat(model: Model, dataset: JSONLDataset) -> None:

@@ -6,8 +6,9 @@ import argparse
 
 from pymlxc.cli import datasets, flags, training
 from pymlxc.cli.command import Report, Subparsers, add_command
-
-_MEBIBYTE = 1 << 20
+from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.methods.distill.settings import DistillSettings
 
 
 def register(subparsers: Subparsers) -> None:
@@ -32,51 +33,13 @@ def _add_teacher_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--teacher-adapter", type=flags.path, metavar="DIR", help="an adapter for the teacher"
     )
-    group.add_argument(
-        "--loss", choices=["kl", "soft_cross_entropy"], default="kl", help="the soft loss"
-    )
-    group.add_argument(
-        "--temperature",
-        type=flags.positive_float,
-        default=1.0,
-        metavar="T",
-        help="softens both models' probabilities",
-    )
-    group.add_argument(
-        "--hard-label-weight",
-        type=flags.fraction,
-        default=0.0,
-        metavar="W",
-        help="the share of the loss that comes from the data's own tokens",
-    )
-    group.add_argument(
-        "--top-k",
-        type=flags.non_negative_int,
-        default=0,
-        metavar="K",
-        help="keep the teacher's K likeliest tokens and lump the rest; 0 keeps all",
-    )
-    group.add_argument(
-        "--teacher-cache-mb",
-        type=flags.non_negative_int,
-        default=1024,
-        metavar="N",
-        help="MiB of the teacher's outputs to keep for later epochs",
-    )
+    flags.add_settings(group, DistillSettings, RunSettings, DatasetBatchConfig)
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.train.distill import DistillConfig, new_model_distill_runner, run_distillation
+    from pymlxc.api.distill import DistillConfig, new_model_distill_runner, run_distillation
 
-    config = DistillConfig(
-        **training.run_settings(args),
-        batch=datasets.batching(args),
-        loss=args.loss,
-        temperature=args.temperature,
-        hard_label_weight=args.hard_label_weight,
-        teacher_top_k=args.top_k,
-        teacher_cache_bytes=args.teacher_cache_mb * _MEBIBYTE,
-    )
+    config = DistillConfig(**training.run_config(args, DistillSettings))
     train, valid = datasets.load_splits(args)
     student = flags.load_model_from(args)
     teacher = flags.open_model(args.teacher, args.teacher_adapter, args.device)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.common.records import read_json
 from pymlxc.common.writable import check_writable
 
@@ -24,10 +25,10 @@ def register(subparsers: Subparsers) -> None:
     datasets.add_data_flags(parser, training=False)
     group = parser.add_argument_group("evaluation")
     group.add_argument(
-        "--batch-size", type=flags.positive_int, default=4, metavar="N", help="rows in one pass"
-    )
-    group.add_argument(
-        "--max-samples", type=flags.positive_int, metavar="N", help="use only the first N rows"
+        "--max-samples",
+        type=flags.of_kind(POSITIVE_COUNT),
+        metavar="N",
+        help="use only the first N rows",
     )
     group.add_argument(
         "--report", type=flags.path, metavar="FILE", help="also write go-mlx's full JSON report"
@@ -35,7 +36,7 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.train.eval import EvalConfig, run_model_eval
+    from pymlxc.api.eval import EvalConfig, run_model_eval
 
     config = EvalConfig(datasets.batching(args), max_samples=args.max_samples or 0)
     dataset = datasets.load_split(args, args.data, "valid")

@@ -1,40 +1,77 @@
-"""Flag types, and the flags that say which model to load."""
+"""Flags made from the declarations of settings, and those that say which model to load."""
 
 from __future__ import annotations
 
 import argparse
-import math
 import os
+import re
+from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any
+
+from pymlxc.common.checks import PATH, SWITCH, Kind
+from pymlxc.common.settings import Setting, declared
 
 if TYPE_CHECKING:
     from pymlxc.model import Model
 
-_Number = TypeVar("_Number", int, float)
 
+def of_kind(kind: Kind) -> Callable[[str], Any]:
+    """The argparse type that reads and checks a value."""
 
-def _number(
-    parse: Callable[[str], _Number], expected: str, accepts: Callable[[float], bool]
-) -> Callable[[str], _Number]:
-    def convert(text: str) -> _Number:
-        try:
-            value = parse(text)
-            if math.isfinite(value) and accepts(value):
+    def convert(text: str) -> Any:
+        with suppress(ValueError, OverflowError):
+            if kind.parse is not None and kind.accepts(value := kind.parse(text)):
                 return value
-        except (ValueError, OverflowError):
-            pass
-        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {kind.expected}, got {text!r}")
 
-    return convert
+    return path if kind is PATH else str if kind.choices else convert
 
 
-positive_int = _number(int, "a whole number above 0", lambda value: value > 0)
-non_negative_int = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
-finite_float = _number(float, "a number", lambda value: True)
-positive_float = _number(float, "a number above 0", lambda value: value > 0)
-non_negative_float = _number(float, "a number, 0 or more", lambda value: value >= 0)
-fraction = _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)
+def add_settings(group: argparse._ArgumentGroup, config: type, *without: type) -> None:
+    """Add the flag of each setting in a config class, but for those of the classes `without`."""
+    flags = {name: setting.flag for _, name, setting in declared(config) if setting.flag}
+    inherited = {name for other in without for _, name, _ in declared(other)}
+    rivals: dict[str, Any] = defaultdict(group.add_mutually_exclusive_group, {"": group})
+    for _, name, setting in declared(config):
+        if setting.flag and name not in inherited:
+            text = re.sub("`(.*?)`", lambda quoted: flags.get(quoted[1], quoted[1]), setting.help)
+            rivals[setting.one_of].add_argument(setting.flag, dest=name, **_form(setting, text))
+
+
+def _form(setting: Setting, text: str) -> dict[str, Any]:
+    kind = setting.cli_kind or setting.kind
+    default = setting.default if setting.cli_default is None else setting.cli_default
+    if kind is SWITCH:
+        action = {None: argparse.BooleanOptionalAction, True: "store_false", False: "store_true"}
+        return {"action": action[default], "help": f"do not {text}" if default else text}
+    form: dict[str, Any] = {"action": "append"} if kind.item else {}
+    kind = kind.item or kind
+    # argparse cannot tell a flag that is given its default from one that is left out.
+    if setting.one_of or setting.required:
+        default, text = None, f"{text} (default: {default})" if default else text
+    return form | {
+        "type": of_kind(kind),
+        "metavar": kind.metavar,
+        "choices": kind.choices,
+        "default": default if setting.unit == 1 else default // setting.unit,
+        "required": setting.required,
+        "help": text,
+    }
+
+
+def values(args: argparse.Namespace, config: type) -> dict[str, Any]:
+    """The keywords for a config class, from the flags of `add_settings`."""
+    found: dict[str, Any] = {}
+    for each in fields(config):
+        setting, nested = each.metadata.get("setting"), each.default_factory
+        if isinstance(nested, type) and is_dataclass(nested):
+            found[each.name] = nested(**values(args, nested))
+        elif setting and setting.flag and (value := getattr(args, each.name)) is not None:
+            found[each.name] = value if setting.unit == 1 else value * setting.unit
+    return found
 
 
 def path(text: str) -> str:
@@ -42,14 +79,6 @@ def path(text: str) -> str:
     if not text:
         raise argparse.ArgumentTypeError("expected a path, got an empty one")
     return os.path.expanduser(text)
-
-
-def name_list(text: str) -> list[str]:
-    """Names separated by commas."""
-    names = [name.strip() for name in text.split(",") if name.strip()]
-    if not names:
-        raise argparse.ArgumentTypeError(f"expected names separated by commas, got {text!r}")
-    return names
 
 
 def add_model_flags(

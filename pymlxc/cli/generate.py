@@ -7,8 +7,7 @@ import sys
 
 from pymlxc.cli import flags
 from pymlxc.cli.command import Report, Subparsers, add_command, note
-
-_SETTINGS = ("max_tokens", "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "seed")
+from pymlxc.generation.generate_config import GenerateConfig
 
 
 def register(subparsers: Subparsers) -> None:
@@ -31,25 +30,14 @@ def register(subparsers: Subparsers) -> None:
         action="store_true",
         help="continue the text itself, as is done for a model without a chat template",
     )
-    sampling = parser.add_argument_group("sampling")
-    for flag, kind, default, text in (
-        ("--max-tokens", flags.positive_int, 256, "the most tokens to generate"),
-        ("--temperature", flags.non_negative_float, 0.0, "0 always takes the likeliest token"),
-        ("--top-k", flags.non_negative_int, 0, "sample from this many tokens; 0 for all"),
-        ("--top-p", flags.fraction, 0.0, "sample from this much probability; 0 for all"),
-        ("--min-p", flags.fraction, 0.0, "leave out tokens this much less likely than the best"),
-        ("--repeat-penalty", flags.positive_float, 1.0, "above 1, discourages repeated tokens"),
-        ("--seed", flags.non_negative_int, None, "makes sampling repeatable"),
-    ):
-        metavar = "X" if isinstance(default, float) else "N"
-        sampling.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
+    flags.add_settings(parser.add_argument_group("sampling"), GenerateConfig)
 
 
 def run(args: argparse.Namespace) -> Report:
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise ValueError("the prompt is empty")
-    settings = {name: getattr(args, name) for name in _SETTINGS}
+    settings = flags.values(args, GenerateConfig)
     with flags.load_model_from(args) as model:
         if args.raw or not (args.system or model.tokenizer().has_chat_template):
             stream = model.generate_stream(prompt, **settings)

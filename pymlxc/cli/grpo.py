@@ -6,6 +6,8 @@ import argparse
 
 from pymlxc.cli import datasets, flags, training
 from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.methods.grpo.settings import GRPOSettings
 
 _LAST_STEP_FIGURES = ("reward", "kl", "completion_length", "tied_share")
 
@@ -33,46 +35,17 @@ def _add_grpo_flags(group: argparse._ArgumentGroup) -> None:
         metavar="NAME",
         help="contains_answer, exact_answer or file.py:function; repeat it to add rewards up",
     )
-    group.add_argument(
-        "--reward-weight",
-        action="append",
-        type=flags.finite_float,
-        default=[],
-        metavar="X",
-        help="a factor for each --reward, in the same order (default: 1)",
-    )
-    settings = (
-        ("--group-size", flags.positive_int, 4, "completions sampled for each prompt"),
-        ("--max-tokens", flags.positive_int, 64, "the longest completion"),
-        ("--temperature", flags.positive_float, 1.0, "the temperature of sampling"),
-        ("--kl", flags.non_negative_float, 0.0, "the penalty for KL from the base model"),
-        ("--clip", flags.non_negative_float, 0.2, "how far a probability ratio may move from 1"),
-        ("--updates-per-step", flags.positive_int, 1, "optimiser updates from each step's groups"),
-    )
-    for flag, kind, default, text in settings:
-        metavar = "N" if isinstance(default, int) else "X"
-        group.add_argument(flag, type=kind, default=default, metavar=metavar, help=text)
+    flags.add_settings(group, GRPOSettings, RunSettings)
 
 
 def run(args: argparse.Namespace) -> Report:
+    from pymlxc.api.grpo import GRPOConfig, train_grpo
     from pymlxc.train.data.feed import validation_source
-    from pymlxc.train.grpo import GRPOConfig, train_grpo
-    from pymlxc.train.grpo.rewards import load_reward
-    from pymlxc.train.grpo.samples import read_prompts
+    from pymlxc.train.methods.grpo.rewards import load_reward
+    from pymlxc.train.methods.grpo.samples import read_prompts
 
-    config = GRPOConfig(
-        **training.run_settings(args),
-        reward_funcs=[load_reward(name) for name in args.reward],
-        reward_weights=args.reward_weight,
-        batch_size=args.batch_size,
-        group_size=args.group_size,
-        max_tokens=args.max_tokens,
-        temperature=args.temperature,
-        kl_coefficient=args.kl,
-        clip_epsilon=args.clip,
-        updates_per_step=args.updates_per_step,
-        chat=args.as_chat,
-    )
+    rewards = [load_reward(name) for name in args.reward]
+    config = GRPOConfig(**training.run_config(args, GRPOSettings), reward_funcs=rewards)
     config.check()
     prompts = read_prompts(args.data, encoding=args.encoding)
     source = validation_source(args.data, args.valid)

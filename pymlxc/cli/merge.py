@@ -4,8 +4,9 @@ import argparse
 
 from pymlxc.cli.command import Report, Subparsers, add_command
 from pymlxc.cli.convert import adapter_report
-from pymlxc.cli.flags import finite_float, fraction, non_negative_int
+from pymlxc.cli.flags import of_kind
 from pymlxc.cli.pack_flags import ADAPTER_FORMATS, add_dtype, add_output
+from pymlxc.common.checks import COUNT, FRACTION, NUMBER
 
 _MISMATCHES = {
     "architecture": "merge models whose architectures have different names",
@@ -14,10 +15,10 @@ _MISMATCHES = {
 }
 # The settings that only some methods read: each one's type, default, methods and meaning.
 _SETTINGS = {
-    "t": (fraction, 0.5, ("slerp",), "0 is the first model and 1 the second"),
-    "density": (fraction, 0.5, ("ties", "dare"), "the share of changes to keep"),
-    "scale": (finite_float, 1.0, ("ties", "dare"), "multiplies the merged change"),
-    "seed": (non_negative_int, 0, ("dare",), "the random seed"),
+    "t": (FRACTION, 0.5, ("slerp",), "0 is the first model and 1 the second"),
+    "density": (FRACTION, 0.5, ("ties", "dare"), "the share of changes to keep"),
+    "scale": (NUMBER, 1.0, ("ties", "dare"), "multiplies the merged change"),
+    "seed": (COUNT, 0, ("dare",), "the random seed"),
 }
 
 
@@ -39,7 +40,7 @@ def register(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--weight",
         action="append",
-        type=finite_float,
+        type=of_kind(NUMBER),
         metavar="W",
         help="one for each source, in order (default: equal shares)",
     )
@@ -55,7 +56,7 @@ def register(subparsers: Subparsers) -> None:
     models.add_argument("--method", choices=methods, default="linear", help="how to merge")
     for name, (kind, default, readers, text) in _SETTINGS.items():
         models.add_argument(
-            f"--{name}", type=kind, default=default, help=f"{', '.join(readers)}: {text}"
+            f"--{name}", type=of_kind(kind), default=default, help=f"{', '.join(readers)}: {text}"
         )
     for name, text in _MISMATCHES.items():
         models.add_argument(f"--allow-{name}-mismatch", action="store_true", help=text)

@@ -6,6 +6,7 @@ import argparse
 
 from pymlxc.cli import datasets, flags, training
 from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.train.loop.settings import RunSettings
 
 
 def register(subparsers: Subparsers) -> None:
@@ -23,9 +24,9 @@ def register(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.train.sft import SFTConfig, train_sft
+    from pymlxc.api.sft import SFTConfig, train_sft
 
-    config = SFTConfig(**training.run_settings(args), **vars(datasets.batching(args)))
+    config = SFTConfig(**training.run_config(args, RunSettings), **vars(datasets.batching(args)))
     train, valid = datasets.load_splits(args)
     model = flags.load_model_from(args)
     datasets.suggest_chat(model, train)

@@ -1,9 +1,66 @@
-"""Checks of callers' settings."""
+"""The kinds of value that callers give, each with its check and its form on a command line."""
 
 from __future__ import annotations
 
 import math
 import numbers
+import os
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+
+class Kind(NamedTuple):
+    """Values of `types` that pass `accepts`. `expected` says so in words; `parse` reads a flag."""
+
+    expected: str
+    types: Any
+    accepts: Callable[[Any], bool] = lambda value: True
+    parse: Callable[[str], Any] | None = None
+    metavar: str | None = None
+    choices: tuple[str, ...] | None = None
+    item: Kind | None = None  # of a list whose flag is repeated
+
+    def check(self, name: str, value: Any) -> None:
+        """Raise unless `value` is of this kind."""
+        is_switch = isinstance(value, bool) and self.types in (numbers.Integral, numbers.Real)
+        wrong_type = is_switch or not isinstance(value, self.types)
+        if wrong_type or not self.accepts(value):
+            error = TypeError if wrong_type or self.types in (Iterable, object) else ValueError
+            raise error(f"{name} must be {self.expected}, got {value!r:.60}")
+
+
+def _whole(expected: str, accepts: Callable[[Any], bool]) -> Kind:
+    return Kind(expected, numbers.Integral, accepts, int, "N")
+
+
+def _real(expected: str, accepts: Callable[[Any], bool]) -> Kind:
+    return Kind(expected, numbers.Real, accepts, float, "X")
+
+
+def one_of(*choices: str) -> Kind:
+    """One of these words."""
+    return Kind(f"one of {', '.join(choices)}", str, choices.__contains__, str, choices=choices)
+
+
+def list_of(expected: str, accepts: Callable[[Any], bool], **forms: Any) -> Kind:
+    """A list whose items all pass. A text is not one, though Python can iterate over it."""
+    return Kind(
+        f"a list of {expected}",
+        Iterable,
+        lambda items: not isinstance(items, str) and all(map(accepts, items)),
+        **forms,
+    )
+
+
+COUNT = _whole("a whole number, 0 or more", lambda n: n >= 0)
+POSITIVE_COUNT = _whole("a whole number above 0", lambda n: n > 0)
+NUMBER = _real("a finite number", math.isfinite)
+AMOUNT = _real("a finite number, 0 or more", lambda x: 0 <= x < math.inf)
+POSITIVE_AMOUNT = _real("a finite number above 0", lambda x: 0 < x < math.inf)
+FRACTION = _real("a number from 0 to 1", lambda x: 0 <= x <= 1)
+BELOW_ONE = _real("a number from 0 to below 1", lambda x: 0 <= x < 1)
+SWITCH = Kind("True or False", object, lambda value: value in (True, False, None))
+PATH = Kind("a path", str | os.PathLike | None, metavar="DIR")
 
 
 def check_type(name: str, value: object, kind: type, advice: str = "") -> None:
@@ -15,17 +72,4 @@ def check_type(name: str, value: object, kind: type, advice: str = "") -> None:
 
 def check_count(name: str, value: object, minimum: int = 0) -> None:
     """Raise unless `value` is a whole number of at least `minimum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, got {value!r}")
-    if int(value) < minimum:
-        bound = "positive" if minimum == 1 else f"at least {minimum}"
-        raise ValueError(f"{name} must be {bound}, got {value}")
-
-
-def check_amount(name: str, value: object, maximum: float = math.inf) -> None:
-    """Raise unless `value` is a finite number from 0 to `maximum`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value) or not 0 <= float(value) <= maximum:
-        bound = "finite and not negative" if maximum == math.inf else f"from 0 to {maximum:g}"
-        raise ValueError(f"{name} must be {bound}, got {value}")
+    _whole(f"a whole number, {minimum} or more", lambda n: n >= minimum).check(name, value)

@@ -8,6 +8,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pymlxc.common.checks import check_type
+from pymlxc.common.settings import check_settings
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -35,12 +36,15 @@ def apply_options(
         option(changed)
 
     names = [field.name for field in fields(config) if field.init]
+    names += getattr(config, "shortcuts", ())
     for name in keywords or ():
         if name not in names:
             close = difflib.get_close_matches(name, names, n=1, cutoff=0.7)
             hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
             raise TypeError(f"unknown option {name!r}; {hint}")
-    return replace(changed, **(keywords or {}))
+    changed = replace(changed, **(keywords or {}))
+    check_settings(changed)
+    return changed
 
 
 def configured(kind: type[Config], given: Config | None, keywords: Mapping[str, Any]) -> Config:
@@ -50,16 +54,16 @@ def configured(kind: type[Config], given: Config | None, keywords: Mapping[str, 
     return apply_options(config, keywords=keywords)
 
 
-def setting(**values: Any) -> Callable[[Any], None]:
+def option(**values: Any) -> Callable[[Any], None]:
     """Make the option that sets the given fields: the body of every `with_...` function."""
 
-    def option(config: Any) -> None:
+    def apply(config: Any) -> None:
         for name, value in values.items():
             if not hasattr(config, name):
                 raise TypeError(f"the option {name!r} does not apply to {type(config).__name__}")
             setattr(config, name, value)
 
-    return option
+    return apply
 
 
 def choice(kind: type[Choice], value: Choice | str, what: str) -> Choice:

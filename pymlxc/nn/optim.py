@@ -2,24 +2,18 @@
 
 import dataclasses
 import math
-import numbers
+import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pymlxc import core as mx
+from pymlxc.common.adamw_config import AdamWConfig
+from pymlxc.common.settings import check_settings
 from pymlxc.core import Array, trace
 from pymlxc.core.closure import array_list
 from pymlxc.nn.joined import Joiner, Shapes, join, part
 
-
-@dataclasses.dataclass
-class AdamWConfig:
-    """AdamW's settings. Unlike in Go, 0 means 0."""
-
-    learning_rate: float = 1e-5
-    beta1: float = 0.9
-    beta2: float = 0.999
-    eps: float = 1e-8
-    weight_decay: float = 0.01
+__all__ = ["AdamW", "AdamWConfig", "AdamWState", "default_adamw_config", "new_adamw"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,6 +23,46 @@ class AdamWState:
     step: int
     m: list[Array]
     v: list[Array]
+
+
+class Moments(NamedTuple):
+    """AdamW's state as arrays alone: its count of updates, and both float32 moments."""
+
+    updates: Array
+    m: list[Array]
+    v: list[Array]
+
+    @classmethod
+    def of(
+        cls, params: list[Array], updates: int = 0, m: Sequence[Array] = (), v: Sequence[Array] = ()
+    ) -> "Moments":
+        """The state of float32 `params`, with zeros for moments that are not given."""
+        return cls(
+            mx.array(updates), *(list(each or map(mx.zeros_like, params)) for each in (m, v))
+        )
+
+
+def adamw_update(
+    params: list[Array],
+    state: Moments,
+    grads: list[Array],
+    rate: Array | float,
+    config: AdamWConfig,
+) -> tuple[list[Array], Moments]:
+    """One update of float32 arrays at `rate`, as a pure function."""
+    new = Moments(state.updates + 1, [], [])
+    # 1 - beta^t, in a form that float32 holds to its last digits.
+    mean_bias, square_bias = (
+        -mx.expm1(new.updates * (math.log(beta) if beta else -math.inf))
+        for beta in (config.beta1, config.beta2)
+    )
+    updated, pace, kept = [], rate / mean_bias, 1 - rate * config.weight_decay
+    for p, g, m, v in zip(params, grads, state.m, state.v, strict=True):
+        new.m.append(m * config.beta1 + g * (1 - config.beta1))
+        new.v.append(v * config.beta2 + mx.square(g) * (1 - config.beta2))
+        spread = mx.sqrt(new.v[-1] / square_bias) + config.eps
+        updated.append(p * kept - new.m[-1] * pace / spread)
+    return updated, new
 
 
 def default_adamw_config() -> AdamWConfig:
@@ -47,7 +81,7 @@ class AdamW:
     weight_decay: float = AdamWConfig.weight_decay
 
     def __post_init__(self) -> None:
-        self._check_settings()
+        self._config()
         self.reset()
 
     def reset(self) -> None:
@@ -70,29 +104,30 @@ class AdamW:
         loop that never reads them does not grow.
         """
         params, grads = array_list(parameters, "parameters"), array_list(gradients, "gradients")
-        self._check_settings()
-        shapes = self._checked_shapes(params, grads)
-        step, flat_params = self._step + 1, self._joiner.join(params)
-        old_m, old_v = (
-            moments or list(map(mx.zeros_like, flat_params)) for moments in self._both()
-        )
-        new_m, new_v, updated = [], [], []
-        for p, g, m, v in zip(flat_params, join(grads), old_m, old_v, strict=True):
-            g = g if isinstance(grad_scale, float) and grad_scale == 1 else g * grad_scale
-            new_m.append(m * self.beta1 + g * (1 - self.beta1))
-            new_v.append(v * self.beta2 + mx.square(g) * (1 - self.beta2))
-            spread = mx.sqrt(new_v[-1] / (1 - self.beta2**step)) + self.eps
-            move = new_m[-1] * (self.lr / (1 - self.beta1**step)) / spread
-            updated.append(p * (1 - self.lr * self.weight_decay) - move)
-        results = self._joiner.part(updated, params)
+        config, shapes = self._config(), self._checked_shapes(params, grads)
+        if trace.is_tracing() and trace.running()[0] is not trace.Transform.REVERSE:
+            warnings.warn(
+                f"AdamW keeps its state in Python, so under {trace.running()[0].value} its moments "
+                "and step count never change; call step outside that function",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        runs, slopes = self._joiner.join(params), join(grads)
+        if not (isinstance(grad_scale, float) and grad_scale == 1):
+            slopes = [slope * grad_scale for slope in slopes]
+        state = Moments.of(runs, self._step, self._m, self._v)
+        runs, state = adamw_update(runs, state, slopes, self.lr, config)
+        results = self._joiner.part(runs, params)
         if not trace.is_tracing():
-            mx.eval_async(*results, *new_m, *new_v)
-        self._step, self._shapes, self._m, self._v = step, shapes, new_m, new_v
+            mx.eval_async(*results, *state.m, *state.v)
+        self._step, self._shapes, self._m, self._v = self._step + 1, shapes, state.m, state.v
         return results
 
     def state(self) -> AdamWState:
         """What `load_state` needs to go on exactly from here."""
-        return AdamWState(self._step, *(part(moments, self._shapes) for moments in self._both()))
+        return AdamWState(
+            self._step, *(part(moments, self._shapes) for moments in (self._m, self._v))
+        )
 
     def load_state(self, state: AdamWState) -> None:
         """Go on from a saved `state`."""
@@ -102,17 +137,10 @@ class AdamW:
         self._step, self._shapes = state.step, shapes
         self._m, self._v = join(state.m), join(state.v)
 
-    def _both(self) -> tuple[list[Array], list[Array]]:
-        return self._m, self._v
-
-    def _check_settings(self) -> None:
-        for name in ("lr", "beta1", "beta2", "eps", "weight_decay"):
-            value = getattr(self, name)
-            limit = 1 if name.startswith("beta") else math.inf
-            if not isinstance(value, numbers.Real):
-                raise TypeError(f"AdamW's {name} must be a number, got {type(value).__name__}")
-            if not 0 <= float(value) < limit:
-                raise ValueError(f"AdamW's {name} must be from 0 to below {limit}, got {value}")
+    def _config(self) -> AdamWConfig:
+        config = AdamWConfig(self.lr, self.beta1, self.beta2, self.eps, self.weight_decay)
+        check_settings(config)
+        return config
 
     def _checked_shapes(self, params: list[Array], grads: list[Array]) -> Shapes:
         if len(grads) != len(params):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc.common.extras import MissingExtraError
-from pymlxc.common.options import apply_options, setting
+from pymlxc.common.options import apply_options, option
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs import layout
 from pymlxc.packs.chat_template import native_template_name, read_chat_template
@@ -40,17 +40,17 @@ ModelPackOption = Callable[[ModelPackConfig], None]
 
 def with_pack_quantization(bits: int) -> ModelPackOption:
     """Require weights of this many bits."""
-    return setting(expected_quant_bits=bits)
+    return option(expected_quant_bits=bits)
 
 
 def with_pack_max_context_length(n: int) -> ModelPackOption:
     """Require a context of at most `n` tokens."""
-    return setting(max_context_length=n)
+    return option(max_context_length=n)
 
 
 def with_pack_require_chat_template(required: bool) -> ModelPackOption:
     """Say whether a pack without a chat template, its own or a native one, is invalid."""
-    return setting(require_chat_template=required)
+    return option(require_chat_template=required)
 
 
 def inspect_model_pack(model_path: StrPath, *opts: ModelPackOption, **keywords: Any) -> ModelPack:

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 import pytest
 
 from pymlxc.common.extras import MissingExtraError, require
-from pymlxc.common.options import apply_options, setting
+from pymlxc.common.options import apply_options
+from pymlxc.common.settings import setting
 
 
 @dataclass

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import tokenizers
 
-from pymlxc.api.models import root_tokenizer
+from pymlxc.api import root_tokenizer
 from pymlxc.packs.chat_template import format_gemma_prompt, native_chat
 from pymlxc.packs.tokenizer import load_tokenizer
 from support import packs, tiny

@@ -2,9 +2,9 @@
 
 import pytest
 
+from pymlxc.api.data import load_dataset
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.tokenizer import load_tokenizer
-from pymlxc.train.data import load_dataset
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.rows import encode_samples
 from support.chats import chat

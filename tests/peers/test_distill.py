@@ -5,8 +5,8 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc.models.batch import TokenRow
-from pymlxc.train.distill.objective import DistillObjective
-from pymlxc.train.distill.teacher import Teacher
+from pymlxc.train.methods.distill.objective import DistillObjective
+from pymlxc.train.methods.distill.teacher import Teacher
 from support import tiny
 
 torch = pytest.importorskip("torch")

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
-from pymlxc.api.models.adapter import LoRAConfig
+from pymlxc.api.grpo import GRPOConfig, GRPORollout, GRPORolloutRequest, GRPOSample
 from pymlxc.api.models.loading import load_internal
+from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.nn.joined import part
-from pymlxc.train.grpo import GRPOConfig, GRPORollout, GRPORolloutRequest, GRPOSample
-from pymlxc.train.grpo.objective import GRPOObjective
-from pymlxc.train.grpo.rewards import score_group
-from pymlxc.train.grpo.sampler import Prompt
 from pymlxc.train.loop.gradients import Gradients
+from pymlxc.train.methods.grpo.objective import GRPOObjective
+from pymlxc.train.methods.grpo.rewards import score_group
+from pymlxc.train.methods.grpo.sampler import Prompt
 from support.tiny import make_model
 
 torch = pytest.importorskip("torch")

@@ -41,7 +41,7 @@ def test_a_type_checker_sees_the_objects_that_a_program_gets(tmp_path):
         "mlx.load_model('m')": "pymlxc.model.Model",
         "mlx.Model.__new__(mlx.Model).generate('a')": "str",
         "mlx.metal.Model.__new__(mlx.metal.Model)": "pymlxc.api.models.text_model.Model",
-        "mlx.Tokenizer.__new__(mlx.Tokenizer)": "pymlxc.api.models.root_tokenizer.Tokenizer",
+        "mlx.Tokenizer.__new__(mlx.Tokenizer)": "pymlxc.api.root_tokenizer.Tokenizer",
         "mlx.metal.load_tokenizer('m')": "pymlxc.packs.tokenizer.Tokenizer",
         "mlx.slice(mlx.ones(3), 0, 1, 0)": "pymlxc.core.arrays.Array",
         "mlx.metal.slice(mlx.ones(3), [0], [1])": "pymlxc.core.arrays.Array",

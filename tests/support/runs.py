@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from pymlxc.api.models.adapter import LoRAConfig
+from pymlxc.api.config import RunConfig
 from pymlxc.api.models.loading import load_internal
+from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.api.training import LoRATrainer
 from pymlxc.models.batch import TokenRow, make_batch
 from pymlxc.train.loop.objective import MicroBatch, Objective, TrainingData
-from pymlxc.train.loop.settings import RunSettings
-from pymlxc.train.loop.trainer import LoRATrainer
 
 TESTS = Path(__file__).resolve().parents[1]
 
@@ -60,7 +60,7 @@ def make_trainer(
 ):
     decoder = load_internal(model) if isinstance(model, str | Path) else model
     defaults = {"learning_rate": 1e-2, "lora": LoRAConfig(rank=2, dropout=dropout)}
-    config = RunSettings(**defaults | settings)
+    config = RunConfig(**defaults | settings)
     items = make_rows(rows, data_seed) if isinstance(rows, int) else rows
 
     def epoch(index):

@@ -12,13 +12,10 @@ from pymlxc.api.models.inference_adapter import (
     new_inference_adapter,
     new_mlx_backend,
 )
-from pymlxc.api.models.interfaces import InternalModel, ModelInfo
+from pymlxc.api.models.interfaces import InternalModel
 from pymlxc.api.models.lora_config import LoRAConfig, TrainConfig, default_lora_config
-from pymlxc.api.models.text_model import load_and_init
-from pymlxc.generation.generate_config import (
-    GenerateConfig,
-    GenerateOption,
-    default_generate_config,
+from pymlxc.api.models.model_info import ModelInfo
+from pymlxc.api.models.options import (
     with_logits,
     with_max_tokens,
     with_min_p,
@@ -28,6 +25,12 @@ from pymlxc.generation.generate_config import (
     with_temperature,
     with_top_k,
     with_top_p,
+)
+from pymlxc.api.models.text_model import load_and_init
+from pymlxc.generation.generate_config import (
+    GenerateConfig,
+    GenerateOption,
+    default_generate_config,
 )
 from pymlxc.generation.results import (
     AttentionResult,

@@ -10,7 +10,7 @@ from pymlxc.api.models import loading
 from pymlxc.api.models.interfaces import TextModel, TrainableModel
 from pymlxc.api.models.text_model import Model
 from pymlxc.common.checks import check_count
-from pymlxc.common.options import apply_options, setting
+from pymlxc.common.options import apply_options, option
 from pymlxc.common.records import StrPath
 
 BUILT_IN = "metal"  # go-mlx's name for it, whichever device it runs on
@@ -107,7 +107,7 @@ def load_model(path: StrPath, *opts: LoadOption, **settings: Any) -> TextModel:
         )
     if not backend.available():
         raise RuntimeError(f"the backend {config.backend!r} is not available on this machine")
-    return backend.load_model(path, setting(**vars(config)))
+    return backend.load_model(path, option(**vars(config)))
 
 
 def load_trainable(path: StrPath, *opts: LoadOption, **settings: Any) -> TrainableModel:
@@ -128,24 +128,24 @@ def apply_load_opts(
 
 def with_backend(name: str) -> LoadOption:
     """Use this backend, not the default."""
-    return setting(backend=name)
+    return option(backend=name)
 
 
 def with_context_len(n: int) -> LoadOption:
     """Let generation attend to only the last `n` positions, which bounds its memory."""
-    return setting(context_len=n)
+    return option(context_len=n)
 
 
 def with_gpu_layers(n: int) -> LoadOption:
     """Run on the CPU for 0, and otherwise wholly on the default device."""
-    return setting(gpu_layers=n)
+    return option(gpu_layers=n)
 
 
 def with_parallel_slots(n: int) -> LoadOption:
     """Run at most `n` prompts together in `batch_generate` and `classify`."""
-    return setting(parallel_slots=n)
+    return option(parallel_slots=n)
 
 
 def with_adapter_path(path: StrPath) -> Callable[[Any], None]:
     """Apply a saved adapter, in go-mlx's, mlx-lm's or PEFT's format."""
-    return setting(adapter_path=path)
+    return option(adapter_path=path)

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from pymlxc import core as mx
 from pymlxc.api.models.adapter import AdaptableDecoder
-from pymlxc.api.models.interfaces import ModelInfo
-from pymlxc.common.options import setting
+from pymlxc.api.models.model_info import ModelInfo
+from pymlxc.common.options import option
 from pymlxc.generation.generate import Context, complete, decode, prefill, stop_ids
 from pymlxc.generation.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
 from pymlxc.generation.inspection import inspect_attention
@@ -120,7 +120,7 @@ class BaseModel:
     ) -> list[ClassifyResult]:
         """The token that follows each prompt. A bare boolean is metal's `returnLogits`."""
         with self._metered() as meter:
-            options = [setting(return_logits=o) if isinstance(o, bool) else o for o in opts]
+            options = [option(return_logits=o) if isinstance(o, bool) else o for o in opts]
             decoder, config = self.internal(), apply_generate_opts(options, settings)
             encoded = {i: encode_prompt(decoder, prompt) for i, prompt in _numbered(prompts)}
             results = [ClassifyResult() for _ in encoded]

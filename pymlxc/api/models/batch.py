@@ -1,22 +1,19 @@
-"""go-mlx's token batch, and one optimiser step on an adapter."""
+"""go-mlx's token batch, and the gradient of its loss."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from itertools import compress
 
 import numpy as np
 
 from pymlxc import core as mx
-from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.core import Array
-from pymlxc.models.batch import ShiftedRow, TokenBatch, make_shifted_batch
-from pymlxc.nn.optim import AdamW, global_norm
-
-if TYPE_CHECKING:
-    from pymlxc.api.models.adapter import LoRAAdapter
+from pymlxc.models.batch import ShiftedRow, TokenBatch
+from pymlxc.tuning.step import penalty
+from pymlxc.tuning.trainable import Trainable
 
 Targets = Sequence[Sequence[int]]
 
@@ -50,10 +47,10 @@ def shifted_rows(batch: Batch, targets: Targets) -> list[ShiftedRow]:
     return rows
 
 
-def take_step(
-    adapter: LoRAAdapter, batches: Sequence[Batch], targets: Sequence[Targets], optimizer: AdamW
-) -> Array:
-    """Update the adapter once, as if the batches were one, and return the loss before it."""
+def mean_loss_and_gradient(
+    trainable: Trainable, batches: Sequence[Batch], targets: Sequence[Targets]
+) -> list[Array]:
+    """The loss and then each gradient, in float32, as if the batches were one."""
     if len(batches) != len(targets):
         raise ValueError(f"there are {len(batches)} batches and {len(targets)} sets of targets")
     groups = [shifted_rows(*pair) for pair in zip(batches, targets, strict=True)]
@@ -61,37 +58,19 @@ def take_step(
     if not any(totals):
         raise ValueError("the batch has no token in the loss")
 
-    params = adapter.all_trainable_params()
-    sums: list[Array] = []  # the loss, then each gradient
-    for rows, total in zip(groups, totals, strict=True):
-        if not total:
-            continue
-        batch = make_shifted_batch(rows, adapter.model.config.vocab_size)
-        share = partial(_share_of_loss, adapter, batch, total, sum(totals))
+    def share_of_loss(batch: TokenBatch, params: list[Array]) -> list[Array]:
+        with trainable.using(params):
+            return [trainable.model.loss_sum(batch) / sum(totals)]
+
+    params = trainable.values()
+    sums: list[Array] = []
+    if trainable.penalty():
+        cost, slopes = penalty(params, trainable.penalty())
+        sums = [cost, *slopes]
+    for rows in compress(groups, totals):
+        share = partial(share_of_loss, trainable.model.make_shifted_batch(rows))
         values, grads = mx.value_and_grad(share, *range(len(params))).apply(*params)
         parts = [part.astype(mx.DTYPE_FLOAT32) for part in (*values, *grads)]
         sums = [a + b for a, b in zip(sums, parts, strict=True)] if sums else parts
         mx.eval(*sums)  # so that only one batch's activations are alive
-
-    loss, *grads = sums
-    value, norm = loss.float(), global_norm(grads).float()
-    if not np.isfinite([value, norm]).all():
-        raise FloatingPointError(
-            f"the loss is {value} and the gradient's norm is {norm}; the adapter is unchanged"
-        )
-    adapter.set_all_params(optimizer.step(params, grads))
-    step = optimizer.state().step
-    event = ProbeTraining(step=step, loss=value, learning_rate=optimizer.lr, grad_norm=norm)
-    emit_training(adapter.config.probe_sink, event)
-    return loss
-
-
-def _share_of_loss(
-    adapter: LoRAAdapter, batch: TokenBatch, weight: float, total: float, params: list[Array]
-) -> list[Array]:
-    with adapter.using(params):
-        loss = adapter.model.loss_sum(batch) / total
-    if adapter.config.lambda_:
-        squares = [mx.mean_all(mx.square(param.astype(mx.DTYPE_FLOAT32))) for param in params]
-        loss = loss + mx.sum_all(mx.stack(squares)) * (adapter.config.lambda_ * weight / total)
-    return [loss]
+    return sums

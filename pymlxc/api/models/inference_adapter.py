@@ -9,9 +9,10 @@ from typing import Any
 
 from pymlxc.api.models import backends
 from pymlxc.api.models.interfaces import AttentionInspector, TextModel
+from pymlxc.api.models.options import with_max_tokens, with_temperature
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.records import StrPath
-from pymlxc.generation.generate_config import GenerateOption, with_max_tokens, with_temperature
+from pymlxc.generation.generate_config import GenerateOption
 from pymlxc.generation.results import AttentionSnapshot, Messages, Metrics, Token
 
 TokenCallback = Callable[[str], object]

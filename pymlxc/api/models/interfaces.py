@@ -1,44 +1,26 @@
-"""What a loaded model offers: the protocols of go-mlx and go-inference, and `ModelInfo`."""
+"""What a loaded model offers: the protocols of go-mlx and go-inference."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from pymlxc.common.records import StrPath, untagged
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
-
-if TYPE_CHECKING:
-    from pymlxc.api.models.adapter import LoRAAdapter
-    from pymlxc.api.models.lora_config import InferenceLoRAConfig, LoRAConfig
-    from pymlxc.core import Array
-    from pymlxc.generation.generate_config import GenerateOption
-    from pymlxc.generation.results import (
-        AttentionSnapshot,
-        BatchResult,
-        ClassifyResult,
-        Messages,
-        Metrics,
-        Token,
-    )
-    from pymlxc.nn import Cache
-    from pymlxc.packs.tokenizer import Tokenizer
-
-
-@untagged
-@dataclass
-class ModelInfo:
-    """A model's architecture and sizes. The quantisation fields are 0 for a dense model."""
-
-    architecture: str = ""
-    vocab_size: int = 0
-    num_layers: int = 0
-    hidden_size: int = 0
-    quant_bits: int = 0
-    quant_group: int = 0
-    context_length: int = 0
-    adapter: LoRAAdapterInfo = field(default_factory=LoRAAdapterInfo)
+from pymlxc.api.models.adapter import LoRAAdapter
+from pymlxc.api.models.lora_config import InferenceLoRAConfig, LoRAConfig
+from pymlxc.api.models.model_info import ModelInfo
+from pymlxc.common.records import StrPath
+from pymlxc.core import Array
+from pymlxc.generation.generate_config import GenerateOption
+from pymlxc.generation.results import (
+    AttentionSnapshot,
+    BatchResult,
+    ClassifyResult,
+    Messages,
+    Metrics,
+    Token,
+)
+from pymlxc.nn import Cache
+from pymlxc.packs.tokenizer import Tokenizer
 
 
 @runtime_checkable

@@ -1,22 +1,19 @@
-"""LoRA settings, and the layers that they select."""
+"""go-mlx's two LoRA configs, and its settings for a loop of one's own."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 
 from pymlxc import core as mx
-from pymlxc.common.checks import check_amount, check_count
+from pymlxc.common.checks import AMOUNT, POSITIVE_COUNT
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import SKIP
+from pymlxc.common.settings import check_settings
 from pymlxc.core import DType
 from pymlxc.models.weights import float_dtype
+from pymlxc.tuning.settings import NAMES, LoRASettings
 
-DEFAULT_ALPHA = 16.0
-DEFAULT_TARGETS = ("q_proj", "v_proj")
-
-_LAYER_PREFIX = re.compile(r"model\.layers\.\d+\.")
+_DEFAULT = LoRASettings()
 
 
 @dataclass
@@ -28,40 +25,48 @@ class LoRAConfig:
     end of a layer's name: `q_proj`, `self_attn.q_proj` or `layers.3.self_attn.q_proj`.
     """
 
-    rank: int = 8
+    rank: int = _DEFAULT.rank
     alpha: float = 0.0
     scale: float = 0.0
     target_keys: list[str] = field(default_factory=list)
     target_layers: list[str] = field(default_factory=list)
-    lambda_: float = 0.0  # `LoRAAdapter.step` adds this times each matrix's mean square to the loss
+    lambda_: float = 0.0
     dtype: DType = mx.DTYPE_FLOAT32
     probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
-    dropout: float = 0.0  # on the adapter's input, while training
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
-        check_count("lora rank", self.rank, minimum=1)
-        for name in ("alpha", "scale", "lambda_", "dropout"):
-            check_amount(f"lora {name}", getattr(self, name))
-        if self.dropout >= 1:
-            raise ValueError(f"lora dropout must be below 1, got {self.dropout}")
+        for name in ("alpha", "scale"):
+            AMOUNT.check(name, getattr(self, name))
+        POSITIVE_COUNT.check("lora rank", self.rank)
+        for names in (self.target_keys, self.target_layers):
+            NAMES.check("lora targets", names or ())
         self.dtype = float_dtype("lora dtype", self.dtype)
-        self.alpha = self.alpha or self.scale * self.rank or DEFAULT_ALPHA
+        self.alpha = self.alpha or self.scale * self.rank or _DEFAULT.alpha
         self.scale = self.alpha / self.rank
-        self.target_keys = _names(self.target_keys or self.target_layers or DEFAULT_TARGETS)
-        self.target_layers = _names(self.target_layers or self.target_keys)
+        self.target_keys = list(self.target_keys or self.target_layers or _DEFAULT.target_keys)
+        self.target_layers = list(self.target_layers or self.target_keys)
+        check_settings(lora_settings(self))
+
+
+def lora_settings(config: LoRAConfig) -> LoRASettings:
+    """The config without its second names."""
+    values = {each.name: getattr(config, each.name) for each in fields(LoRASettings)}
+    return replace(LoRASettings(**values), dtype=str(config.dtype))
 
 
 @dataclass
 class InferenceLoRAConfig:
     """`inference.LoRAConfig`: the settings that every backend understands."""
 
-    rank: int = 8
-    alpha: float = DEFAULT_ALPHA
-    target_keys: list[str] = field(default_factory=lambda: list(DEFAULT_TARGETS))
+    rank: int = _DEFAULT.rank
+    alpha: float = _DEFAULT.alpha
+    target_keys: list[str] = field(default_factory=_DEFAULT.target_keys.copy)
     bfloat16: bool = False
 
     def concrete(self) -> LoRAConfig:
         """The same settings as a `LoRAConfig`."""
+        check_settings(self)
         dtype = mx.DTYPE_BFLOAT16 if self.bfloat16 else mx.DTYPE_FLOAT32
         return LoRAConfig(self.rank, self.alpha, target_keys=self.target_keys, dtype=dtype)
 
@@ -87,27 +92,3 @@ def default_lora_config() -> LoRAConfig:
 def default_inference_lora_config() -> InferenceLoRAConfig:
     """Rank 8, alpha 16, float32, on `q_proj` and `v_proj`."""
     return InferenceLoRAConfig()
-
-
-def match_targets(targets: Sequence[str], layers: Collection[str]) -> list[str]:
-    """The sorted layers that the targets name. Every target has to match at least one."""
-    matches = {t: [name for name in layers if f".{name}".endswith(f".{t}")] for t in targets}
-    unmatched = [repr(target) for target, names in matches.items() if not names]
-    if unmatched:
-        raise ValueError(
-            f"lora target {', '.join(unmatched)} matches no layer; "
-            f"this model has {', '.join(layer_paths(layers))}"
-        )
-    return sorted({name for names in matches.values() for name in names})
-
-
-def layer_paths(layers: Collection[str]) -> list[str]:
-    """The distinct names within a layer, such as `self_attn.q_proj`, in order."""
-    return sorted({_LAYER_PREFIX.sub("", name) for name in layers})
-
-
-def _names(names: Sequence[str]) -> list[str]:
-    listed = list(names)
-    if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
-        raise TypeError(f"lora targets must be a list of names, got {names!r}")
-    return listed

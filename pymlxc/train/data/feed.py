@@ -8,19 +8,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pymlxc import core as mx
-from pymlxc.models.batch import TokenRow, make_batch
+from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.batches import DatasetBatchConfig
 from pymlxc.train.data.dataset import Data, read_samples
 from pymlxc.train.data.encoding import SampleEncoder
-from pymlxc.train.data.order import padding_share, select
+from pymlxc.train.data.examples import micro_batch, plan_examples
+from pymlxc.train.data.order import padding_share
 from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples, input_length
 from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.data.sources import find_split
-from pymlxc.train.loop.objective import MicroBatch, TrainingData
+from pymlxc.train.loop.objective import TrainingData
 from pymlxc.train.loop.settings import RunSettings
+
+__all__ = [
+    "Feed",
+    "encode_for",
+    "make_feed",
+    "micro_batch",
+    "tokenizer_identity",
+    "validation_source",
+]
 
 
 @dataclass
@@ -45,38 +54,27 @@ def make_feed(
     progress: bool = False,
 ) -> Feed:
     """Read and tokenise everything, so that bad data is found before the first step."""
-    ordering = batching.ordering(pads=pads(decoder), shuffle=settings.shuffle, seed=settings.seed)
     samples = read_samples(dataset, limit=max_samples)
+    valid = validation_source(dataset, valid)
+    valid_samples = [] if valid is None else read_samples(valid, split="valid")
     readers = [decoder, teacher] if teacher else [decoder]
     train = encode_for(readers, samples, batching, cancel, progress)
-    lengths = [input_length(row) for row in train.rows]
-    if pads(decoder):
-        train.report.padding_share = padding_share(ordering.plan(lengths), lengths)
-    identity: dict[str, object] = {
+    held_out = (
+        None if valid is None else encode_for(readers, valid_samples, batching, cancel, progress)
+    )
+    data = plan_examples(decoder, train.rows, held_out.rows if held_out else [], batching, settings)
+    data.identity |= {
         "the training data": _fingerprint(samples),
         **tokenizer_identity(_tokenizer_for(decoder, samples)),
-        "batch_size": ordering.batch_size,
-        "max_seq_len": batching.max_seq_len,
-        "sequence_packing": batching.sequence_packing,
-        "group_by_length": ordering.group_by_length,
-        "no_eos": batching.no_eos,
     }
-    data = TrainingData(lambda epoch: select(ordering.plan(lengths, epoch), train.rows), identity)
-    data.epochs_alike = not (ordering.pack_length and ordering.shuffle)
-    valid = validation_source(dataset, valid)
-    if valid is None:
-        return Feed(data, train.report, None)
-
-    valid_samples = read_samples(valid, split="valid")
-    held_out = encode_for(readers, valid_samples, batching, cancel, progress)
-    valid_lengths = [input_length(row) for row in held_out.rows]
-    plan = batching.ordering(pads=pads(decoder)).plan(valid_lengths)
-    if pads(decoder):
-        held_out.report.padding_share = padding_share(plan, valid_lengths)
-    data.validation = select(plan, held_out.rows)
-    if settings.keep_best or settings.patience:  # only then does it shape the result
-        identity["the validation data"] = _fingerprint(valid_samples)
-    return Feed(data, train.report, held_out.report)
+    if held_out and (settings.keep_best or settings.patience):  # only then does it shape the result
+        data.identity["the validation data"] = _fingerprint(valid_samples)
+    for encoded, shuffle in ((train, settings.shuffle), (held_out, False)):
+        if encoded and decoder.layout.pads:
+            lengths = list(map(input_length, encoded.rows))
+            plan = batching.ordering(pads=True, shuffle=shuffle, seed=settings.seed).plan(lengths)
+            encoded.report.padding_share = padding_share(plan, lengths)
+    return Feed(data, train.report, held_out.report if held_out else None)
 
 
 def validation_source(dataset: Data, valid: Data | None) -> Data | None:
@@ -95,27 +93,11 @@ def encode_for(
     progress: bool = False,
 ) -> EncodedData:
     """Rows from the first model's tokenizer, within every model's vocabulary and context."""
-    infos = [reader.info() for reader in readers]
-    lengths = [batching.max_seq_len, *(info.context_length for info in infos)]
+    lengths = [batching.max_seq_len, *(reader.context_length for reader in readers)]
     limit = min(filter(None, lengths), default=0)
-    vocab_size = min(info.vocab_size for info in infos)
+    vocab_size = min(reader.config.vocab_size for reader in readers)
     encoder = SampleEncoder(_tokenizer_for(readers[0], samples), batching.no_eos)
     return encode_samples(samples, encoder, limit, vocab_size, cancel=cancel, progress=progress)
-
-
-def micro_batch(decoder: Decoder, rows: Sequence[TokenRow], pack_length: int) -> MicroBatch:
-    """The arrays and counts for a loss over the rows' targets."""
-    return MicroBatch(
-        batch=make_batch(rows, decoder.config.vocab_size, pack_length),
-        weight=sum(float(row.weights.sum()) for row in rows),
-        tokens=sum(map(input_length, rows)),
-        samples=len(rows),
-    )
-
-
-def pads(decoder: Decoder) -> bool:
-    """Whether the model's batches are rectangles. A CPU joins the rows and pads nothing."""
-    return decoder.device == mx.DEVICE_GPU
 
 
 def _tokenizer_for(decoder: Decoder, samples: Sequence[SFTSample]) -> Tokenizer | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pymlxc.common.records import untagged
+from pymlxc.common.settings import check_settings
 from pymlxc.packs.chat_template import native_chat
 from pymlxc.train.data.messages import ChatMessage, read_messages
 
@@ -46,7 +47,7 @@ class SFTSample:
 
 def format_chat_messages(messages: Sequence[Any], cfg: ChatTemplateConfig | None = None) -> str:
     """Write `Message`s or dicts in one of go-mlx's fixed templates."""
-    cfg = cfg or ChatTemplateConfig()
+    check_settings(cfg := cfg or ChatTemplateConfig())
     turns = read_messages(list(messages), "messages")
     return fixed_chat(turns, cfg, not cfg.no_generation_prompt)
 

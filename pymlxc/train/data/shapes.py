@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pymlxc.common.settings import check_settings
 from pymlxc.train.data.keys import (
     ACCEPTED_FORMS,
     CHAT_FORMATS,
@@ -39,6 +40,7 @@ class SampleReader:
     """Gives the records of one source their meaning."""
 
     def __init__(self, config: DatasetConfig) -> None:
+        check_settings(config)
         self._config = config
         self._warned: set[str] = set()
 

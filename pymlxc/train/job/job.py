@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
-from pymlxc.common.checks import check_amount, check_count
+from pymlxc.common.checks import AMOUNT, check_count
 from pymlxc.common.records import StrPath, from_json
 from pymlxc.core import Array
 from pymlxc.train.job.data import as_array, is_array, open_data
@@ -119,7 +119,7 @@ class Job:
 
         Fires `accepted` or `rejected`. A failure fires `error` and is then raised.
         """
-        check_amount("timeout", timeout)
+        AMOUNT.check("timeout", timeout)
         check_count("max_bytes", max_bytes)
         try:
             if self.source is not None:

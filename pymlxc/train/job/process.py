@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.common.changes import check_same_run
 from pymlxc.common.records import StrPath, from_json
 from pymlxc.core import Array
 from pymlxc.train.job.calling import PlanCall, read_outputs
@@ -17,7 +18,7 @@ from pymlxc.train.job.specs import PlanInputSpec, PlanOutputSpec
 from pymlxc.train.loop.events import Handlers
 from pymlxc.train.loop.process import Position, Process, StepResult
 from pymlxc.train.loop.randomness import derive_key
-from pymlxc.train.loop.statefile import SavedState, check_same_run, write_state
+from pymlxc.train.loop.statefile import SavedState, write_state
 
 CHECKPOINT_KIND = "pymlxc job"
 

@@ -1,1 +1,1 @@
-"""The one training loop, and the LoRA trainer that runs on it."""
+"""The one training loop, and the trainer that runs on it."""

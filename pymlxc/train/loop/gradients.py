@@ -5,36 +5,35 @@ from functools import cache, partial
 from typing import Any
 
 from pymlxc import core as mx
-from pymlxc.api.models.adapter import LoRAAdapter
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
-from pymlxc.nn.joined import Joiner, join, part
-from pymlxc.nn.lora import working_dtype
+from pymlxc.nn.joined import Joiner, part
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.report import Totals
+from pymlxc.tuning.trainable import Trainable
 
 ArrayFunction = Callable[[list[Array]], list[Array]]
-Layout = tuple[bool, ...]
+Presence = tuple[bool, ...]
 Wait = Callable[[], None]
 
 
 class Gradients:
-    """Takes an objective's loss, with or without its gradient for an adapter's weights."""
+    """Takes an objective's loss, with or without its gradient for what is trained."""
 
-    def __init__(self, adapter: LoRAAdapter, objective: Objective[Any], compiled: bool) -> None:
-        self._adapter = adapter
+    def __init__(self, trainable: Trainable, objective: Objective[Any], compiled: bool) -> None:
+        self._trainable = trainable
         self._objective = objective
         self._compiled = compiled
         self._joiner = Joiner()
-        self._calls: dict[Layout, ArrayFunction] = {}
+        self._calls: dict[Presence, ArrayFunction] = {}
 
     def weights(self) -> list[Array]:
-        """The adapter's weights as the flat runs of `join`, which is the form of the gradients."""
-        return self._joiner.join(self._adapter.all_trainable_params())
+        """The parameters as the flat runs of `join`, which is the form of the gradients."""
+        return self._joiner.join(self._trainable.values())
 
     def parted(self, runs: list[Array]) -> list[Array]:
-        """Flat runs as the adapter's own arrays."""
-        return self._joiner.part(runs, self._adapter.all_trainable_params())
+        """Flat runs as the parameters' own arrays."""
+        return self._joiner.part(runs, self._trainable.values())
 
     def accumulate(
         self, micro_batches: Iterable[MicroBatch], next_key: Callable[[], Array]
@@ -72,11 +71,11 @@ class Gradients:
     def _call(
         self, batch: TokenBatch, runs: list[Array], key: Array, extras: list[Array]
     ) -> list[Array]:
-        layout = tuple(array is not None for array in batch)
-        if layout not in self._calls:
-            call = _gradient_call(self._adapter, self._objective, layout, len(runs))
-            self._calls[layout] = _compile(call) if self._compiled else call
-        return self._calls[layout]([*runs, key, *(a for a in batch if a is not None), *extras])
+        presence = tuple(array is not None for array in batch)
+        if presence not in self._calls:
+            call = _gradient_call(self._trainable, self._objective, presence, len(runs))
+            self._calls[presence] = _compile(call) if self._compiled else call
+        return self._calls[presence]([*runs, key, *(a for a in batch if a is not None), *extras])
 
     def _no_totals(self) -> Totals:
         names = ("loss", *self._objective.metrics, *self._objective.tallies)
@@ -102,20 +101,20 @@ class Gradients:
 
 
 def _gradient_call(
-    adapter: LoRAAdapter, objective: Objective[Any], layout: Layout, count: int
+    trainable: Trainable, objective: Objective[Any], presence: Presence, count: int
 ) -> ArrayFunction:
     """`[*runs, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
 
-    There are `count` runs. `layout` says which of the batch's optional arrays are present.
+    There are `count` runs. `presence` says which of the batch's optional arrays are present.
     """
-    grad = mx.value_and_grad(partial(_loss, adapter, objective, layout, count), *range(count))
+    grad = mx.value_and_grad(partial(_loss, trainable, objective, presence, count), *range(count))
 
     def call(arrays: list[Array]) -> list[Array]:
         # A checkpointed layer runs again after `_loss` has returned. It is given the first run's
         # weights then, but only in place of arrays of the same dtype.
-        dtype = working_dtype(adapter.model.dtype)
-        own = adapter.all_trainable_params()
-        with adapter.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
+        dtype = trainable.working_dtype()
+        own = trainable.values()
+        with trainable.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
             values, grads = grad.apply(*arrays)
         return [*values, *grads]
 
@@ -123,30 +122,22 @@ def _gradient_call(
 
 
 def _loss(
-    adapter: LoRAAdapter, objective: Objective[Any], layout: Layout, count: int, arrays: list[Array]
+    trainable: Trainable,
+    objective: Objective[Any],
+    presence: Presence,
+    count: int,
+    arrays: list[Array],
 ) -> list[Array]:
     key, *others = arrays[count:]
     remaining = iter(others)
-    parts: list[Any] = [next(remaining) if present else None for present in layout]
+    parts: list[Any] = [next(remaining) if present else None for present in presence]
     # One cast for all the weights, in place of one in each layer.
-    runs = [run.astype(working_dtype(adapter.model.dtype)) for run in arrays[:count]]
-    params = part(runs, [param.shape for param in adapter.all_trainable_params()])
-    with adapter.using(params), mx.random_stream(key):
+    runs = [run.astype(trainable.working_dtype()) for run in arrays[:count]]
+    params = part(runs, [param.shape for param in trainable.values()])
+    with trainable.using(params), mx.random_stream(key):
         return objective.loss(TokenBatch(*parts), list(remaining))
 
 
 def _compile(function: ArrayFunction) -> ArrayFunction:
     compiled = mx.compile_shapeless(function, False)
     return lambda arrays: compiled.call(*arrays)
-
-
-def add_penalty(
-    params: list[Array], grads: list[Array], totals: Totals, strength: float
-) -> list[Array]:
-    """Add go-mlx's `lambda * sum of mean(p^2)` to a step's summed loss and gradients."""
-    scale = strength * totals.weight
-    wide = [param.astype(mx.DTYPE_FLOAT32) for param in params]
-    penalty = mx.stack([(param * param).sum() / param.size for param in wide]).sum()
-    totals.add("loss", scale * float(penalty.item()), 0.0)
-    slopes = join([param * (2 * scale / param.size) for param in wide])
-    return [grad + slope for grad, slope in zip(grads, slopes, strict=True)]

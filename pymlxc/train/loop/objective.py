@@ -1,7 +1,7 @@
-"""What a kind of LoRA training supplies to the trainer: a loss, and the data to take it over."""
+"""What a method of training supplies to the trainer: a loss, and the data to take it over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -56,7 +56,7 @@ class Objective(ABC, Generic[Item]):
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
         """The scalar loss sum, one scalar sum for each of `metrics`, and any arrays to observe.
 
-        The adapter's weights are already in the model. This is compiled on a GPU, so anything
+        The trained parameters are already in the model. This is compiled on a GPU, so anything
         that changes between calls has to arrive in `batch` or `extras`.
         """
 
@@ -72,6 +72,6 @@ class TrainingData(Generic[Item]):
     """
 
     epoch: Callable[[int], Sequence[Sequence[Item]]]
-    identity: Mapping[str, object]
+    identity: dict[str, object]
     validation: Sequence[Sequence[Item]] = ()
     epochs_alike: bool = False

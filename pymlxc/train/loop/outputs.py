@@ -1,11 +1,10 @@
-"""Everything that a LoRA run writes: the log, checkpoints and the curve."""
+"""Everything that a run writes: the log, checkpoints and the curve."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from pymlxc.api.models.adapter import LoRAAdapter
 from pymlxc.common.atomic import atomic_file, atomic_folder
 from pymlxc.core import Array
 from pymlxc.train.loop.curve import draw_curves
@@ -21,6 +20,7 @@ from pymlxc.train.loop.memory import memory_figures
 from pymlxc.train.loop.report import RunReport, StepRecord, Validation
 from pymlxc.train.loop.resume import STATE_KIND
 from pymlxc.train.loop.statefile import SavedState, write_state
+from pymlxc.tuning.trainable import Trainable
 
 CheckpointHook = Callable[[Path, Path], object]
 
@@ -60,7 +60,7 @@ class RunOutputs:
     def write_checkpoint(
         self,
         step: int,
-        adapter: LoRAAdapter,
+        trainable: Trainable,
         state: SavedState,
         hook: CheckpointHook | None,
         keep: int,
@@ -69,17 +69,17 @@ class RunOutputs:
         assert self.folder is not None
         path = checkpoint_path(self.folder, step)
         with atomic_folder(path) as staging:
-            adapter.save(staging)
+            trainable.save(staging)
             write_state(staging / STATE_FILE, STATE_KIND, state)
             if hook is not None:
                 hook(staging, path)
         prune_checkpoints(self.folder, keep, path)
         return path
 
-    def write_results(self, adapter: LoRAAdapter, params: list[Array]) -> None:
-        """Put the adapter with `params`, and the curves so far, at the top of the folder."""
+    def write_results(self, trainable: Trainable, params: list[Array]) -> None:
+        """Put the result with `params`, and the curves so far, at the top of the folder."""
         assert self.folder is not None and self._journal is not None
-        with adapter.using(params):
-            adapter.save(self.folder)
+        with trainable.using(params):
+            trainable.save(self.folder)
         with atomic_file(self.folder / CURVE_FILE) as stream:
             stream.write(draw_curves(self._journal.entries(), self._curves).encode())

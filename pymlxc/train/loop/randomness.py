@@ -5,6 +5,9 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.core import Array
 
+# Each use of randomness has a stream of its own.
+INIT, PREPARE, DROPOUT, VALIDATE = range(4)
+
 
 def derive_key(seed: int, *path: int) -> Array:
     """A key that depends on `seed` and `path` alone, and is unrelated to any other path's."""

@@ -1,4 +1,4 @@
-"""What a LoRA run reports about its steps, its validations and itself."""
+"""What a run reports about its steps, its validations and itself."""
 
 import math
 from dataclasses import dataclass, field
@@ -81,6 +81,8 @@ class RunReport:
     totals: Totals = field(default_factory=Totals)
     validations: list[Validation] = field(default_factory=list)
     best: Validation | None = None
+    stopped: bool = field(default=False, metadata=SKIP)  # by a handler, a signal or `cancel`
+    resumed_from: Path | None = field(default=None, metadata=SKIP)
     stopped_early: bool = field(default=False, metadata=SKIP)
     rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run
     peak_memory: int = field(default=0, metadata=SKIP)
@@ -135,7 +137,7 @@ class RunReport:
             self.best = validation
 
     def kept_validation(self, keep_best: bool) -> Validation | None:
-        """The validation of the adapter that a finished run ends with, if there was any."""
+        """The validation of the weights that a finished run ends with, if there was any."""
         last = self.validations[-1] if self.validations else None
         return self.best if keep_best and self.best else last
 

@@ -1,6 +1,5 @@
-"""The LoRA trainer that supervised fine-tuning, distillation and GRPO give an objective."""
+"""The one trainer: any objective, for any `Trainable`."""
 
-import copy
 import itertools
 import math
 import threading
@@ -8,35 +7,34 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic
 
 from pymlxc import core as mx
-from pymlxc.api.models.adapter import LoRAAdapter
-from pymlxc.common.probe import ProbeTraining, emit_training
+from pymlxc.common.moved import forwarder
 from pymlxc.common.records import from_json
+from pymlxc.common.settings import without_zeros
 from pymlxc.core import Array
-from pymlxc.models.decoder import Decoder
 from pymlxc.nn.joined import join, part
-from pymlxc.nn.optim import AdamWState, global_norm, new_adamw
+from pymlxc.nn.optim import Moments, global_norm
 from pymlxc.train.loop.events import Handlers
-from pymlxc.train.loop.gradients import Gradients, add_penalty
+from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
 from pymlxc.train.loop.outputs import CheckpointHook, RunOutputs
 from pymlxc.train.loop.process import Position, Process, StepResult
-from pymlxc.train.loop.randomness import derive_key
+from pymlxc.train.loop.randomness import DROPOUT, PREPARE, VALIDATE, derive_key
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
-from pymlxc.train.loop.resume import check_same_adapter, find_start, run_identity
+from pymlxc.train.loop.resume import find_start, run_identity
 from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.statefile import SavedState
+from pymlxc.tuning.step import Step
+from pymlxc.tuning.trainable import Trainable
 
-# Each use of randomness has a stream of its own.
-_INIT, _PREPARE, _DROPOUT, _VALIDATE = range(4)
-
+__getattr__ = forwarder(__name__)
 Keys = Callable[[], Array]
 
 
@@ -44,49 +42,63 @@ class NonFiniteError(RuntimeError):
     """Training cannot go on, because its loss, gradient or weights are NaN or infinite."""
 
 
-class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
-    """Trains a decoder's adapter, attaching a new one if it has none. Call `run()`.
+@dataclass
+class Hooks:
+    """How a caller follows and steers a run.
 
-    A step is one window of `gradient_accumulation_steps` micro-batches. `on_checkpoint(staging,
-    final)` may add files to a checkpoint before it appears at `final`.
+    `on_checkpoint(staging, final)` may add files to a checkpoint before it appears at `final`.
     """
+
+    events: Sequence[Handlers | None] = ()  # called in this order
+    cancel: threading.Event | None = None
+    progress: bool = False
+    on_checkpoint: CheckpointHook | None = None
+
+
+def fit(
+    trainable: Trainable,
+    objective: Objective[Item],
+    data: TrainingData[Item],
+    settings: RunSettings,
+    hooks: Hooks | None = None,
+) -> RunReport:
+    """Train until the end or a stop."""
+    return Trainer(trainable, objective, data, settings, hooks or Hooks()).run().report
+
+
+class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
+    """A run, as its handlers see it. A step is one window of accumulated micro-batches."""
 
     def __init__(
         self,
-        decoder: Decoder,
+        trainable: Trainable,
         objective: Objective[Item],
         data: TrainingData[Item],
         settings: RunSettings,
-        *,
-        events: Handlers | None = None,
-        cancel: threading.Event | None = None,
-        progress: bool = False,
-        on_checkpoint: CheckpointHook | None = None,
+        hooks: Hooks,
     ) -> None:
         settings.check()
+        settings = without_zeros(settings)
         if (settings.keep_best or settings.patience) and not data.validation:
             raise ValueError("keep_best and patience need validation data")
-        epochs = None if settings.max_steps else settings.epochs or 1
+        epochs = None if settings.max_steps else settings.epochs
         self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
         self.is_leader = self._ranks.rank == 0
         super().__init__(
             epochs=epochs,
             max_steps=settings.max_steps or None,
-            events=events,
-            cancel=cancel,
-            progress=progress and self.is_leader,
+            cancel=hooks.cancel,
+            progress=hooks.progress and self.is_leader,
         )
-        self.settings = settings
-        self.report = RunReport()
-        self.resumed_from: Path | None = None
-        self._decoder = decoder
-        self._objective = objective
-        self._data = data
-        self._on_checkpoint = on_checkpoint
-        self._on_gpu = decoder.device == mx.DEVICE_GPU
-        self._optimizer = new_adamw(
-            replace(settings.adamw, learning_rate=settings.peak_learning_rate())
-        )
+        for handlers in hooks.events:
+            self.on_all(handlers)
+        self.trainable, self.settings, self.report = trainable, settings, RunReport()
+        self._objective, self._data, self._on_checkpoint = objective, data, hooks.on_checkpoint
+        self._device = trainable.model.device
+        self._on_gpu = self._device == mx.DEVICE_GPU
+        self._gradients = Gradients(trainable, objective, compiled=self._on_gpu)
+        shapes = [param.shape for param in trainable.values()]
+        self._apply = Step(settings.adamw, settings.max_grad_norm, trainable.penalty(), shapes)
         self._best_params: list[Array] = []
         self._steps_in_epoch = 0
         self._saved_step: int | None = None
@@ -94,43 +106,33 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         folder = settings.checkpoint_dir if self.is_leader else ""
         self._curves = list(dict.fromkeys([objective.monitor, "loss"]))
         self._outputs = RunOutputs(Path(folder) if folder else None, self._curves)
-        with mx.using_device(decoder.device), self._attached() as self.adapter:
+        with mx.using_device(self._device):
             self._start()
-        self._gradients = Gradients(self.adapter, objective, compiled=self._on_gpu)
+
+    @property
+    def adapter(self) -> Trainable:
+        """Another name for `trainable`."""
+        return self.trainable
+
+    @property
+    def resumed_from(self) -> Path | None:
+        """The checkpoint or weights that the run started from."""
+        return self.report.resumed_from
 
     def validate(self) -> dict[str, float]:
-        """The objective's means over the validation data, with the adapter as it is now."""
-        with mx.using_device(self._decoder.device):
-            prepared = self._prepare(self._data.validation, self._keys(_VALIDATE), training=False)
+        """The objective's means over the validation data, with the weights as they are now."""
+        with mx.using_device(self._device):
+            prepared = self._prepare(self._data.validation, self._keys(VALIDATE), training=False)
             totals = self._ranks.sum_totals(self._gradients.measure(prepared))
         return {name: mean for name, mean in totals.means().items() if totals.counts[name]}
-
-    # Starting
-
-    @contextmanager
-    def _attached(self) -> Iterator[LoRAAdapter]:
-        """Yield the adapter to train. A new one is taken off again if the start is refused."""
-        wanted, existing = self.settings.lora, self._decoder.adapter
-        if existing is not None:
-            check_same_adapter(wanted, existing)
-            yield existing
-            return
-        with mx.random_stream(derive_key(self.settings.seed, _INIT)):
-            adapter = self._decoder.apply_lora(wanted)
-        try:
-            yield adapter
-        except BaseException:
-            adapter.unload()
-            raise
 
     def _start(self) -> None:
         self._identity = {
             "method": self._objective.method,
-            **run_identity(self._decoder, self.adapter, self.settings, self.total_steps),
+            **run_identity(self.trainable, self.settings, self.total_steps),
             **self._data.identity,
         }
-        start = find_start(self.settings, self._identity, self.adapter, self._ranks)
-        self.resumed_from = start.source
+        start = find_start(self.settings, self._identity, self.trainable, self._ranks)
         values, arrays = start.state.values, start.state.arrays
         if values:
             self.report = from_json(RunReport, values["report"])
@@ -140,20 +142,22 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                     f"past this run's last step, {self.total_steps}"
                 )
             self._seek(from_json(Position, values["position"]))
-            self._optimizer.load_state(
-                AdamWState(self.report.updates, join(arrays["m"]), join(arrays["v"]))
-            )
             self._best_params = arrays["best"]
-        self.report.rank, self.report.peak_memory = self._ranks.rank, mx.get_peak_memory()
-        self.adapter.set_all_params(arrays["params"])
+        report = self.report
+        report.rank, report.peak_memory = self._ranks.rank, mx.get_peak_memory()
+        report.resumed_from = start.source
+        self.trainable.assign(arrays["params"])
         mx.eval(*arrays["params"])
+        moments = (join(arrays.get(name, ())) for name in ("m", "v"))
+        self._state = Moments.of(self._gradients.weights(), report.updates, *moments)
 
     # The loop's parts
 
     @contextmanager
     def _session(self) -> Iterator[None]:
+        self.report.stopped = False
         with (
-            mx.using_device(self._decoder.device),
+            mx.using_device(self._device),
             bounded_cache(self.settings.cache_limit, self._on_gpu),
             self._outputs.opened(self.step),
         ):
@@ -161,7 +165,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     def _windows(self, epoch: int) -> list[Sequence[Sequence[Item]]]:
         micro_batches = self._data.epoch(epoch)
-        size = self.settings.gradient_accumulation_steps or 1
+        size = self.settings.gradient_accumulation_steps
         return [micro_batches[at : at + size] for at in range(0, len(micro_batches), size)]
 
     def _count_steps(self, epochs: int) -> int:
@@ -186,11 +190,11 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         began = time.perf_counter()
         rate = learning_rate_at(self.settings, self.step - self.report.skipped, self.total_steps)
         prepared: Iterable[MicroBatch] = self._prepare(
-            batch, self._keys(_PREPARE, self.step), training=True
+            batch, self._keys(PREPARE, self.step), training=True
         )
         if self._objective.passes > 1:
             prepared = list(prepared)
-        next_key = self._keys(_DROPOUT, self.step)
+        next_key = self._keys(DROPOUT, self.step)
         with self._undone_on_error():
             totals, norm, skipped = self._update(prepared, next_key, rate)
             if skipped:
@@ -223,13 +227,6 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._save()
             if self.report.last_checkpoint is not None:
                 self.report.checkpoints.append(self.report.last_checkpoint)
-        emit_training(
-            settings.probe_sink or settings.lora.probe_sink,
-            ProbeTraining(
-                record.step, record.epoch, record.loss, record.learning_rate, record.grad_norm
-            ),
-            {name: str(value) for name, value in record.metrics.items()},
-        )
 
     def _bar_figures(self, result: StepResult) -> dict[str, str]:
         values = result.metrics | {"loss": result.loss}
@@ -239,6 +236,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         }
 
     def _on_pause(self) -> None:
+        self.report.stopped = True
         if self.step:
             self._save()
 
@@ -251,7 +249,7 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._record_validation()
         self._save()
         if self._best_params:
-            self.adapter.set_all_params(self._best_params)
+            self.trainable.assign(self._best_params)
 
     # One update
 
@@ -272,14 +270,13 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
         """A step that raises is tried again on resuming, so its earlier passes must not stand."""
-        optimizer, updates = self._optimizer, self.report.updates
-        params = self.adapter.all_trainable_params()
+        state, updates, params = self._state, self.report.updates, self.trainable.values()
         try:
             yield
         except BaseException:
-            if self._optimizer is not optimizer:
-                self._optimizer, self.report.updates = optimizer, updates
-                self.adapter.set_all_params(params)
+            if self._state is not state:
+                self._state, self.report.updates = state, updates
+                self.trainable.assign(params)
             raise
 
     def _update(
@@ -290,23 +287,23 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if self._ranks.size > 1:
             wait()
             totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
-        if strength := self.adapter.config.lambda_:
-            grads = add_penalty(self.adapter.all_trainable_params(), grads, totals, strength)
-        scale = 1 / totals.weight if totals.weight else math.nan
-        length, limit = global_norm(grads), self.settings.max_grad_norm
-        mx.eval_async(length)
-        clipped = mx.minimum(limit / length, scale) if limit > 0 else scale
-        # The update is queued behind the gradient, so a GPU does not idle while it is built. It is
-        # made on a copy, as only the gradient's value shows whether to keep it.
-        optimizer = copy.copy(self._optimizer)
-        optimizer.lr = rate
-        params = self._gradients.parted(optimizer.step(self._gradients.weights(), grads, clipped))
+        # The update is queued behind the gradient, so a GPU does not idle while it is built.
+        runs, state, length, finite, penalty = self._apply(
+            self._gradients.weights(),
+            self._state,
+            grads,
+            mx.array(float(rate)),
+            mx.array(totals.weight),
+        )
+        params = self._gradients.parted(runs)
+        mx.eval_async(length, finite, penalty, *params, state.updates, *state.m, *state.v)
         wait()
-        norm = float(length.item()) * scale
-        if not (math.isfinite(norm) and math.isfinite(totals.sums["loss"])):
+        norm = length.float()
+        totals.add("loss", penalty.float() * totals.weight, 0.0)
+        if not (finite.item() and math.isfinite(totals.sums["loss"])):
             return totals, norm, True
-        self._optimizer = optimizer
-        self.adapter.set_all_params(params)
+        self._state = state
+        self.trainable.assign(params)
         self.report.updates += 1
         return totals, norm, False
 
@@ -347,24 +344,23 @@ class LoRATrainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         validation = Validation(self.step, self.report.epochs, self.validate())
         self.report.add_validation(validation, self._objective.monitor, self._objective.maximise)
         if self.settings.keep_best and self.report.best is validation:
-            self._best_params = self.adapter.all_trainable_params()
+            self._best_params = self.trainable.values()
         self._outputs.log_validation(validation)
         self._saved_step = None
 
     def _save(self) -> None:
         if self._outputs.folder is None or self._saved_step == self.step:
             return
-        params, moments = self.adapter.all_trainable_params(), self._optimizer.state()
+        params = self.trainable.values()
         if not math.isfinite(float(global_norm(params).item())):
             raise NonFiniteError(f"the weights are not finite after step {self.step}; not saved")
-        shapes = [param.shape for param in params]
-        m, v = (part(runs, shapes) if runs else [] for runs in (moments.m, moments.v))
+        m, v = (part(runs, self._apply.shapes) for runs in (self._state.m, self._state.v))
         state = SavedState(
             {"identity": self._identity, "position": self.position, "report": self.report},
             {"params": params, "m": m, "v": v, "best": self._best_params},
         )
         self.report.last_checkpoint = self._outputs.write_checkpoint(
-            self.step, self.adapter, state, self._on_checkpoint, self.settings.keep_checkpoints
+            self.step, self.trainable, state, self._on_checkpoint, self.settings.keep_checkpoints
         )
-        self._outputs.write_results(self.adapter, self._best_params or params)
+        self._outputs.write_results(self.trainable, self._best_params or params)
         self._saved_step = self.step

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pymlxc.train.data import (
+from pymlxc.api.batches import to_rows
+from pymlxc.api.data import (
     DataError,
     DatasetBatchConfig,
     DataWarning,
@@ -11,7 +12,6 @@ from pymlxc.train.data import (
     build_dataset_batches,
     load_dataset,
 )
-from pymlxc.train.data.batches import to_rows
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.order import Ordering, padding_share, select
 from pymlxc.train.data.rows import encode_samples

@@ -4,7 +4,7 @@ from itertools import groupby
 
 import pytest
 
-from pymlxc.train.data import (
+from pymlxc.api.data import (
     ChatTemplateConfig,
     DataError,
     DatasetConfig,

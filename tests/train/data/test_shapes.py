@@ -5,8 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from pymlxc.inference import Message
-from pymlxc.train.data import (
+from pymlxc.api.data import (
     ChatTemplateConfig,
     DataError,
     DatasetConfig,
@@ -19,6 +18,7 @@ from pymlxc.train.data import (
     new_jsonl_dataset,
     new_sft_slice_dataset,
 )
+from pymlxc.inference import Message
 from support.chats import chat
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.common.records import to_json
-from pymlxc.train.distill import (
+from pymlxc.api.distill import (
     DistillConfig,
     DistillEvalResult,
     DistillRunner,
@@ -18,6 +17,7 @@ from pymlxc.train.distill import (
     new_memory_distill_logit_cache,
     run_distillation,
 )
+from pymlxc.common.records import to_json
 
 ROWS = [[1, 2], [3, 4, 5, 6], [7, 8, 9]]
 

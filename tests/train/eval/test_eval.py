@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.common.cancel import Cancelled
-from pymlxc.common.records import to_json
-from pymlxc.train.data import DatasetBatchConfig, SFTBatch, SFTSample
-from pymlxc.train.eval import (
+from pymlxc.api.data import DatasetBatchConfig, SFTBatch, SFTSample
+from pymlxc.api.eval import (
     EvalBatchMetrics,
     EvalConfig,
     EvalQualityCheck,
@@ -19,6 +17,8 @@ from pymlxc.train.eval import (
     run_dataset_eval,
     run_model_eval,
 )
+from pymlxc.common.cancel import Cancelled
+from pymlxc.common.records import to_json
 from support import tiny
 from support.chats import echo_chats
 

@@ -4,10 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from pymlxc.api.models.interfaces import ModelInfo
-from pymlxc.common.probe import ProbeRecorder
-from pymlxc.train.data import SFTSample, new_sft_slice_dataset
-from pymlxc.train.grpo import (
+from pymlxc.api.data import SFTSample, new_sft_slice_dataset
+from pymlxc.api.grpo import (
     GRPOConfig,
     GRPOEvalResult,
     GRPOReward,
@@ -20,6 +18,8 @@ from pymlxc.train.grpo import (
     load_grpo_checkpoint_metadata,
     run_grpo_reasoning_training,
 )
+from pymlxc.api.models.model_info import ModelInfo
+from pymlxc.common.probe import ProbeRecorder
 
 
 def dataset(count=3):

@@ -8,7 +8,7 @@ from pymlxc import core as mx
 from pymlxc.api.models.loading import load_internal
 from pymlxc.models.batch import TokenRow, make_batch
 from pymlxc.nn import Linear
-from pymlxc.train.grpo.loss import batch_log_probs, token_terms
+from pymlxc.train.methods.grpo.loss import batch_log_probs, token_terms
 from support.tiny import make_model
 
 

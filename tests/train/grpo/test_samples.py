@@ -1,9 +1,9 @@
 import pytest
 
+from pymlxc.api.data import DataError, DataWarning, SFTSample, load_dataset
+from pymlxc.api.grpo import GRPOSample, extract_grpo_expected_answer, grpo_sample_from_sft
 from pymlxc.inference import Message
-from pymlxc.train.data import DataError, DataWarning, SFTSample, load_dataset
-from pymlxc.train.grpo import GRPOSample, extract_grpo_expected_answer, grpo_sample_from_sft
-from pymlxc.train.grpo.samples import read_prompts
+from pymlxc.train.methods.grpo.samples import read_prompts
 
 USER = {"role": "user", "content": "2 + 2?"}
 

@@ -4,11 +4,8 @@ import math
 import numpy as np
 import pytest
 
-from pymlxc.api.models.adapter import LoRAConfig
-from pymlxc.cli.main import main
-from pymlxc.model import load_model
-from pymlxc.train.data import DataError
-from pymlxc.train.grpo import (
+from pymlxc.api.data import DataError
+from pymlxc.api.grpo import (
     GRPOConfig,
     GRPOEvalResult,
     GRPORewardError,
@@ -20,6 +17,9 @@ from pymlxc.train.grpo import (
     run_grpo_reasoning_training,
     train_grpo,
 )
+from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.cli.main import main
+from pymlxc.model import load_model
 from support.runs import logged
 from support.tiny import edit_json, make_model
 

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 import pytest
 
-from pymlxc.api.models.adapter import LoRAConfig
 from pymlxc.api.models.loading import load_internal
+from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.common.cancel import Cancelled
 from pymlxc.train.loop.folder import list_checkpoints
 from support.runs import finish, logged, make_rows, make_trainer, start, weights

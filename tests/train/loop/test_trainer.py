@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
-from pymlxc.api.models.adapter import LoRAConfig, load_adapter
+from pymlxc.api.models.adapter import load_adapter
 from pymlxc.api.models.loading import load_internal
+from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.common.probe import ProbeRecorder
 from pymlxc.core.native import live_handles
 from pymlxc.models.batch import make_batch

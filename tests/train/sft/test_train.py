@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
+from pymlxc.api.sft import SFTConfig
 from pymlxc.common.cancel import Cancelled
-from pymlxc.train.sft import SFTConfig
 from support import tiny
 from support.chats import chat, echo_chats, write_jsonl
 

@@ -1,0 +1,68 @@
+"""What go-mlx's training configs add to the engine's settings: second names and nested configs."""
+
+import functools
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.common.checks import check_type
+from pymlxc.common.probe import ProbeSink
+from pymlxc.common.records import SKIP
+from pymlxc.common.settings import setting, without_zeros
+from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.loop.settings import RunSettings
+
+_Config = TypeVar("_Config", bound="RunConfig")
+_Class = TypeVar("_Class", bound=type[Any])
+
+
+@dataclass(kw_only=True)
+class RunConfig(RunSettings):
+    """`RunSettings`, with the adapter to train and a probe."""
+
+    lora: LoRAConfig = field(default_factory=LoRAConfig, metadata=SKIP)
+    learning_rate: float = setting(0.0, "above 0, takes the place of `adamw.learning_rate`")
+    probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
+
+    def peak_learning_rate(self) -> float:
+        """The learning rate after warm-up and before decay."""
+        return self.learning_rate or self.adamw.learning_rate
+
+    def check(self) -> None:
+        """Raise if a setting is out of range."""
+        check_type("lora", self.lora, LoRAConfig, "use pymlxc.LoRAConfig")
+        super().check()
+        if self.probe_sink is not None and not isinstance(self.probe_sink, ProbeSink):
+            raise TypeError("probe_sink needs emit_probe(event); wrap a function in ProbeSinkFunc")
+
+
+def resolved(config: _Config) -> _Config:
+    """A checked copy for the engine, with one learning rate and none of Go's zeros."""
+    config.check()
+    result = without_zeros(config)
+    result.adamw = replace(config.adamw, learning_rate=config.peak_learning_rate())
+    return result
+
+
+def batch_shortcuts(cls: _Class) -> _Class:
+    """Let a config that nests `batch` take that one's fields as its own, as `SFTConfig` does."""
+    construct, names = cls.__init__, [each.name for each in fields(DatasetBatchConfig)]
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **keywords: Any) -> None:
+        given = {name: keywords.pop(name) for name in names if name in keywords}
+        construct(self, *args, **keywords)
+        for name, value in given.items():
+            setattr(self, name, value)
+
+    def shortcut(name: str) -> property:
+        def assign(self: Any, value: object) -> None:
+            # A copy, since other configs may share the nested one.
+            self.batch = replace(self.batch, **{name: value})
+
+        return property(lambda self: getattr(self.batch, name), assign)
+
+    cls.__init__, cls.shortcuts = __init__, names
+    for name in names:
+        setattr(cls, name, shortcut(name))
+    return cls

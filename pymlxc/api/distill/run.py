@@ -1,0 +1,69 @@
+"""The entry points of distillation."""
+
+import threading
+import time
+from typing import Any
+
+from pymlxc.api.distill.config import DistillConfig
+from pymlxc.api.distill.ported import CallbackRun
+from pymlxc.api.distill.results import DistillResult
+from pymlxc.api.distill.runner import DistillRunner, new_result
+from pymlxc.api.distill.training import train_student
+from pymlxc.api.models import training_model
+from pymlxc.common.checks import check_type
+from pymlxc.common.options import configured
+from pymlxc.train.data.dataset import Data
+from pymlxc.train.loop.events import Handlers
+from pymlxc.train.loop.trainer import Hooks
+
+
+def new_model_distill_runner(teacher: Any, student: Any) -> DistillRunner:
+    """A runner that trains the student's LoRA adapter, or a new one, to imitate the teacher.
+
+    The teacher is used as it is, with any adapter that it carries, and is never changed.
+    """
+    models = training_model(teacher), training_model(student)
+    if models[0] is models[1]:
+        raise ValueError("the teacher and the student are one object; load the model twice")
+    if models[0].device != models[1].device:
+        raise ValueError("the teacher and the student must be on the same device")
+    return DistillRunner(
+        teacher_info=models[0].info,
+        student_info=models[1].info,
+        tokenizer=models[1].tokenizer,
+        models=models,
+    )
+
+
+def run_knowledge_distillation(
+    runner: DistillRunner,
+    dataset: Data,
+    cfg: DistillConfig | None = None,
+    *,
+    valid: Data | None = None,
+    events: Handlers | None = None,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> DistillResult:
+    """Distil over a dataset's replies. Other keywords override the fields of `cfg`.
+
+    A runner from `new_model_distill_runner` trains, and validates on `valid`. Any other runner
+    gets each batch's loss through its `apply_loss`, and changes the weights itself.
+    """
+    began = time.perf_counter()
+    check_type("runner", runner, DistillRunner, "new_model_distill_runner makes one from models")
+    cfg = configured(DistillConfig, cfg, settings)
+    cfg.check()
+    result, hooks = new_result(runner, cfg), Hooks([events], cancel, progress)
+    if runner.models is not None:
+        train_student(runner, dataset, valid, hooks, result)
+    elif valid is not None:
+        raise ValueError("valid needs new_model_distill_runner; other runners use evaluate")
+    else:
+        CallbackRun(runner, result).run(dataset, hooks)
+    result.duration = time.perf_counter() - began
+    return result
+
+
+run_distillation = run_knowledge_distillation

@@ -1,0 +1,109 @@
+"""GRPO's entry points."""
+
+import threading
+import time
+from statistics import fmean
+from typing import Any
+
+from pymlxc import core as mx
+from pymlxc.api.grpo.config import GRPOConfig
+from pymlxc.api.grpo.ported import CallbackRun
+from pymlxc.api.grpo.results import GRPOMetrics, GRPOResult
+from pymlxc.api.grpo.runner import GRPORunner
+from pymlxc.api.grpo.training import train_policy
+from pymlxc.api.models import training_model
+from pymlxc.common.cancel import check_cancel
+from pymlxc.common.checks import check_type
+from pymlxc.common.options import configured
+from pymlxc.common.progress import progress_bar
+from pymlxc.train.data.dataset import Data
+from pymlxc.train.data.feed import validation_source
+from pymlxc.train.loop.events import Handlers
+from pymlxc.train.loop.randomness import derive_key
+from pymlxc.train.loop.trainer import Hooks
+from pymlxc.train.methods.grpo.rewards import check_answers
+from pymlxc.train.methods.grpo.sampler import Sampler
+from pymlxc.train.methods.grpo.samples import read_prompts
+
+
+def new_grpo_runner(model: Any) -> GRPORunner:
+    """A runner that samples from `model` and trains its LoRA adapter, or a new one."""
+    decoder = training_model(model)
+    return GRPORunner(policy_info=decoder.info, tokenizer=decoder.tokenizer, policy=model)
+
+
+def run_grpo_reasoning_training(
+    runner: GRPORunner,
+    dataset: Data,
+    cfg: GRPOConfig | None = None,
+    *,
+    valid: Data | None = None,
+    events: Handlers | None = None,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> GRPOResult:
+    """Run GRPO with a runner from `new_grpo_runner`, or with one of your own callbacks.
+
+    `dataset` and `valid` are files, folders, datasets or iterables of rows. Other keywords
+    override the fields of `cfg`.
+    """
+    began = time.perf_counter()
+    check_type("runner", runner, GRPORunner, "train_grpo takes a model")
+    config = _checked(cfg, settings)
+    if runner.policy is None and runner.rollout is None:
+        raise ValueError("the runner needs rollout; new_grpo_runner(model) makes one that trains")
+    if runner.policy is None and valid is not None:
+        raise ValueError("valid needs a runner from new_grpo_runner; yours can supply evaluate")
+    samples = read_prompts(dataset, limit=config.max_samples)
+    result = GRPOResult(config=config, metrics=GRPOMetrics(kl_coefficient=config.kl_coefficient))
+    hooks = Hooks([events], cancel, progress)
+    if runner.policy is None:
+        CallbackRun(runner, result).run(samples, hooks)
+    else:
+        valid = validation_source(dataset, valid)
+        held_out = [] if valid is None else read_prompts(valid, split="valid")
+        train_policy(runner, samples, held_out, hooks, result)
+    result.duration = time.perf_counter() - began
+    return result
+
+
+def train_grpo(
+    model: Any, dataset: Data, config: GRPOConfig | None = None, **keywords: Any
+) -> GRPOResult:
+    """Train the model's adapter by GRPO, with the keywords of `run_grpo_reasoning_training`."""
+    return run_grpo_reasoning_training(new_grpo_runner(model), dataset, config, **keywords)
+
+
+def mean_grpo_reward(
+    model: Any,
+    dataset: Data,
+    config: GRPOConfig | None = None,
+    *,
+    greedy: bool = False,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> float:
+    """The mean reward of groups sampled as in training, or of one greedy completion a prompt."""
+    config = _checked(config, settings)
+    sampler = Sampler(training_model(model), config)
+    samples = read_prompts(dataset, split="valid")
+    check_answers(samples, config)
+    prompts = [sampler.encode(sample) for sample in samples]
+    size = config.batch_size * (config.group_size if greedy else 1)
+    rewards = []
+    with progress_bar(len(prompts), "reward", "prompt", progress) as bar:
+        for start in range(0, len(prompts), size):
+            check_cancel(cancel)
+            batch = prompts[start : start + size]
+            with mx.random_stream(derive_key(config.seed, start)):
+                rewards += [group.reward_mean for group in sampler.scored(batch, greedy)]
+            bar.update(len(batch))
+    return fmean(rewards)
+
+
+def _checked(config: GRPOConfig | None, settings: dict[str, Any]) -> GRPOConfig:
+    config = configured(GRPOConfig, config, settings)
+    config.check()
+    return config

@@ -1,0 +1,141 @@
+"""The root package's `Model`, and the other root names that differ from their metal twins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pymlxc import core as mx
+from pymlxc.api.models import loading
+from pymlxc.api.models.adapter import LoRAAdapter, concrete_adapter, load_adapter
+from pymlxc.api.models.base_model import BaseModel, training_model
+from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.api.root_tokenizer import Tokenizer
+from pymlxc.common.options import apply_options, option
+from pymlxc.common.records import StrPath
+from pymlxc.core import Array, DType
+from pymlxc.generation.generate_config import GenerateOption
+from pymlxc.generation.results import Messages, Prompt
+from pymlxc.generation.session import ModelSession
+from pymlxc.generation.snapshot import KVSnapshot
+from pymlxc.packs.adapter_files import LoRAAdapterInfo
+
+if TYPE_CHECKING:
+    from pymlxc.api.sft import SFTConfig, SFTResult
+
+
+@dataclass
+class LoadConfig:
+    """How `load_model` loads a model."""
+
+    context_length: int = 0  # above 0, generation attends to only the last so many positions
+    quantization: int = 0  # above 0, a quantised model of another width is refused
+    device: str = ""  # "cpu" or "gpu"; empty for the GPU if there is one
+    adapter_path: StrPath = ""
+    dtype: DType | str | None = None  # of activations; weights stay as they are stored
+
+
+LoadOption = Callable[[LoadConfig], None]
+
+
+class Model(BaseModel):
+    """A loaded model: generate with it, adapt it, train it, or keep its state in sessions.
+
+    A prompt is text or token ids. Settings are `with_...` options, a `GenerateConfig`, or its
+    fields as keywords, and `cancel=` takes a `threading.Event`.
+    """
+
+    def generate(self, prompt: Prompt, *opts: GenerateOption, **settings: Any) -> str:
+        """The text that continues a prompt."""
+        self.tokenizer()  # without one, only `generate_stream` has anything to give
+        return "".join(token.text for token in self.generate_stream(prompt, *opts, **settings))
+
+    def chat(self, messages: Messages, *opts: GenerateOption, **settings: Any) -> str:
+        """The assistant's reply to a conversation, through the model's own chat template."""
+        return "".join(token.text for token in self.chat_stream(messages, *opts, **settings))
+
+    def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, whose `encode` adds no BOS."""
+        return Tokenizer.sharing(self.internal().tokenizer())
+
+    def adapter(self) -> LoRAAdapterInfo:
+        """What is known of the current adapter; empty if there is none."""
+        return self.info().adapter
+
+    def load_lora(self, path: StrPath) -> LoRAAdapter:
+        """Apply a saved adapter in place of the current one. A bad one changes nothing."""
+        return load_adapter(self.internal(), path)
+
+    swap_lora = load_lora
+
+    def unload_lora(self) -> None:
+        """Take off the current adapter, if there is one."""
+        adapter = self.internal().adapter
+        if adapter is not None:
+            adapter.unload()
+
+    def merge_lora(self, adapter: LoRAAdapter | None = None) -> Model:
+        """Add an adapter, by default the current one, to the weights in memory."""
+        chosen = self.internal().adapter if adapter is None else concrete_adapter(adapter)
+        if chosen is None:
+            raise ValueError("the model has no adapter to merge")
+        if chosen.model is not self.internal():
+            raise ValueError("the adapter belongs to another model")
+        chosen.merge()
+        return self
+
+    def new_session(self) -> ModelSession:
+        """An empty session."""
+        return ModelSession(self.internal())
+
+    def new_session_from_kv(self, snapshot: KVSnapshot) -> ModelSession:
+        """A session that goes on from a snapshot."""
+        session = self.new_session()
+        session.restore_kv(snapshot)
+        return session
+
+    def train_sft(self, dataset: Any, cfg: SFTConfig | None = None, **keywords: Any) -> SFTResult:
+        """Fine-tune an adapter on samples; see `pymlxc.train.sft.train_sft`."""
+        from pymlxc.api.sft import train_sft
+
+        return train_sft(self.internal(), dataset, cfg, **keywords)
+
+
+def load_model(model_path: StrPath, *opts: LoadOption, **settings: Any) -> Model:
+    """Load a model from a folder or by its Hugging Face name. Keywords are `LoadConfig`'s."""
+    config = apply_options(LoadConfig(), opts, settings)
+    native = loading.LoadConfig(
+        config.context_length, config.adapter_path, config.device, config.dtype
+    )
+    return Model(loading.load_internal(model_path, native, config.quantization))
+
+
+def default_load_config() -> LoadConfig:
+    """The whole context, on the default device, without an adapter."""
+    return LoadConfig()
+
+
+def with_context_length(n: int) -> LoadOption:
+    """Let generation attend to only the last `n` positions, which bounds its memory."""
+    return option(context_length=n)
+
+
+def with_quantization(bits: int) -> LoadOption:
+    """Refuse a model that is quantised to another width."""
+    return option(quantization=bits)
+
+
+def with_device(device: str) -> LoadOption:
+    """Run on "cpu" or "gpu"."""
+    return option(device=device)
+
+
+def new_lora(model: BaseModel, cfg: LoRAConfig | None = None) -> LoRAAdapter:
+    """Attach a new adapter, which changes nothing until it is trained."""
+    return training_model(model).apply_lora(cfg)
+
+
+def slice(a: Array, start: int, end: int, axis: int) -> Array:
+    """The elements from `start` to `end` along one axis."""
+    return mx.slice_axis(a, axis, start, end)

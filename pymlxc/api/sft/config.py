@@ -1,0 +1,59 @@
+"""The settings of supervised fine-tuning, and go-mlx's batch builders for them."""
+
+from dataclasses import dataclass, fields, replace
+
+from pymlxc.api.batches import SFTBatch, build_dataset_batches
+from pymlxc.api.config import RunConfig
+from pymlxc.common.checks import list_of
+from pymlxc.common.records import StrPath
+from pymlxc.common.settings import setting
+from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.train.data.dataset import Data
+from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.loop.settings import expand_home
+
+
+@dataclass(kw_only=True)
+class SFTConfig(RunConfig, DatasetBatchConfig):
+    """The settings of a run and of its batches, and what happens to the adapter at the end."""
+
+    save_path: StrPath = setting("", "a folder or a `.safetensors` file for the finished adapter")
+    merge: bool = setting(False, "after saving, add the adapter into the model's weights in memory")
+    eval_prompts: list[str] = setting(
+        [],
+        "texts to continue greedily every `eval_every` steps, with no chat template",
+        list_of("texts", lambda prompt: isinstance(prompt, str) and bool(prompt)),
+    )
+    eval_max_tokens: int = setting(96, "the length of those continuations", zero_is_default=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.save_path = expand_home(self.save_path)
+
+    def batching(self) -> DatasetBatchConfig:
+        """The batching fields on their own."""
+        return DatasetBatchConfig(
+            *(getattr(self, each.name) for each in fields(DatasetBatchConfig))
+        )
+
+
+def sft_effective_batch_size(cfg: SFTConfig) -> int:
+    """The sequences in one optimiser step."""
+    return max(cfg.batch_size, 1) * max(cfg.gradient_accumulation_steps, 1)
+
+
+def build_sft_batches(
+    tokenizer: Tokenizer | None, dataset: Data, cfg: SFTConfig | None = None
+) -> list[SFTBatch]:
+    """Batches of `batch_size` rows in the dataset's order, never packed."""
+    batching = replace((cfg or SFTConfig()).batching(), sequence_packing=False)
+    return build_dataset_batches(tokenizer, dataset, batching)
+
+
+def build_sft_training_batches(
+    tokenizer: Tokenizer | None, dataset: Data, cfg: SFTConfig | None = None
+) -> list[SFTBatch]:
+    """One batch for each optimiser step, in the dataset's order, packed if the config says so."""
+    cfg = cfg or SFTConfig()
+    batching = replace(cfg.batching(), batch_size=sft_effective_batch_size(cfg))
+    return build_dataset_batches(tokenizer, dataset, batching)

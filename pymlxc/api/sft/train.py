@@ -1,0 +1,119 @@
+"""The entry point of supervised fine-tuning."""
+
+import os
+import threading
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pymlxc.api.config import resolved
+from pymlxc.api.models import training_model
+from pymlxc.api.sft.config import SFTConfig
+from pymlxc.api.sft.results import (
+    METADATA_FILE,
+    SFTEvalResult,
+    SFTResult,
+    new_sft_artifact_metadata,
+)
+from pymlxc.api.training import train_adapter
+from pymlxc.common.options import configured
+from pymlxc.common.records import StrPath
+from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
+from pymlxc.models.decoder import Decoder
+from pymlxc.packs.adapter_files import check_adapter_target
+from pymlxc.train.data.dataset import Data
+from pymlxc.train.data.encoding import with_bos
+from pymlxc.train.data.feed import make_feed
+from pymlxc.train.loop.events import Handler, Handlers, TrainingEvent
+from pymlxc.train.loop.report import RunReport
+from pymlxc.train.loop.trainer import Hooks
+from pymlxc.train.methods.sft import NextTokenObjective
+
+
+def train_sft(
+    model: Any,
+    dataset: Data,
+    cfg: SFTConfig | None = None,
+    *,
+    valid: Data | None = None,
+    events: Handlers | None = None,
+    cancel: threading.Event | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> SFTResult:
+    """Train the model's LoRA adapter, or a new one, on a dataset's replies.
+
+    `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
+    Other keywords override the fields of `cfg`. The adapter stays on the model.
+    """
+    cfg = resolved(configured(SFTConfig, cfg, settings))
+    if cfg.save_path:
+        check_adapter_target(Path(cfg.save_path))
+    decoder, batching = training_model(model), cfg.batching()
+    feed = make_feed(decoder, dataset, valid, batching, cfg, cancel=cancel, progress=progress)
+    result = SFTResult(data=feed.report, valid_data=feed.valid_report)
+
+    def summarise(report: RunReport) -> None:
+        result.steps, result.optimizer_steps = report.steps, report.updates
+        result.epochs, result.samples = report.epochs, report.samples
+        result.last_loss = report.last_loss
+
+    # Saving is a handler, because Ctrl-C, SIGTERM and `cancel` take their course within the run.
+    save = partial(_save, cfg, result)
+    own: Handlers = {"end": save, "stop": save, "batchEnd": _prompt_continuer(decoder, cfg, result)}
+    train_adapter(
+        decoder,
+        lambda _: NextTokenObjective(decoder, cfg, batching),
+        feed.data,
+        cfg,
+        Hooks([own, events], cancel, progress),
+        result,
+        summarise,
+        METADATA_FILE,
+        lambda _, path: new_sft_artifact_metadata(path, decoder.model_type(), cfg, result),
+    )
+    result.losses = [record.loss for record in result.run.history]
+    if cfg.merge and result.adapter is not None and not result.stopped:
+        result.adapter.merge()
+    return result
+
+
+def _save(config: SFTConfig, result: SFTResult, event: TrainingEvent) -> None:
+    trainer = event.process
+    if not (trainer.is_leader and trainer.step):
+        return
+    # An interrupted run must not replace an adapter that another run finished.
+    spare = trainer.stopped and trainer.interrupted and _holds_weights(config.save_path)
+    save_path = "" if spare else config.save_path
+    if save_path:
+        trainer.trainable.save(save_path)
+    for path in filter(None, (config.checkpoint_dir, save_path)):
+        model = trainer.trainable.model.model_type()
+        result.adapter_path = os.fspath(path)
+        result.adapter_metadata = new_sft_artifact_metadata(path, model, config, result)
+        METADATA_FILE.save(path, result.adapter_metadata)
+
+
+def _prompt_continuer(decoder: Decoder, config: SFTConfig, result: SFTResult) -> Handler:
+    prompts = [_prompt_ids(decoder, prompt) for prompt in config.eval_prompts]
+
+    def continue_prompts(event: TrainingEvent) -> None:
+        if not config.eval_every or result.steps % config.eval_every:
+            return
+        replies = sample_batch(decoder, prompts, GenerateConfig(config.eval_max_tokens))
+        for prompt, ids in zip(config.eval_prompts, replies, strict=True):
+            text = decoder.tokenizer().decode(i for i in ids if i not in decoder.stop_ids)
+            result.evaluations.append(SFTEvalResult(result.steps, prompt, text))
+
+    return continue_prompts
+
+
+def _holds_weights(path: StrPath) -> bool:
+    return Path(path).is_file() or any(Path(path).glob("*.safetensors"))
+
+
+def _prompt_ids(decoder: Decoder, prompt: str) -> list[int]:
+    """The prompt's ids, with one BOS even if it was written by a chat template."""
+    tokenizer = decoder.tokenizer()
+    ids = tokenizer.encode(prompt, add_special_tokens=False)
+    return checked_prompt(decoder, with_bos(tokenizer, ids))

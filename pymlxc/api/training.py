@@ -1,0 +1,129 @@
+"""The engine's `fit` as go-mlx's trainers see it: an adapter on a model, and a growing result."""
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from pymlxc import core as mx
+from pymlxc.api.config import RunConfig, resolved
+from pymlxc.api.metadata import MetadataFile, Record, Result
+from pymlxc.api.models.adapter import AdaptableDecoder, LoRAAdapter
+from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.common.probe import ProbeTraining, emit_training
+from pymlxc.train.loop.events import Handlers, TrainingEvent
+from pymlxc.train.loop.objective import Item, Objective, TrainingData
+from pymlxc.train.loop.outputs import CheckpointHook
+from pymlxc.train.loop.randomness import INIT, derive_key
+from pymlxc.train.loop.report import RunReport
+from pymlxc.train.loop.trainer import Hooks, Trainer, fit
+
+__all__ = ["LoRATrainer", "train_adapter"]
+
+
+def train_adapter(
+    model: AdaptableDecoder,
+    objective: Callable[[LoRAAdapter], Objective[Item]],
+    data: TrainingData[Item],
+    config: RunConfig,
+    hooks: Hooks,
+    result: Result,
+    summarise: Callable[[RunReport], None],
+    file: MetadataFile[Record],
+    describe: Callable[[Path, Path], Record],
+) -> None:
+    """Train the model's adapter, or a new one. `result` is current whenever a hook runs.
+
+    `summarise` fills in the method's own figures. `describe(folder, path)` gives the metadata of
+    the checkpoint that is being written in `folder` and will appear at `path`.
+    """
+    described: dict[Path, Record] = {}
+
+    def start(event: TrainingEvent) -> None:
+        undo.pop_all()
+        result.run = event.process.report
+        file.note_resume(result, result.run.resumed_from)
+
+    def catch_up(event: object = None) -> None:
+        result.stopped = result.run.stopped
+        result.checkpoints = [str(path) for path in result.run.checkpoints]
+        result.checkpoint_metadata = [described[path] for path in result.run.checkpoints]
+        summarise(result.run)
+
+    def checkpoint(staging: Path, final: Path) -> None:
+        catch_up()
+        described[final] = describe(staging, final)
+        file.save(staging, described[final])
+
+    own = {"start": start, "batchEnd": catch_up, "stop": catch_up, "end": catch_up}
+    hooks = replace(hooks, events=[own, _probe(config), *hooks.events], on_checkpoint=checkpoint)
+    with ExitStack() as undo:
+        result.adapter = adapter = _adapter(model, config, undo)
+        fit(adapter, objective(adapter), data, config, hooks)
+
+
+class LoRATrainer(Trainer[Item]):
+    """Trains a decoder's adapter, or a new one, on an objective of one's own. Call `run()`."""
+
+    def __init__(
+        self,
+        decoder: AdaptableDecoder,
+        objective: Objective[Item],
+        data: TrainingData[Item],
+        settings: RunConfig,
+        *,
+        events: Handlers | None = None,
+        cancel: threading.Event | None = None,
+        progress: bool = False,
+        on_checkpoint: CheckpointHook | None = None,
+    ) -> None:
+        config = resolved(settings)
+        hooks = Hooks([_probe(config), events], cancel, progress, on_checkpoint)
+        with ExitStack() as undo:
+            super().__init__(_adapter(decoder, config, undo), objective, data, config, hooks)
+            undo.pop_all()
+
+
+def _adapter(model: AdaptableDecoder, config: RunConfig, undo: ExitStack) -> LoRAAdapter:
+    """The adapter to train. `undo` takes a new one off again, in case the start is refused."""
+    if model.adapter is not None:
+        _check_same_adapter(config.lora, model.adapter)
+        return model.adapter
+    with mx.using_device(model.device), mx.random_stream(derive_key(config.seed, INIT)):
+        adapter = model.apply_lora(config.lora)
+    undo.callback(adapter.unload)
+    return adapter
+
+
+def _probe(config: RunConfig) -> Handlers:
+    def emit(event: TrainingEvent) -> None:
+        step = event.process.report.history[-1]
+        emit_training(
+            config.probe_sink or config.lora.probe_sink,
+            ProbeTraining(step.step, step.epoch, step.loss, step.learning_rate, step.grad_norm),
+            {name: str(value) for name, value in step.metrics.items()},
+        )
+
+    return {"batchEnd": emit}
+
+
+def _check_same_adapter(wanted: LoRAConfig, existing: LoRAAdapter) -> None:
+    """Refuse LoRA settings that the adapter already on the model would leave without effect."""
+    asked, default, found = map(_lora_values, (wanted, LoRAConfig(), existing.config))
+    for name, value in asked.items():
+        if value not in (default[name], found[name]):
+            raise ValueError(
+                f"the model already has an adapter of {name} {found[name]}, not {value}; "
+                "train it as it is, or unload or merge it first"
+            )
+
+
+def _lora_values(config: LoRAConfig) -> dict[str, object]:
+    return {
+        "rank": config.rank,
+        "alpha": round(config.alpha, 6),
+        "targets": sorted({target.rpartition(".")[2] for target in config.target_keys}),
+        "dropout": config.dropout,
+        "lambda": config.lambda_,
+    }

@@ -1,0 +1,92 @@
+"""The one declaration of a setting. Its check, flag, doc row and part in a resume follow from it.
+
+    warmup_steps: int = setting(0, "steps in which the rate rises", flag="--warmup", resume=True)
+
+A module that declares settings imports no native code, so that `--help` stays fast.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Any, TypeVar
+
+from pymlxc.common.checks import AMOUNT, COUNT, PATH, SWITCH, Kind
+
+Config = TypeVar("Config")
+_USUAL_KINDS = {bool: SWITCH, int: COUNT, float: AMOUNT, str: PATH}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """All that is known of one field. `help` is a phrase, with other fields' names in backticks."""
+
+    default: Any
+    help: str
+    kind: Kind
+    flag: str = ""
+    cli_default: Any = None  # where the command line's differs
+    cli_kind: Kind | None = None  # where it allows less
+    required: bool = False  # on the command line
+    one_of: str = ""  # flags with the same word here exclude each other
+    unit: int = 1  # how many of the field's units make one of the flag's
+    zero_is_default: bool = False  # as in Go
+    resume: bool = False  # whether a resume is refused when it has changed
+
+
+def setting(
+    default: Any, help: str, kind: Kind | None = None, tags: Mapping[str, Any] = {}, **details: Any
+) -> Any:
+    """A dataclass field. `details` are `Setting`'s, and `tags` are those of `records`."""
+    declaration = Setting(default, help, kind or _USUAL_KINDS[type(default)], **details)
+    metadata = {**tags, "setting": declaration}
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def declared(config: Any) -> Iterator[tuple[Any, str, Setting]]:
+    """Each setting of a config or its class, with its holder: that, or a config nested in it."""
+    for each in fields(config):
+        if "setting" in each.metadata:
+            yield config, each.name, each.metadata["setting"]
+        elif is_dataclass(inner := _inner(config, each)):
+            yield from declared(inner)
+
+
+def _inner(config: Any, each: Field[Any]) -> Any:
+    return each.default_factory if isinstance(config, type) else getattr(config, each.name)
+
+
+def check_settings(config: Any) -> None:
+    """Raise if a setting is out of range, or a switch is neither on nor off."""
+    for holder, name, declaration in declared(config):
+        value, default = getattr(holder, name), declaration.default
+        unset = declaration.zero_is_default and isinstance(value, int | float) and value == 0
+        if not (unset or value is default):
+            declaration.kind.check(name, value)
+    for each in fields(config):
+        if isinstance(each.default, bool):
+            SWITCH.check(each.name, getattr(config, each.name))
+
+
+def without_zeros(config: Config) -> Config:
+    """A copy in which each of Go's zeros is the default that it stands for."""
+    result = copy.copy(config)
+    for holder, name, declaration in declared(result):
+        if holder is result and declaration.zero_is_default and not getattr(result, name):
+            setattr(result, name, declaration.default)
+    return result
+
+
+def resume_identity(config: Any) -> dict[str, Any]:
+    """The settings that shape a run, by name."""
+    return {name: getattr(holder, name) for holder, name, it in declared(config) if it.resume}
+
+
+def as_declared_now(saved: Mapping[str, Any], config: Any) -> dict[str, Any]:
+    """A saved `resume_identity`, with the default for each zero and each setting added since."""
+    result = dict(saved)
+    for _, name, it in declared(config):
+        if it.resume and (name not in saved or (it.zero_is_default and not saved[name])):
+            result[name] = it.default
+    return result

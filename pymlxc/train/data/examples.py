@@ -1,0 +1,64 @@
+"""Examples, which packing, batching and ranks never part, and the micro-batches that they form."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pymlxc.common.settings import resume_identity, without_zeros
+from pymlxc.models.batch import TokenRow
+from pymlxc.models.decoder import Decoder
+from pymlxc.train.data.order import select
+from pymlxc.train.data.rows import input_length
+from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.loop.objective import MicroBatch, TrainingData
+from pymlxc.train.loop.settings import RunSettings
+
+
+class Example(NamedTuple):
+    """Token rows that are scored together, such as a preferred reply and a rejected one."""
+
+    rows: Sequence[TokenRow]
+    label: Any = None
+
+
+# A row by itself is an example too, and there may be millions.
+Item = TypeVar("Item", bound=Example | TokenRow)
+
+
+def plan_examples(
+    decoder: Decoder,
+    train: Sequence[Item],
+    valid: Sequence[Item],
+    batching: DatasetBatchConfig,
+    settings: RunSettings,
+) -> TrainingData[Item]:
+    """The trainer's epochs and validation batches. The caller adds the data to their identity."""
+    pads = decoder.layout.pads
+    ordering = batching.ordering(pads=pads, shuffle=settings.shuffle, seed=settings.seed)
+    lengths = list(map(_length, train))
+    return TrainingData(
+        lambda epoch: select(ordering.plan(lengths, epoch), train),
+        resume_identity(without_zeros(batching)) | {"group_by_length": ordering.group_by_length},
+        select(batching.ordering(pads=pads).plan(list(map(_length, valid))), valid),
+        epochs_alike=not (ordering.pack_length and ordering.shuffle),
+    )
+
+
+def micro_batch(
+    decoder: Decoder, rows: Sequence[Example | TokenRow], pack_length: int
+) -> MicroBatch:
+    """The arrays and counts for a loss over the targets. Examples' rows are numbered in turn."""
+    flat = [row for item in rows for row in _rows(item)]
+    return MicroBatch(
+        batch=decoder.make_batch(flat, pack_length, by_row=isinstance(rows[0], Example)),
+        weight=sum(float(row.weights.sum()) for row in flat),
+        tokens=sum(map(input_length, flat)),
+        samples=len(rows),
+    )
+
+
+def _rows(item: Example | TokenRow) -> Sequence[TokenRow]:
+    return item.rows if isinstance(item, Example) else (item,)
+
+
+def _length(item: Example | TokenRow) -> int:
+    return sum(map(input_length, _rows(item)))

@@ -1,0 +1,5 @@
+"""A released import path. Its names live in `pymlxc.api.grpo`."""
+
+from pymlxc.common.moved import forwarder
+
+__getattr__ = forwarder(__name__)

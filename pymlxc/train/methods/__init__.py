@@ -1,0 +1,1 @@
+"""The ways to train: in each, an objective and its settings."""

@@ -1,0 +1,107 @@
+"""The teacher's side of distillation: which ids it shares, and what it says about each row."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from pymlxc import core as mx
+from pymlxc.common.array_store import Arrays, ArrayStore
+from pymlxc.core import Array
+from pymlxc.models.batch import TokenRow
+from pymlxc.models.decoder import Decoder
+from pymlxc.packs.layout import TOKENIZER_FILE
+from pymlxc.train.data.rows import target_count
+from pymlxc.train.methods.distill.settings import DistillSettings
+from pymlxc.train.methods.distill.soft_loss import log_probabilities, lumped, top_ids
+from pymlxc.tuning.lora import LoRA
+
+# Logits held at once. A GPU needs larger chunks to stay busy.
+_CPU_CHUNK_VALUES = 1 << 22
+_GPU_CHUNK_VALUES = 1 << 25
+
+
+def shared_vocab(teacher: Decoder, student: Decoder) -> int:
+    """How many ids mean the same to both models. Heads may be padded beyond them."""
+    heads = min(teacher.config.vocab_size, student.config.vocab_size)
+    present = [(model.root / TOKENIZER_FILE).exists() for model in (teacher, student)]
+    if not all(present):
+        if any(present):
+            warnings.warn(
+                f"only one model has a {TOKENIZER_FILE}, so their token ids cannot be compared",
+                stacklevel=2,
+            )
+        return heads
+    taught, learnt = teacher.tokenizer().vocabulary(), student.tokenizer().vocabulary()
+    if taught != learnt:
+        token, _ = min(taught.items() ^ learnt.items(), key=lambda entry: entry[::-1])
+        raise ValueError(
+            f"the teacher and the student have different token maps: {token!r} is "
+            f"{taught.get(token, 'absent')} for the teacher and {learnt.get(token, 'absent')} "
+            "for the student; distillation needs two models with the same tokenizer"
+        )
+    return min(heads, teacher.tokenizer().vocab_size)
+
+
+class Teacher:
+    """Gives a row's soft targets, from the cache when it can.
+
+    With top-k they are `[log-probabilities [n, k + 1], ids [n, k]]`. Otherwise they are
+    `[hidden [n, H]]`, the head's inputs: the full logits in a small part of their size.
+    """
+
+    def __init__(self, decoder: Decoder, student: Decoder, config: DistillSettings) -> None:
+        self.decoder = decoder
+        self.vocab = shared_vocab(decoder, student)
+        self.cache = ArrayStore(config.teacher_cache_bytes)
+        self._temperature = config.temperature
+        self._top_k = config.teacher_top_k if config.teacher_top_k < self.vocab else 0
+        values = _GPU_CHUNK_VALUES if student.device == mx.DEVICE_GPU else _CPU_CHUNK_VALUES
+        self.chunk_rows = max(1, values // self.vocab)
+
+    def targets(self, rows: Sequence[TokenRow], size: int, exact: bool) -> tuple[list[Array], int]:
+        """The rows' targets, padded to `size` positions, and how many rows the cache held."""
+        top_k = 0 if exact else self._top_k
+        found, hits = [], 0
+        for row in rows:
+            key = (top_k, hashlib.sha256(row.ids.tobytes() + row.weights.tobytes()).digest())
+            arrays = self.cache.get(key)
+            hits += arrays is not None
+            if arrays is None:
+                arrays = self._ask(row, top_k)
+                self.cache.put(key, arrays)
+            found.append(arrays)
+        joined = [np.concatenate(parts) for parts in zip(*found, strict=True)]
+        padded = [np.pad(part, ((0, size - len(part)), (0, 0)), "edge") for part in joined]
+        return [mx.from_numpy(part) for part in padded], hits
+
+    def log_probabilities(self, hidden: Array) -> Array:
+        """hidden [n, H] -> [n, vocab] at the temperature."""
+        logits = self.decoder.logits(hidden.astype(self.decoder.dtype))
+        return log_probabilities(logits, self.vocab, self._temperature)
+
+    def fingerprint(self, adapter: LoRA | None) -> str:
+        """A hash of the teacher's adapter and of a few weights in each of its layers."""
+        arrays = [layer.weight[0, :16] for layer in self.decoder.projections.values()]
+        arrays += adapter.values() if adapter else []
+        scale = adapter and adapter.settings().alpha / adapter.settings().rank
+        digest = hashlib.sha256(repr(scale).encode())
+        for array in arrays:
+            digest.update(array.astype(mx.DTYPE_FLOAT32).numpy().tobytes())
+        return digest.hexdigest()
+
+    def _ask(self, row: TokenRow, top_k: int) -> Arrays:
+        # A row's last bits depend on its neighbours in a batch. Alone, it gives the same targets
+        # whenever it is asked, so a run that resumes with an empty cache is still exact.
+        count = target_count(row)
+        with mx.using_device(self.decoder.device):
+            hidden = self.decoder.hidden_states(self.decoder.make_batch([row]))
+            if not top_k:
+                return (hidden.astype(mx.DTYPE_FLOAT32).numpy()[:count].copy(),)
+            chunks = []
+            for start in range(0, count, self.chunk_rows):
+                log_probs = self.log_probabilities(hidden[start : start + self.chunk_rows])
+                ids = top_ids(log_probs, top_k)
+                chunks.append((lumped(log_probs, ids).numpy(), ids.numpy()))
+        return tuple(np.concatenate(parts)[:count].copy() for parts in zip(*chunks, strict=True))

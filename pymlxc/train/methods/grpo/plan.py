@@ -1,0 +1,54 @@
+"""The batches of prompts that a GRPO run meets."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+
+from pymlxc.common.records import plain
+from pymlxc.models.decoder import Decoder
+from pymlxc.train.data.feed import tokenizer_identity
+from pymlxc.train.data.order import Ordering, select
+from pymlxc.train.loop.objective import TrainingData
+from pymlxc.train.methods.grpo.rewards import check_answers, reward_name, weighted_rewards
+from pymlxc.train.methods.grpo.sampler import Prompt, Sampler
+from pymlxc.train.methods.grpo.settings import GRPOSettings
+from pymlxc.train.methods.grpo.types import GRPOSample
+
+
+def plan_prompts(
+    decoder: Decoder,
+    samples: Sequence[GRPOSample],
+    valid: Sequence[GRPOSample],
+    config: GRPOSettings,
+) -> TrainingData[Prompt]:
+    """Check and tokenise every prompt, so that a bad one is found before the first step."""
+    if config.group_size < 2:
+        raise ValueError("group_size must be at least 2: advantages compare a group's completions")
+    check_answers(samples, config)
+    check_answers(valid, config)
+    encode = Sampler(decoder, config).encode
+    prompts, held_out = list(map(encode, samples)), list(map(encode, valid))
+    ordering = Ordering(config.batch_size, shuffle=config.shuffle, seed=config.seed)
+    lengths = [len(prompt.ids) for prompt in prompts]
+    identity = {
+        "the training data": _fingerprint(samples),
+        **tokenizer_identity(decoder.tokenizer() if decoder.has_tokenizer else None),
+        "rewards": [[reward_name(f), factor] for f, factor in weighted_rewards(config)],
+    }
+    if config.keep_best or config.patience:  # only then does it shape the result
+        identity["the validation data"] = _fingerprint(valid)
+    # Validation decodes one completion for each prompt, so a batch has room for more.
+    size = config.batch_size * config.group_size
+    return TrainingData(
+        lambda epoch: select(ordering.plan(lengths, epoch), prompts),
+        identity,
+        [held_out[start : start + size] for start in range(0, len(held_out), size)],
+        epochs_alike=True,
+    )
+
+
+def _fingerprint(samples: Sequence[GRPOSample]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        digest.update(json.dumps(plain(sample), sort_keys=True, default=str).encode())
+    return digest.hexdigest()

@@ -1,0 +1,71 @@
+"""Turns samples into prompts for one model, and prompts into rollouts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
+from pymlxc.models.decoder import Decoder
+from pymlxc.train.data.encoding import with_bos
+from pymlxc.train.data.record import DataError
+from pymlxc.train.methods.grpo.rewards import score_group
+from pymlxc.train.methods.grpo.samples import split_answer
+from pymlxc.train.methods.grpo.settings import GRPOSettings
+from pymlxc.train.methods.grpo.types import GRPORollout, GRPOSample, GRPOUpdate
+
+
+@dataclass
+class Prompt:
+    """A sample, and the ids that the model continues."""
+
+    sample: GRPOSample
+    ids: list[int]
+
+
+class Sampler:
+    """Samples completions from a model as it is at the time, adapter included."""
+
+    def __init__(self, decoder: Decoder, config: GRPOSettings) -> None:
+        self._decoder = decoder
+        self._config = config
+
+    def encode(self, sample: GRPOSample) -> Prompt:
+        """The sample's prompt, if it leaves room for a completion."""
+        try:
+            ids = checked_prompt(self._decoder, self._ids(sample))
+        except (ValueError, IndexError) as error:
+            raise DataError(f"{sample.origin}: {error}") from error
+        limit = self._decoder.context_length
+        if limit and len(ids) + self._config.max_tokens > limit:
+            raise DataError(
+                f"{sample.origin}: a prompt of {len(ids):,} tokens and a completion of up to "
+                f"{self._config.max_tokens:,} do not fit the model's context of {limit:,}"
+            )
+        return Prompt(sample, ids)
+
+    def scored(self, prompts: Sequence[Prompt], greedy: bool) -> list[GRPOUpdate]:
+        """Each prompt's group, or its one greedy completion. They are decoded together."""
+        config = self._config
+        count, temperature = (1, 0.0) if greedy else (config.group_size, config.temperature)
+        # No top-k or top-p: the loss assumes that every token was drawn from the whole softmax.
+        sampling = GenerateConfig(config.max_tokens, temperature)
+        repeated = [prompt.ids for prompt in prompts for _ in range(count)]
+        rollouts = map(self._rollout, sample_batch(self._decoder, repeated, sampling))
+        return [score_group(p.sample, list(islice(rollouts, count)), config) for p in prompts]
+
+    def _ids(self, sample: GRPOSample) -> Sequence[int]:
+        if len(sample.ids):
+            return sample.ids
+        tokenizer = self._decoder.tokenizer()
+        if sample.messages or self._config.chat:
+            turns = sample.messages or [{"role": "user", "content": sample.prompt}]
+            text = tokenizer.render_chat(turns, True, sample.tools or None)
+            return tokenizer.encode(text, add_special_tokens=False)
+        return with_bos(tokenizer, tokenizer.encode(sample.prompt, add_special_tokens=False))
+
+    def _rollout(self, ids: list[int]) -> GRPORollout:
+        words = [token for token in ids if token not in self._decoder.stop_ids]
+        # Without a tokenizer, a reward function has the ids alone to go by.
+        text = self._decoder.tokenizer().decode(words) if self._decoder.has_tokenizer else ""
+        reasoning, answer = split_answer(text)
+        return GRPORollout(text, reasoning, answer, ids)

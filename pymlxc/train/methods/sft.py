@@ -1,0 +1,28 @@
+"""Supervised fine-tuning: the cross-entropy of each next token."""
+
+from collections.abc import Sequence
+
+from pymlxc.core import Array
+from pymlxc.models.batch import TokenBatch, TokenRow
+from pymlxc.models.decoder import Decoder
+from pymlxc.train.data.examples import micro_batch
+from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.loop.objective import MicroBatch, Objective
+from pymlxc.train.loop.settings import RunSettings
+
+
+class NextTokenObjective(Objective[TokenRow]):
+    """The summed cross-entropy of each row's targets."""
+
+    def __init__(
+        self, decoder: Decoder, settings: RunSettings, batching: DatasetBatchConfig
+    ) -> None:
+        self._decoder = decoder
+        self._checkpoint = settings.gradient_checkpointing
+        self._pack_length = batching.pack_length()
+
+    def prepare(self, items: Sequence[TokenRow], training: bool) -> MicroBatch:
+        return micro_batch(self._decoder, items, self._pack_length)
+
+    def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
+        return [self._decoder.loss_sum(batch, self._checkpoint)]

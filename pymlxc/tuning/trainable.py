@@ -1,0 +1,78 @@
+"""What the trainer needs of the thing that it trains."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pymlxc.common.records import StrPath
+from pymlxc.core import Array, DType
+from pymlxc.models.decoder import Decoder
+
+
+class Trainable(ABC):
+    """Named parameters that take part in `model`. Lists of them follow `parameters()`' order."""
+
+    model: Decoder
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Array]:
+        """The current values. Their order is that of a checkpoint, so it must never change."""
+
+    @abstractmethod
+    def _install(self, params: Mapping[str, Array]) -> None:
+        """Make the model compute with these values, which may be traced."""
+
+    @abstractmethod
+    def reference(self) -> AbstractContextManager[object]:
+        """Within the block, the model is the one that a KL penalty holds it to."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """JSON values that a resume must find unchanged, the model's fingerprint among them."""
+
+    @abstractmethod
+    def save(self, path: StrPath) -> None:
+        """Write the result, in the form that users load, into a folder."""
+
+    def read(self, path: Path) -> list[Array]:
+        """The values in a folder that `save` wrote, for a new run to start from."""
+        raise ValueError(f"cannot resume from {path}: it is not a checkpoint")
+
+    def penalty(self) -> float:
+        """The loss gains this times each parameter's mean square."""
+        return 0.0
+
+    def working_dtype(self) -> DType:
+        """The dtype in which the model is given the parameters while it trains."""
+        return self.model.dtype
+
+    def values(self) -> list[Array]:
+        """The parameters without their names."""
+        return list(self.parameters().values())
+
+    def assign(self, params: Sequence[Array]) -> None:
+        """Replace the parameters."""
+        self._install(self._named(params))
+
+    @contextmanager
+    def using(self, params: Sequence[Array]) -> Iterator[None]:
+        """Use `params` within the block and restore the earlier values after it, come what may."""
+        own, given = self.parameters(), self._named(params)
+        try:
+            self._install(given)
+            yield
+        finally:
+            self._install(own)
+
+    def _named(self, params: Sequence[Array]) -> dict[str, Array]:
+        own = self.parameters()
+        if len(params) != len(own):
+            raise ValueError(f"there are {len(own)} parameters to replace, got {len(params)}")
+        for (name, old), new in zip(own.items(), params, strict=True):
+            if not isinstance(new, Array):
+                raise TypeError(f"{name} must be an Array, got {type(new).__name__}")
+            if new.shape != old.shape:
+                raise ValueError(f"{name} has shape {list(old.shape)}, got {list(new.shape)}")
+        return dict(zip(own, params, strict=True))
