@@ -27,7 +27,7 @@ class NextToken(Objective):
     def prepare(self, items, training):
         weight = sum(float(row.weights.sum()) for row in items)
         tokens = sum(len(row.ids) - 1 for row in items)
-        batch = make_batch(items, self.decoder.config.vocab_size)
+        batch = self.decoder.make_batch(items)
         return MicroBatch(batch, weight, tokens, len(items))
 
     def loss(self, batch, extras):

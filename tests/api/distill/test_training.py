@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.api.distill import teacher as teacher_module
+from pymlxc.train.methods.distill import teacher as teacher_module
 from pymlxc.models.decoder import Decoder
 from support import tiny
 from support.chats import echo_chats

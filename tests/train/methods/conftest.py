@@ -1,0 +1,8 @@
+import pytest
+
+from support.tiny import make_model
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("grpo-model"))
