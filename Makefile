@@ -28,7 +28,7 @@ lint: $(VENV)/.dev ## ruff, mypy and the rules on imports
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(VENV)/bin/lint-imports --no-cache
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 bench: $(PEERS)/.peers $(EXTENSION) ## speed and memory beside the peers
 	$(PEERS)/bin/python -m pytest benchmarks $(ARGS)

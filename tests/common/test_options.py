@@ -3,8 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from pymlxc.common.extras import MissingExtraError, require
-from pymlxc.common.options import apply_options
-from pymlxc.common.settings import setting
+from pymlxc.common.options import apply_options, option
 
 
 @dataclass
@@ -19,14 +18,14 @@ class Config:
 
 def test_keywords_follow_options_and_the_original_is_untouched():
     original = Config()
-    options = [setting(top_k=1, seed=1), None, setting(top_k=2)]
+    options = [option(top_k=1, seed=1), None, option(top_k=2)]
     assert apply_options(original, options, {"seed": 3}) == Config(2, 3)
     assert original == Config()
 
 
 def test_values_set_by_options_are_checked():
     with pytest.raises(ValueError, match="negative top_k"):
-        apply_options(Config(), [setting(top_k=-1)])
+        apply_options(Config(), [option(top_k=-1)])
 
 
 @pytest.mark.parametrize(
@@ -35,7 +34,7 @@ def test_values_set_by_options_are_checked():
         ([], {"topk": 1}, "did you mean 'top_k'"),
         ([], {"set": 1}, "choose from top_k, seed"),
         (["cpu"], {}, "with_"),
-        ([setting(device="cpu")], {}, "'device' does not apply to Config"),
+        ([option(device="cpu")], {}, "'device' does not apply to Config"),
     ],
 )
 def test_a_wrong_option_is_named(options, keywords, message):

@@ -14,7 +14,7 @@ from pymlxc.api.config import RunConfig
 from pymlxc.api.models.loading import load_internal
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.api.training import LoRATrainer
-from pymlxc.models.batch import TokenRow, make_batch
+from pymlxc.models.batch import TokenRow
 from pymlxc.train.loop.objective import MicroBatch, Objective, TrainingData
 
 TESTS = Path(__file__).resolve().parents[1]

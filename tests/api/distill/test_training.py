@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.train.methods.distill import teacher as teacher_module
 from pymlxc.models.decoder import Decoder
+from pymlxc.train.methods.distill import teacher as teacher_module
 from support import tiny
 from support.chats import echo_chats
 

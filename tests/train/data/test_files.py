@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pymlxc.api.data import DataError, DatasetConfig, decoding, load_dataset, load_jsonl_dataset
+from pymlxc.api.data import DataError, DatasetConfig, load_dataset, load_jsonl_dataset
+from pymlxc.train.data import decoding
 from pymlxc.train.data.record import MAX_NESTING, MAX_ROW_CHARACTERS
 from support.chats import write_jsonl
 
