@@ -96,7 +96,7 @@ class Model(BaseModel):
         return session
 
     def train_sft(self, dataset: Any, cfg: SFTConfig | None = None, **keywords: Any) -> SFTResult:
-        """Fine-tune an adapter on samples; see `pymlxc.train.sft.train_sft`."""
+        """Fine-tune an adapter on samples; see `pymlxc.train_sft`."""
         from pymlxc.api.sft import train_sft
 
         return train_sft(self.internal(), dataset, cfg, **keywords)

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass
 
-from pymlxc.common.checks import BELOW_ONE, POSITIVE_AMOUNT, POSITIVE_COUNT, list_of, one_of
+from pymlxc.common.checks import (
+    BELOW_ONE,
+    FRACTION,
+    POSITIVE_AMOUNT,
+    POSITIVE_COUNT,
+    list_of,
+    one_of,
+)
 from pymlxc.common.settings import setting
 
 
@@ -30,7 +37,11 @@ class LoRASettings:
         flag="--targets",
     )
     dropout: float = setting(
-        0.0, "dropout on the adapter's input, in training only", BELOW_ONE, flag="--dropout"
+        0.0,
+        "dropout on the adapter's input, in training only",
+        BELOW_ONE,
+        flag="--dropout",
+        cli_kind=FRACTION,
     )
     dtype: str = setting(
         "float32", "of A and B, on a base of any dtype", one_of("float32", "bfloat16", "float16")

@@ -69,7 +69,7 @@ class Trainable(ABC):
     def _named(self, params: Sequence[Array]) -> dict[str, Array]:
         own = self.parameters()
         if len(params) != len(own):
-            raise ValueError(f"there are {len(own)} parameters to replace, got {len(params)}")
+            raise ValueError(f"expected {len(own)} matrices, got {len(params)}")
         for (name, old), new in zip(own.items(), params, strict=True):
             if not isinstance(new, Array):
                 raise TypeError(f"{name} must be an Array, got {type(new).__name__}")

@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
-from pymlxc.api.grpo import GRPOConfig, GRPORollout, GRPORolloutRequest, GRPOSample
+from pymlxc.api.grpo import GRPOConfig, GRPORollout, GRPOSample
 from pymlxc.api.models.loading import load_internal
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.nn.joined import part
 from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.methods.grpo.objective import GRPOObjective
-from pymlxc.train.methods.grpo.rewards import score_group
 from pymlxc.train.methods.grpo.sampler import Prompt
 from support.tiny import make_model
 
@@ -26,15 +25,8 @@ GROUPS = {
 }
 
 
-def scored(prompts, training):
-    config = GRPOConfig(reward_funcs=[lambda context: context.rollout.token_ids[0]])
-    return [
-        score_group(
-            GRPORolloutRequest(config=config),
-            [GRPORollout(token_ids=ids) for ids in GROUPS[tuple(prompt.ids)]],
-        )
-        for prompt in prompts
-    ]
+def rollouts(sample):
+    return [GRPORollout(token_ids=ids) for ids in GROUPS[tuple(sample.ids)]]
 
 
 def perturb(adapter, seed):
@@ -82,8 +74,9 @@ def test_loss_and_gradient_match_pytorch(tmp_path, architecture, updates):
     config = GRPOConfig(
         temperature=TEMPERATURE, clip_epsilon=CLIP, kl_coefficient=BETA, updates_per_step=updates
     )
-    objective = GRPOObjective(decoder, config, scored)
-    prepared = [objective.prepare([Prompt(GRPOSample(), list(ids))], True) for ids in GROUPS]
+    config.reward_funcs = [lambda context: context.rollout.token_ids[0]]
+    objective = GRPOObjective(adapter, config, rollouts)
+    prepared = [objective.prepare([Prompt(GRPOSample(ids=ids), list(ids))], True) for ids in GROUPS]
     if updates > 1:
         perturb(adapter, 2)
     adapter.save(tmp_path / "now", format="peft")

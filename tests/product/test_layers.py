@@ -1,4 +1,4 @@
-"""Imports point one way, only the binding sees C, and a program loads only what it uses."""
+"""Only the binding sees C, and a program loads only what it uses. `make lint` checks the layers."""
 
 import ast
 
@@ -7,20 +7,6 @@ import pytest
 from support.arrays import output_of
 from support.project import PACKAGE
 
-# A layer may import those that come after it.
-ORDER = [
-    ("__main__",),
-    ("cli",),
-    ("__init__", "metal", "inference"),
-    ("model",),
-    ("train",),
-    ("models",),
-    ("packs",),
-    ("nn",),
-    ("core",),
-    ("common",),
-]
-RANK = {layer: rank for rank, layers in enumerate(ORDER) for layer in layers}
 NATIVE = ("cffi", "pymlxc.core._mlxc", "pymlxc.core.native", "pymlxc.core.arrays.ops")
 PEERS = ("mlx", "mlx_lm", "torch", "transformers", "peft")
 
@@ -36,10 +22,9 @@ def imported_names(source):
 
 def faults(layer, source):
     for name in imported_names(source):
-        top, second, *_ = *name.split("."), ""
-        upward = top == "pymlxc" and RANK.get(second, RANK["__init__"]) < RANK[layer]
+        top = name.partition(".")[0]
         native = layer != "core" and any(f"{name}.".startswith(f"{each}.") for each in NATIVE)
-        if upward or native or top in ("", *PEERS):
+        if native or name == "pymlxc" or top in ("", *PEERS):
             yield name
 
 
@@ -54,8 +39,7 @@ def test_no_module_imports_across_the_rules():
 @pytest.mark.parametrize(
     "source",
     [
-        "from pymlxc.models.decoder import Decoder",
-        "def late():\n    from pymlxc import train",
+        "def late():\n    import torch",
         "import pymlxc",
         "from pymlxc.core.native import ffi",
         "from .linear import Linear",
@@ -76,7 +60,18 @@ def test_layers_and_extras_are_imported_when_they_are_used():
         print(*sys.modules)
     """).splitlines()
     assert not {"pymlxc.nn", "pymlxc.packs", "pymlxc.models", "pymlxc.train"} & {*before.split()}
-    assert "pymlxc.train.grpo" in after.split()
+    assert "pymlxc.api.grpo" in after.split()
     assert not {"tokenizers", "jinja2", "huggingface_hub", "gguf", "tqdm", *PEERS} & {
         *after.split()
     }
+
+
+def test_help_loads_no_native_code():
+    loaded = output_of("""
+        import sys
+        sys.argv = ["pymlxc"]
+        from pymlxc.cli.main import build_parser
+        build_parser()
+        print(*sys.modules)
+    """)
+    assert "pymlxc.train.methods.grpo.settings" in loaded and "pymlxc.core" not in loaded

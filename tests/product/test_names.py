@@ -38,7 +38,7 @@ def test_dir_lists_what_can_be_had_and_nothing_else_can():
 def test_a_type_checker_sees_the_objects_that_a_program_gets(tmp_path):
     pytest.importorskip("mypy")
     expected = {
-        "mlx.load_model('m')": "pymlxc.model.Model",
+        "mlx.load_model('m')": "pymlxc.api.root_model.Model",
         "mlx.Model.__new__(mlx.Model).generate('a')": "str",
         "mlx.metal.Model.__new__(mlx.metal.Model)": "pymlxc.api.models.text_model.Model",
         "mlx.Tokenizer.__new__(mlx.Tokenizer)": "pymlxc.api.root_tokenizer.Tokenizer",

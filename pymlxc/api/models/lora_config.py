@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 
 from pymlxc import core as mx
@@ -37,15 +38,13 @@ class LoRAConfig:
 
     def __post_init__(self) -> None:
         for name in ("alpha", "scale"):
-            AMOUNT.check(name, getattr(self, name))
+            AMOUNT.check(f"lora {name}", getattr(self, name))
         POSITIVE_COUNT.check("lora rank", self.rank)
-        for names in (self.target_keys, self.target_layers):
-            NAMES.check("lora targets", names or ())
         self.dtype = float_dtype("lora dtype", self.dtype)
         self.alpha = self.alpha or self.scale * self.rank or _DEFAULT.alpha
         self.scale = self.alpha / self.rank
-        self.target_keys = list(self.target_keys or self.target_layers or _DEFAULT.target_keys)
-        self.target_layers = list(self.target_layers or self.target_keys)
+        self.target_keys = _names(self.target_keys or self.target_layers or _DEFAULT.target_keys)
+        self.target_layers = _names(self.target_layers or self.target_keys)
         check_settings(lora_settings(self))
 
 
@@ -92,3 +91,9 @@ def default_lora_config() -> LoRAConfig:
 def default_inference_lora_config() -> InferenceLoRAConfig:
     """Rank 8, alpha 16, float32, on `q_proj` and `v_proj`."""
     return InferenceLoRAConfig()
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    listed = names if isinstance(names, str) else list(names)
+    NAMES.check("lora targets", listed)
+    return list(listed)

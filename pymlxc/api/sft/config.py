@@ -1,6 +1,7 @@
 """The settings of supervised fine-tuning, and go-mlx's batch builders for them."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, make_dataclass, replace
+from typing import TYPE_CHECKING
 
 from pymlxc.api.batches import SFTBatch, build_dataset_batches
 from pymlxc.api.config import RunConfig
@@ -12,9 +13,21 @@ from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import expand_home
 
+if TYPE_CHECKING:
+    _Batching = DatasetBatchConfig
+else:  # the same fields, for keywords only
+    _Batching = make_dataclass(
+        "_Batching",
+        [
+            (f.name, f.type, field(default=f.default, metadata=f.metadata))
+            for f in fields(DatasetBatchConfig)
+        ],
+        kw_only=True,
+    )
+
 
 @dataclass(kw_only=True)
-class SFTConfig(RunConfig, DatasetBatchConfig):
+class SFTConfig(RunConfig, _Batching):
     """The settings of a run and of its batches, and what happens to the adapter at the end."""
 
     save_path: StrPath = setting("", "a folder or a `.safetensors` file for the finished adapter")

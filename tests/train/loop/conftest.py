@@ -1,5 +1,6 @@
 import pytest
 
+from support.fixtures import layout  # noqa: F401
 from support.tiny import make_model
 
 

@@ -115,6 +115,7 @@ def test_cancel_saves_and_the_same_trainer_can_go_on(model, unbroken, tmp_path):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("length", ["max_steps", "epochs"])
+@pytest.mark.usefixtures("layout")
 def test_a_finished_run_at_a_constant_rate_can_be_extended(model, tmp_path, length):
     make_trainer(model, checkpoint_dir=tmp_path, **{length: 1}).run()
     longer = make_trainer(model, checkpoint_dir=tmp_path, resume=True, **{length: 2}).run()
@@ -122,6 +123,7 @@ def test_a_finished_run_at_a_constant_rate_can_be_extended(model, tmp_path, leng
 
 
 @pytest.mark.cpu_only
+@pytest.mark.usefixtures("layout")
 def test_the_best_adapter_and_patience_survive_a_resume(model, tmp_path):
     settings = {"valid": [make_rows(3, seed=9)], "eval_every": 1, "keep_best": True, "patience": 3}
     settings |= {"max_steps": 60, "learning_rate": 0.1}

@@ -51,6 +51,7 @@ def test_accumulation_weighs_each_target_alike(model):
     assert record.grad_norm == pytest.approx(1.75 * math.sqrt(size))
 
 
+@pytest.mark.usefixtures("layout")
 def test_accumulation_equals_one_large_batch(model):
     large = make_trainer(model, 8, batch_size=4, epochs=2).run()
     small = make_trainer(model, 8, batch_size=1, gradient_accumulation_steps=4, epochs=2).run()
@@ -94,7 +95,9 @@ def test_lambda_adds_the_mean_squares_and_their_gradient(model):
     ],
 )
 def test_schedules(schedule, expected):
-    settings = RunSettings(learning_rate=1, schedule=schedule, warmup_steps=2, final_lr_ratio=0.1)
+    settings = RunSettings(
+        adamw=AdamWConfig(1), schedule=schedule, warmup_steps=2, final_lr_ratio=0.1
+    )
     assert [learning_rate_at(settings, step, 6) for step in range(6)] == pytest.approx(expected)
 
 
@@ -149,6 +152,7 @@ class Linear(Scripted):
         return [self.decoder.adapter.all_trainable_params()[1][0, 0].astype(mx.DTYPE_FLOAT32)]
 
 
+@pytest.mark.usefixtures("layout")
 def test_keep_best_and_early_stopping(model, tmp_path):
     # Training on other random rows soon makes the held-out loss worse.
     valid = [make_rows(3, seed=9)]
@@ -170,6 +174,7 @@ def test_keep_best_without_a_cadence_validates_after_each_epoch(model):
     assert [validation.step for validation in trainer.report.validations] == [2, 4]
 
 
+@pytest.mark.usefixtures("layout")
 def test_validation_is_weighted_by_tokens_and_has_no_dropout(model):
     rows = make_rows(4, seed=5)
     trainer = make_trainer(model, valid=[rows[:1], rows[1:]], dropout=0.5).run()
@@ -205,6 +210,7 @@ def test_outputs_of_a_run(model, tmp_path, capsys):
     assert all(part in shown.err for part in ("7/7", "loss=", "tok/s=", "mem=", "<00:00"))
 
 
+@pytest.mark.usefixtures("layout")
 def test_the_seed_decides_the_run(model):
     first, again, other = (weights(make_trainer(model, 2, seed=s).run()) for s in (1, 1, 2))
     np.testing.assert_allclose(first, again, atol=1e-6)
@@ -254,6 +260,7 @@ def test_handles_and_memory_stay_flat_with_unused_parameters(model):
     assert handles <= early_handles and memory <= early_memory + 16384
 
 
+@pytest.mark.usefixtures("layout")
 def test_the_compiled_gradient_call_equals_the_plain_one(model):
     trainer = make_trainer(model, dropout=0.3, max_steps=1).run()
     objective = NextToken(trainer.adapter.model)
@@ -270,6 +277,7 @@ def test_the_compiled_gradient_call_equals_the_plain_one(model):
 
 
 @pytest.mark.parametrize("updates", [1, 2])
+@pytest.mark.usefixtures("layout")
 def test_a_step_whose_last_pass_raises_changes_nothing(model, updates):
     class Repeats(NextToken):
         passes = updates

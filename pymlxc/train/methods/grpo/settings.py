@@ -23,7 +23,7 @@ class GRPOSettings(RunSettings):
     reward_weights: list[float] = setting(
         [],
         "a factor for each reward, in the same order; with none, 1 for each",
-        list_of("finite numbers", math.isfinite, item=NUMBER),
+        list_of("finite numbers", math.isfinite, item=NUMBER, bound="finite"),
         OMITEMPTY,
         flag="--reward-weight",
     )
