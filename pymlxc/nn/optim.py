@@ -26,9 +26,9 @@ class AdamWState:
 
 
 class Moments(NamedTuple):
-    """AdamW's state as arrays alone: its count of updates, and both float32 moments."""
+    """AdamW's state as plain values: its count of updates, and both float32 moments."""
 
-    updates: Array
+    updates: Array | int  # an array, where the update is to be traced
     m: list[Array]
     v: list[Array]
 
@@ -37,9 +37,7 @@ class Moments(NamedTuple):
         cls, params: list[Array], updates: int = 0, m: Sequence[Array] = (), v: Sequence[Array] = ()
     ) -> "Moments":
         """The state of float32 `params`, with zeros for moments that are not given."""
-        return cls(
-            mx.array(updates), *(list(each or map(mx.zeros_like, params)) for each in (m, v))
-        )
+        return cls(updates, *(list(each or map(mx.zeros_like, params)) for each in (m, v)))
 
 
 def adamw_update(
@@ -51,11 +49,7 @@ def adamw_update(
 ) -> tuple[list[Array], Moments]:
     """One update of float32 arrays at `rate`, as a pure function."""
     new = Moments(state.updates + 1, [], [])
-    # 1 - beta^t, in a form that float32 holds to its last digits.
-    mean_bias, square_bias = (
-        -mx.expm1(new.updates * (math.log(beta) if beta else -math.inf))
-        for beta in (config.beta1, config.beta2)
-    )
+    mean_bias, square_bias = (_bias(beta, new.updates) for beta in (config.beta1, config.beta2))
     updated, pace, kept = [], rate / mean_bias, 1 - rate * config.weight_decay
     for p, g, m, v in zip(params, grads, state.m, state.v, strict=True):
         new.m.append(m * config.beta1 + g * (1 - config.beta1))
@@ -63,6 +57,13 @@ def adamw_update(
         spread = mx.sqrt(new.v[-1] / square_bias) + config.eps
         updated.append(p * kept - new.m[-1] * pace / spread)
     return updated, new
+
+
+def _bias(beta: float, updates: Array | int) -> Array | float:
+    """`1 - beta^updates`; for an array, in a form that float32 holds to its last digits."""
+    if isinstance(updates, Array):
+        return -mx.expm1(updates * (math.log(beta) if beta else -math.inf))
+    return 1 - beta**updates
 
 
 def default_adamw_config() -> AdamWConfig:

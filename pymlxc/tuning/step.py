@@ -31,7 +31,12 @@ class Step:
     shapes: Shapes = field(default_factory=list)
 
     def __call__(
-        self, params: list[Array], state: Moments, grads: list[Array], rate: Array, weight: Array
+        self,
+        params: list[Array],
+        state: Moments,
+        grads: list[Array],
+        rate: Array | float,
+        weight: Array,
     ) -> Outcome:
         """Update by `grads / weight`. If that is not finite, `params` and `state` come back."""
         cost = mx.zeros(())

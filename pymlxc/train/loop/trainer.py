@@ -290,13 +290,14 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         # The update is queued behind the gradient, so a GPU does not idle while it is built.
         runs, state, length, finite, penalty = self._apply(
             self._gradients.weights(),
-            self._state,
+            # As numbers, the count and the rate cost no kernels.
+            self._state._replace(updates=self.report.updates),
             grads,
-            mx.array(float(rate)),
+            rate,
             mx.array(totals.weight),
         )
         params = self._gradients.parted(runs)
-        mx.eval_async(length, finite, penalty, *params, state.updates, *state.m, *state.v)
+        mx.eval_async(length, finite, penalty, *params, *state.m, *state.v)
         wait()
         norm = length.float()
         totals.add("loss", penalty.float() * totals.weight, 0.0)
