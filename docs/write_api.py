@@ -77,7 +77,7 @@ def _section(layer: str) -> Iterator[str]:
 
 
 def _shared(names: set[str]) -> str:
-    binding = {*pymlxc.core.__all__, *pymlxc.nn.__all__}
+    binding = {name for layer in (pymlxc.core, pymlxc.nn) for name in vars(layer)["__all__"]}
     listed = _listed(sorted(names - binding))
     return f"every name under arrays and layers, and {listed}" if names & binding else listed
 

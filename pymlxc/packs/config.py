@@ -9,8 +9,7 @@ from typing import Any
 from pymlxc.common.records import read_json
 from pymlxc.packs.families import FAMILIES, architecture_of
 from pymlxc.packs.families.family import Family
-from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig
-from pymlxc.packs.layers import LayerConfig as LayerConfig
+from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig, LayerConfig as LayerConfig
 from pymlxc.packs.layout import CONFIG_FILE, GENERATION_CONFIG_FILE, canonical_name
 from pymlxc.packs.settings import Settings
 

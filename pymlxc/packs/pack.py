@@ -19,9 +19,9 @@ from pymlxc.packs.pack_types import (
     ModelPackChatTemplateSource,
     ModelPackFormat,
     ModelPackIssue,
+    ModelPackIssueCode as Code,
     ModelPackIssueSeverity,
 )
-from pymlxc.packs.pack_types import ModelPackIssueCode as Code
 from pymlxc.packs.settings import Settings
 from pymlxc.packs.tokenizer import MAX_TOKENIZER_BYTES, load_tokenizer
 

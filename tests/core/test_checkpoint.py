@@ -2,8 +2,7 @@
 
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from support.arrays import close, gradient, rand
 
 

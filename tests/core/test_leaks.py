@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from support.arrays import gradient
 
 STATM = Path("/proc/self/statm")

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.common.errors import MLXError
 from pymlxc.core import loader
 from pymlxc.core.native import BUILD

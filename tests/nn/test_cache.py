@@ -2,11 +2,9 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from support.arrays import close, gradient
 from support.strategies import seeded
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.core import kernels
 from pymlxc.core.kernels import gpu, table
 from pymlxc.nn.activation import gated

@@ -7,8 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.core.kernels import table
 from pymlxc.nn.activation import gated
 from pymlxc.nn.attention import attention, take_tokens

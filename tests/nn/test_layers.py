@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.core import DType
 from pymlxc.nn.attention import attention
 from pymlxc.nn.lora import training

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.core import kernels
 from support.arrays import close, gradient, normal, rand, softmax
 from support.golden import small_cases

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import pymlxc
-from support import packs, tiny
-from support import peer_logits as logits
+from support import packs, peer_logits as logits, tiny
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
 mlx_lm = pytest.importorskip("mlx_lm")

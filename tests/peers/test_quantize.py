@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import pymlxc
-from support import packs, tiny
-from support import peer_logits as logits
+from support import packs, peer_logits as logits, tiny
 
 mlx_lm = pytest.importorskip("mlx_lm")
 

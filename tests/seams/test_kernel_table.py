@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.core.kernels import table
 from pymlxc.nn import fused  # noqa: F401
 from pymlxc.nn.attention import attention  # noqa: F401

@@ -5,8 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 from pymlxc.nn import projection
 from support.arrays import close, normal, rand
 from support.backends import stack_projections

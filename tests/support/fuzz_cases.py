@@ -6,8 +6,7 @@ import random
 
 import numpy as np
 
-from pymlxc import core as mx
-from pymlxc import nn
+from pymlxc import core as mx, nn
 
 # Files, transforms and process-wide settings have tests of their own.
 MODULES = """arrays creation elementwise fast host indexing products quantized random reduction

@@ -1,8 +1,7 @@
 """Hypothesis strategies that pair a strided Array with the NumPy array that it should equal."""
 
 import numpy as np
-from hypothesis import HealthCheck, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, settings, strategies as st
 from hypothesis.extra import numpy as hnp
 
 from pymlxc import core as mx

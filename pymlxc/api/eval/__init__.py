@@ -1,35 +1,22 @@
 """Evaluation: loss, perplexity and quality checks."""
 
 from pymlxc.api.eval.report import (
-    EVAL_REPORT_VERSION,
-    EvalBatchMetrics,
-    EvalConfig,
-    EvalMetrics,
-    EvalQualityCheck,
-    EvalQualityContext,
-    EvalQualityProbe,
-    EvalQualityReport,
-    EvalReport,
+    EVAL_REPORT_VERSION as EVAL_REPORT_VERSION,
+    EvalBatchMetrics as EvalBatchMetrics,
+    EvalConfig as EvalConfig,
+    EvalMetrics as EvalMetrics,
+    EvalQualityCheck as EvalQualityCheck,
+    EvalQualityContext as EvalQualityContext,
+    EvalQualityProbe as EvalQualityProbe,
+    EvalQualityReport as EvalQualityReport,
+    EvalReport as EvalReport,
 )
 from pymlxc.api.eval.run import (
-    EvalRunner,
-    new_model_eval_runner,
-    run_dataset_eval,
-    run_model_eval,
+    EvalRunner as EvalRunner,
+    new_model_eval_runner as new_model_eval_runner,
+    run_dataset_eval as run_dataset_eval,
+    run_model_eval as run_model_eval,
 )
+from pymlxc.common.exports import publish as _publish
 
-__all__ = [
-    "EVAL_REPORT_VERSION",
-    "EvalBatchMetrics",
-    "EvalConfig",
-    "EvalMetrics",
-    "EvalQualityCheck",
-    "EvalQualityContext",
-    "EvalQualityProbe",
-    "EvalQualityReport",
-    "EvalReport",
-    "EvalRunner",
-    "new_model_eval_runner",
-    "run_dataset_eval",
-    "run_model_eval",
-]
+_publish(globals())

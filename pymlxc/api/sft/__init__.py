@@ -1,45 +1,27 @@
 """Supervised fine-tuning."""
 
 from pymlxc.api.sft.config import (
-    SFTConfig,
-    build_sft_batches,
-    build_sft_training_batches,
-    sft_effective_batch_size,
+    SFTConfig as SFTConfig,
+    build_sft_batches as build_sft_batches,
+    build_sft_training_batches as build_sft_training_batches,
+    sft_effective_batch_size as sft_effective_batch_size,
 )
 from pymlxc.api.sft.results import (
-    SFT_CHECKPOINT_METADATA_VERSION,
-    SFTAdamWMetadata,
-    SFTCheckpointMetadata,
-    SFTEvalResult,
-    SFTLoRAMetadata,
-    SFTMetrics,
-    SFTResult,
-    apply_sft_resume_metadata,
-    load_sft_checkpoint_metadata,
-    new_sft_artifact_metadata,
-    new_sft_checkpoint_metadata,
-    save_sft_checkpoint_metadata,
+    SFT_CHECKPOINT_METADATA_VERSION as SFT_CHECKPOINT_METADATA_VERSION,
+    SFTAdamWMetadata as SFTAdamWMetadata,
+    SFTCheckpointMetadata as SFTCheckpointMetadata,
+    SFTEvalResult as SFTEvalResult,
+    SFTLoRAMetadata as SFTLoRAMetadata,
+    SFTMetrics as SFTMetrics,
+    SFTResult as SFTResult,
+    apply_sft_resume_metadata as apply_sft_resume_metadata,
+    load_sft_checkpoint_metadata as load_sft_checkpoint_metadata,
+    new_sft_artifact_metadata as new_sft_artifact_metadata,
+    new_sft_checkpoint_metadata as new_sft_checkpoint_metadata,
+    save_sft_checkpoint_metadata as save_sft_checkpoint_metadata,
 )
-from pymlxc.api.sft.train import train_sft
-from pymlxc.train.loop.trainer import NonFiniteError
+from pymlxc.api.sft.train import train_sft as train_sft
+from pymlxc.common.exports import publish as _publish
+from pymlxc.train.loop.trainer import NonFiniteError as NonFiniteError
 
-__all__ = [
-    "SFT_CHECKPOINT_METADATA_VERSION",
-    "NonFiniteError",
-    "SFTAdamWMetadata",
-    "SFTCheckpointMetadata",
-    "SFTConfig",
-    "SFTEvalResult",
-    "SFTLoRAMetadata",
-    "SFTMetrics",
-    "SFTResult",
-    "apply_sft_resume_metadata",
-    "build_sft_batches",
-    "build_sft_training_batches",
-    "load_sft_checkpoint_metadata",
-    "new_sft_artifact_metadata",
-    "new_sft_checkpoint_metadata",
-    "save_sft_checkpoint_metadata",
-    "sft_effective_batch_size",
-    "train_sft",
-]
+_publish(globals())

@@ -6,8 +6,7 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from pymlxc.api.data import DataError, DatasetConfig, load_dataset, load_jsonl_dataset
 from pymlxc.train.data import decoding
