@@ -12,11 +12,11 @@ from typing import Generic, TypeAlias, TypeVar
 
 from pymlxc.common.atomic import atomic_file
 from pymlxc.common.errors import MLXError
+from pymlxc.common.records import StrPath
 from pymlxc.core import closure, trace
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.captures import with_compact_captures
 from pymlxc.core.closure import ArrayFunction, array_list
-from pymlxc.core.io import StrPath
 from pymlxc.core.native import Handle, c_string, handles, lib
 from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder
 from pymlxc.core.trace import Transform

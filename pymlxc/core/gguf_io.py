@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pymlxc.common.atomic import atomic_file
+from pymlxc.common.records import StrPath
 from pymlxc.core import host
 from pymlxc.core.arrays import Array, ops
-from pymlxc.core.io import StrPath, all_tensors
+from pymlxc.core.io import all_tensors
 from pymlxc.core.native import c_string, ffi, lib, optional_function, query
 from pymlxc.core.shaping import checked_shape, contiguous
 from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder

@@ -1,16 +1,15 @@
 """Loading and saving named arrays as safetensors, by path or through a stream."""
 
-import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO
 
 from pymlxc.common.atomic import atomic_file
+from pymlxc.common.records import StrPath
 from pymlxc.core.arrays import Array, live
 from pymlxc.core.tensorfile import TensorFile, TensorSpec, write_tensors
 
-StrPath: TypeAlias = str | os.PathLike[str]
 _BLOCK = 2**20
 
 

@@ -44,14 +44,6 @@ class Norm(NamedTuple):
         return mx.rms_norm(x, self.gain.value, self.eps)
 
 
-class _Matrix(NamedTuple):
-    weight: Array
-    scales: Array | None = None
-    biases: Array | None = None
-    group_size: int = 0
-    bits: int = 0
-
-
 class WeightReader:
     """Hands out each tensor once, by canonical name, so that those left over can be refused."""
 
@@ -96,19 +88,18 @@ class WeightReader:
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         """A dense or quantised layer."""
-        layer = Linear(**self._matrix(name, (outputs,), inputs)._asdict())
+        layer = self._matrix(Linear, name, (outputs,), inputs)
         layer.bias = self.vector(f"{name}.bias", outputs).value if bias else None
         return self._listed(name, layer)
 
     def embedding(self, name: str, count: int, size: int) -> Embedding:
         """A dense or quantised table."""
-        return self._listed(name, Embedding(**self._matrix(name, (count,), size)._asdict()))
+        return self._listed(name, self._matrix(Embedding, name, (count,), size))
 
     def experts(self, name: str, count: int, outputs: int, inputs: int) -> SwitchLinear:
         """A stack of layers. transformers stores one under its bare name, mlx-lm as a module."""
         if not self.has(name):
-            matrix = self._matrix(name, (count, outputs), inputs)
-            return self._listed(name, SwitchLinear(**matrix._asdict()))
+            return self._listed(name, self._matrix(SwitchLinear, name, (count, outputs), inputs))
         stack = self.sites[name] = SwitchLinear(self.tensor(name, count, outputs, inputs))
         self.places[name] = stack, "weight"
         return stack
@@ -132,10 +123,12 @@ class WeightReader:
         self.places |= {f"{name}.{part}": (site, part) for part in site.parameters()}
         return site
 
-    def _matrix(self, name: str, leading: tuple[int, ...], inputs: int) -> _Matrix:
+    def _matrix(
+        self, kind: Callable[..., _Site], name: str, leading: tuple[int, ...], inputs: int
+    ) -> _Site:
         weight, scales = f"{name}.weight", f"{name}.scales"
         if not self.has(scales):
-            return _Matrix(self.tensor(weight, *leading, inputs))
+            return kind(self.tensor(weight, *leading, inputs))
         # The shapes settle each layer's bits and group size, whatever the config's default is.
         packed, groups = (self._pack.specs[self._stored_name(part)] for part in (weight, scales))
         bits = 32 * sum(packed.shape[-1:]) // inputs
@@ -146,12 +139,12 @@ class WeightReader:
                 f"{name} is not in MLX's affine format for {inputs} inputs: its weight is "
                 f"{packed.dtype} {list(packed.shape)} and its scales are {list(groups.shape)}"
             )
-        return _Matrix(
+        return kind(
             self._read(weight, (*leading, inputs * bits // 32)),
-            self.tensor(scales, *leading, inputs // group_size),
-            self.tensor(f"{name}.biases", *leading, inputs // group_size),
-            group_size,
-            bits,
+            scales=self.tensor(scales, *leading, inputs // group_size),
+            biases=self.tensor(f"{name}.biases", *leading, inputs // group_size),
+            group_size=group_size,
+            bits=bits,
         )
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Array:
