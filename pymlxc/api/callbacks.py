@@ -1,10 +1,12 @@
 """The loop for runners ported from go-mlx, whose own callbacks do the training."""
 
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from pymlxc.api.config import RunConfig
-from pymlxc.api.metadata import MetadataFile, Record, Result
+from pymlxc.api.metadata import MetadataFile
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.records import StrPath
 from pymlxc.train.loop.folder import (
@@ -14,57 +16,50 @@ from pymlxc.train.loop.folder import (
     newest_checkpoint,
     refuse_used_folder,
 )
-from pymlxc.train.loop.process import Batch, Position, Process, StepResult
-from pymlxc.train.loop.trainer import Hooks
+from pymlxc.train.loop.process import Batch, Hooks, Position, Process, StepResult
 
 
 class CallbackProcess(Process[Batch]):
-    """Calls `step(batch, step, epoch)` for each batch, then checkpoints and evaluates on cadence.
+    """Trains each batch with `_train`, then checkpoints and evaluates on cadence. A stop saves too.
 
-    As in go-mlx, the callbacks count steps and epochs from 1. The first `resumed_step` batches
-    are passed over. `describe(path)` saves a checkpoint and gives its metadata. A stop does too.
+    `result` is the method's, and its `config` and `metrics.steps` say what is left to do.
     """
 
+    _meta: dict[str, str]  # added to each probe event
+
     def __init__(
-        self,
-        settings: RunConfig,
-        hooks: Hooks,
-        result: Result,
-        file: MetadataFile[Record],
-        *,
-        batches: Sequence[Batch],
-        step: Callable[[Batch, int, int], StepResult],
-        describe: Callable[[Path], Record],
-        evaluate: Callable[[], object],
-        resumed_step: int,
-        meta: dict[str, str],
+        self, batches: Sequence[Batch], hooks: Hooks, result: Any, file: MetadataFile[Any]
     ) -> None:
-        epochs = None if settings.max_steps else settings.epochs
-        super().__init__(
-            epochs=epochs,
-            max_steps=settings.max_steps or None,
-            cancel=hooks.cancel,
-            progress=hooks.progress,
-        )
-        for handlers in hooks.events:
-            self.on_all(handlers)
-        _check_folder(settings, resumed_step)
-        self._settings, self._result, self._file, self._meta = settings, result, file, meta
-        self._all_batches, self._step, self._evaluate = batches, step, evaluate
-        self._describe, self._saved_step = describe, resumed_step
-        if epochs and resumed_step > (last := epochs * len(batches)):
-            raise ValueError(
-                f"cannot resume after step {resumed_step}: this run has only {last} steps"
-            )
-        if resumed_step:
-            epoch, before = divmod(resumed_step - 1, len(batches))
-            self._seek(Position(epoch, before + 1, resumed_step))
+        settings: RunConfig = result.config
+        super().__init__(settings.epochs or 1, settings.max_steps, hooks)
+        self._settings, self._result, self._file = settings, result, file
+        self._all_batches = batches
+        source = settings.resume_path or (settings.checkpoint_dir if settings.resume else "")
+        file.note_resume(result, source)
+        if result.resumed_from is not None:
+            self._restore(result.resumed_from, source)
+        self._saved_step = done = result.metrics.steps
+        _check_folder(settings, done)
+        if self.epochs and done > (last := self.epochs * len(batches)):
+            raise ValueError(f"cannot resume after step {done}: this run has only {last} steps")
+        if done:
+            epoch, before = divmod(done - 1, len(batches))
+            self._seek(Position(epoch, before + 1, done))
+
+    @abstractmethod
+    def _restore(self, saved: Any, source: StrPath) -> None:
+        """Take the result's metrics from a checkpoint's metadata, if it is of this run."""
+
+    @abstractmethod
+    def _describe(self, path: Path) -> object:
+        """Have the runner save a checkpoint at `path`, and return its metadata."""
+
+    @abstractmethod
+    def _evaluate(self) -> None:
+        """Add the runner's evaluation to the result."""
 
     def _batches(self, epoch: int, start: int) -> Iterable[Batch]:
         return self._all_batches[start:]
-
-    def _train(self, batch: Batch) -> StepResult:
-        return self._step(batch, self.step + 1, self.epoch + 1)
 
     def _after_step(self, result: StepResult) -> None:
         settings, loss = self._settings, result.loss or 0.0
@@ -86,17 +81,13 @@ class CallbackProcess(Process[Batch]):
         if folder and self._saved_step != self.step:
             path = checkpoint_path(folder, self.step)
             path.mkdir(parents=True, exist_ok=True)
+            self._result.metrics.checkpoint_count += 1
             metadata = self._describe(path)
             # Written last, because a resume passes over any checkpoint that lacks it.
             self._file.save(path, metadata)
             self._result.checkpoints.append(str(path))
             self._result.checkpoint_metadata.append(metadata)
             self._saved_step = self.step
-
-
-def resume_source(settings: RunConfig) -> StrPath:
-    """Where the run is to continue from; empty for a new one."""
-    return settings.resume_path or (settings.checkpoint_dir if settings.resume else "")
 
 
 def _check_folder(settings: RunConfig, resumed_step: int) -> None:

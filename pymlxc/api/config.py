@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.common.checks import check_type
+from pymlxc.common.options import configured
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import SKIP
-from pymlxc.common.settings import setting, without_zeros
+from pymlxc.common.settings import setting
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
 
@@ -36,12 +37,11 @@ class RunConfig(RunSettings):
             raise TypeError("probe_sink needs emit_probe(event); wrap a function in ProbeSinkFunc")
 
 
-def resolved(config: _Config) -> _Config:
-    """A checked copy for the engine, with one learning rate and none of Go's zeros."""
+def checked(kind: type[_Config], given: _Config | None, keywords: dict[str, Any]) -> _Config:
+    """A checked copy of the caller's config, or of the default one, changed by `keywords`."""
+    config = configured(kind, given, keywords)
     config.check()
-    result = without_zeros(config)
-    result.adamw = replace(config.adamw, learning_rate=config.peak_learning_rate())
-    return result
+    return config
 
 
 def batch_shortcuts(cls: _Class) -> _Class:

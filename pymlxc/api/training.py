@@ -1,28 +1,28 @@
-"""The engine's `fit` as go-mlx's trainers see it: an adapter on a model, and a growing result."""
+"""The engine's trainer as go-mlx's trainers see it: an adapter on a model, and a growing result."""
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from pymlxc import core as mx
-from pymlxc.api.config import RunConfig, resolved
+from pymlxc.api.config import RunConfig
 from pymlxc.api.metadata import MetadataFile, Record, Result
 from pymlxc.api.models.adapter import AdaptableDecoder, LoRAAdapter
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.objective import Item, Objective, TrainingData
-from pymlxc.train.loop.outputs import CheckpointHook
+from pymlxc.train.loop.process import CheckpointHook, Hooks
 from pymlxc.train.loop.randomness import INIT, derive_key
 from pymlxc.train.loop.report import RunReport
-from pymlxc.train.loop.trainer import Hooks, Trainer, fit
+from pymlxc.train.loop.trainer import Trainer
 
-__all__ = ["LoRATrainer", "train_adapter"]
+__all__ = ["LoRATrainer"]
 
 
-def train_adapter(
+def adapter_trainer(
     model: AdaptableDecoder,
     objective: Callable[[LoRAAdapter], Objective[Item]],
     data: TrainingData[Item],
@@ -32,18 +32,13 @@ def train_adapter(
     summarise: Callable[[RunReport], None],
     file: MetadataFile[Record],
     describe: Callable[[Path, Path], Record],
-) -> None:
-    """Train the model's adapter, or a new one. `result` is current whenever a hook runs.
+) -> Trainer[Item]:
+    """The trainer of the model's adapter, or a new one. `result` is current whenever a hook runs.
 
     `summarise` fills in the method's own figures. `describe(folder, path)` gives the metadata of
     the checkpoint that is being written in `folder` and will appear at `path`.
     """
     described: dict[Path, Record] = {}
-
-    def start(event: TrainingEvent) -> None:
-        undo.pop_all()
-        result.run = event.process.report
-        file.note_resume(result, result.run.resumed_from)
 
     def catch_up(event: object = None) -> None:
         result.stopped = result.run.stopped
@@ -56,11 +51,13 @@ def train_adapter(
         described[final] = describe(staging, final)
         file.save(staging, described[final])
 
-    own = {"start": start, "batchEnd": catch_up, "stop": catch_up, "end": catch_up}
+    own = {"batchEnd": catch_up, "stop": catch_up, "end": catch_up}
     hooks = replace(hooks, events=[own, _probe(config), *hooks.events], on_checkpoint=checkpoint)
-    with ExitStack() as undo:
-        result.adapter = adapter = _adapter(model, config, undo)
-        fit(adapter, objective(adapter), data, config, hooks)
+    with _adapter(model, config) as adapter:
+        trainer = Trainer(adapter, objective(adapter), data, config, hooks)
+        file.note_resume(result, trainer.resumed_from)
+    result.adapter, result.run = adapter, trainer.report
+    return trainer
 
 
 class LoRATrainer(Trainer[Item]):
@@ -78,22 +75,26 @@ class LoRATrainer(Trainer[Item]):
         progress: bool = False,
         on_checkpoint: CheckpointHook | None = None,
     ) -> None:
-        config = resolved(settings)
-        hooks = Hooks([_probe(config), events], cancel, progress, on_checkpoint)
-        with ExitStack() as undo:
-            super().__init__(_adapter(decoder, config, undo), objective, data, config, hooks)
-            undo.pop_all()
+        settings.check()
+        hooks = Hooks([_probe(settings), events], cancel, progress, on_checkpoint)
+        with _adapter(decoder, settings) as adapter:
+            super().__init__(adapter, objective, data, settings, hooks)
 
 
-def _adapter(model: AdaptableDecoder, config: RunConfig, undo: ExitStack) -> LoRAAdapter:
-    """The adapter to train. `undo` takes a new one off again, in case the start is refused."""
+@contextmanager
+def _adapter(model: AdaptableDecoder, config: RunConfig) -> Iterator[LoRAAdapter]:
+    """Yield the adapter to train. A new one is taken off again if the start is refused."""
     if model.adapter is not None:
         _check_same_adapter(config.lora, model.adapter)
-        return model.adapter
+        yield model.adapter
+        return
     with mx.using_device(model.device), mx.random_stream(derive_key(config.seed, INIT)):
         adapter = model.apply_lora(config.lora)
-    undo.callback(adapter.unload)
-    return adapter
+    try:
+        yield adapter
+    except BaseException:
+        adapter.unload()
+        raise
 
 
 def _probe(config: RunConfig) -> Handlers:

@@ -1,14 +1,12 @@
 """What every command has in common: its parser, its help page and its report."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import math
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -58,13 +56,7 @@ class Parser(argparse.ArgumentParser):
         return parsed, unknown
 
 
-if TYPE_CHECKING:
-    Subparsers: TypeAlias = argparse._SubParsersAction[Parser]
-else:
-    Subparsers = argparse._SubParsersAction
-
-
-class _Help(argparse.RawDescriptionHelpFormatter):
+class HelpPage(argparse.RawDescriptionHelpFormatter):
     """Shows each default that says something, and keeps the example's line breaks."""
 
     def _get_help_string(self, action: argparse.Action) -> str:
@@ -73,32 +65,6 @@ class _Help(argparse.RawDescriptionHelpFormatter):
         if action.nargs == 0 or default in (None, "", [], argparse.SUPPRESS):
             return text
         return f"{text} (default: {_readable(default).replace('%', '%%')})"
-
-
-def add_command(
-    subparsers: Subparsers,
-    name: str,
-    run: Callable[[argparse.Namespace], Report],
-    *,
-    summary: str,
-    example: str,
-) -> Parser:
-    """Add a command with `--json`, and `--quiet`, which makes `args.progress` false."""
-    parser = subparsers.add_parser(
-        name,
-        help=summary,
-        description=summary,
-        epilog=f"example:\n  {example}",
-        formatter_class=_Help,
-        allow_abbrev=False,
-    )
-    output = parser.add_argument_group("output")
-    output.add_argument("--json", action="store_true", help="print one JSON object on stdout")
-    output.add_argument(
-        "--quiet", dest="progress", action="store_false", help="show no progress on stderr"
-    )
-    parser.set_defaults(run=run)
-    return parser
 
 
 def note(message: str) -> None:

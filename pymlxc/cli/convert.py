@@ -3,21 +3,17 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
 from pymlxc.cli.pack_flags import ADAPTER_FORMATS, add_output
 
 if TYPE_CHECKING:
     from pymlxc.packs.adapter_files import LoRAAdapterInfo
 
+SUMMARY = "Convert a LoRA adapter between the formats of go-mlx, mlx-lm and PEFT"
+EXAMPLE = "pymlxc convert --adapter adapter --to peft --out adapter-peft"
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "convert",
-        run,
-        summary="Convert a LoRA adapter between the formats of go-mlx, mlx-lm and PEFT",
-        example="pymlxc convert --adapter adapter --to peft --out adapter-peft",
-    )
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--adapter", required=True, metavar="DIR", help="the adapter; its format is detected"
     )

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
 from pymlxc.cli.command import note
-from pymlxc.cli.training import check_validation
 from pymlxc.train.data.settings import DatasetBatchConfig
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ def add_source_flags(group: argparse._ArgumentGroup, training: bool) -> None:
 
 
 def add_data_flags(parser: argparse.ArgumentParser, training: bool) -> None:
-    """Add the flags of `add_source_flags`, and those that `batching` reads."""
+    """Add the flags of `add_source_flags`, and those of `DatasetBatchConfig`."""
     group = parser.add_argument_group("data")
     add_source_flags(group, training)
     group.add_argument(
@@ -52,17 +51,20 @@ def load_split(args: argparse.Namespace, source: Any, split: str) -> JSONLDatase
 
 
 def load_splits(args: argparse.Namespace) -> tuple[JSONLDataset, JSONLDataset | None]:
-    """The training rows, and the validation rows if `--valid` or the folder gives any."""
-    from pymlxc.train.data.feed import validation_source
-
-    train = load_split(args, args.data, "train")
-    valid = validation_source(args.data, args.valid)
-    check_validation(args, valid is not None)
+    """The training rows, and the validation rows if there are any."""
+    train, valid = load_split(args, args.data, "train"), valid_source(args)
     return train, None if valid is None else load_split(args, valid, "valid")
 
 
-def batching(args: argparse.Namespace) -> DatasetBatchConfig:
-    return DatasetBatchConfig(**flags.values(args, DatasetBatchConfig))
+def valid_source(args: argparse.Namespace) -> Any:
+    """`--valid` or the folder's valid file. With neither, the flags that need one are refused."""
+    from pymlxc.train.data.feed import validation_source
+
+    source = validation_source(args.data, args.valid)
+    for name in ("eval_every", "keep_best", "patience"):
+        if getattr(args, name) and source is None:
+            raise ValueError(f"--{name.replace('_', '-')} needs validation data; add --valid FILE")
+    return source
 
 
 def suggest_chat(model: Model, dataset: JSONLDataset) -> None:

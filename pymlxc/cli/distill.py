@@ -1,32 +1,23 @@
 """`pymlxc distill`: train a student's LoRA adapter on a teacher's probabilities."""
 
-from __future__ import annotations
-
 import argparse
 
 from pymlxc.cli import datasets, flags, training
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.methods.distill.settings import DistillSettings
 
+SUMMARY = "Train a student's LoRA adapter to imitate a teacher"
+EXAMPLE = (
+    "pymlxc distill --teacher HuggingFaceTB/SmolLM2-360M-Instruct "
+    "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out student"
+)
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "distill",
-        run,
-        summary="Train a student's LoRA adapter to imitate a teacher",
-        example="pymlxc distill --teacher HuggingFaceTB/SmolLM2-360M-Instruct "
-        "--model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out student",
-    )
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, "go on training this adapter of the student's")
-    _add_teacher_flags(parser.add_argument_group("the teacher"))
-    datasets.add_data_flags(parser, training=True)
-    training.add_run_flags(parser)
-
-
-def _add_teacher_flags(group: argparse._ArgumentGroup) -> None:
+    group = parser.add_argument_group("the teacher")
     group.add_argument(
         "--teacher", required=True, metavar="M", help="a model with the student's tokenizer"
     )
@@ -34,6 +25,8 @@ def _add_teacher_flags(group: argparse._ArgumentGroup) -> None:
         "--teacher-adapter", type=flags.path, metavar="DIR", help="an adapter for the teacher"
     )
     flags.add_settings(group, DistillSettings, RunSettings, DatasetBatchConfig)
+    datasets.add_data_flags(parser, training=True)
+    training.add_run_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Report:

@@ -1,26 +1,22 @@
 """`pymlxc eval`: loss and perplexity on held-out data."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 
 from pymlxc.cli import datasets, flags
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
 from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.common.records import read_json
 from pymlxc.common.writable import check_writable
+from pymlxc.train.data.settings import DatasetBatchConfig
+
+SUMMARY = "Measure a model's loss and perplexity on a dataset's replies"
+EXAMPLE = (
+    "pymlxc eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter --data valid.jsonl"
+)
 
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "eval",
-        run,
-        summary="Measure a model's loss and perplexity on a dataset's replies",
-        example="pymlxc eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter "
-        "--data valid.jsonl",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     datasets.add_data_flags(parser, training=False)
     group = parser.add_argument_group("evaluation")
@@ -38,7 +34,8 @@ def register(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.eval import EvalConfig, run_model_eval
 
-    config = EvalConfig(datasets.batching(args), max_samples=args.max_samples or 0)
+    batch = DatasetBatchConfig(**flags.values(args, DatasetBatchConfig))
+    config = EvalConfig(batch, max_samples=args.max_samples or 0)
     dataset = datasets.load_split(args, args.data, "valid")
     if args.report:
         _check_report(Path(args.report))

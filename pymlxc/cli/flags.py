@@ -81,14 +81,19 @@ def path(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def add_source_model(group: argparse._ActionsContainer) -> None:
+    """Add the required `--model`."""
+    group.add_argument(
+        "--model", required=True, metavar="M", help="a model folder or a Hugging Face name"
+    )
+
+
 def add_model_flags(
     parser: argparse.ArgumentParser, adapter_help: str = "a LoRA adapter to apply to the model"
 ) -> None:
     """Add `--model`, `--adapter` and `--device`, which `load_model_from` reads."""
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model", required=True, metavar="M", help="a model folder or a Hugging Face name"
-    )
+    add_source_model(group)
     group.add_argument("--adapter", type=path, metavar="DIR", help=adapter_help)
     group.add_argument(
         "--device", choices=["cpu", "gpu"], help="where to run (default: the GPU if there is one)"
@@ -104,5 +109,4 @@ def open_model(name: str, adapter: str | None, device: str | None) -> Model:
     """Load a model, leaving what the user did not give to the library's defaults."""
     from pymlxc.model import load_model
 
-    given = {"adapter_path": adapter, "device": device}
-    return load_model(name, **{key: value for key, value in given.items() if value is not None})
+    return load_model(name, adapter_path=adapter or "", device=device or "")

@@ -2,18 +2,15 @@
 
 import argparse
 
-from pymlxc.cli.command import Report, Subparsers, add_command
-from pymlxc.cli.pack_flags import add_dtype, add_output, add_source_model
+from pymlxc.cli.command import Report
+from pymlxc.cli.flags import add_source_model
+from pymlxc.cli.pack_flags import add_dtype, add_output
+
+SUMMARY = "Add a LoRA adapter to a model's weights and write the result"
+EXAMPLE = "pymlxc fuse --model base --adapter adapter --out fused"
 
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "fuse",
-        run,
-        summary="Add a LoRA adapter to a model's weights and write the result",
-        example="pymlxc fuse --model base --adapter adapter --out fused",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_source_model(parser)
     parser.add_argument(
         "--adapter", required=True, metavar="DIR", help="a go-mlx, mlx-lm or PEFT adapter"

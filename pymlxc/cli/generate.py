@@ -1,23 +1,17 @@
 """``pymlxc generate``: answer one prompt."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 
 from pymlxc.cli import flags
-from pymlxc.cli.command import Report, Subparsers, add_command, note
+from pymlxc.cli.command import Report, note
 from pymlxc.generation.generate_config import GenerateConfig
 
+SUMMARY = "Answer a prompt with a model, and its adapter if one is given"
+EXAMPLE = 'pymlxc generate --model M --adapter adapter --prompt "Who are you?"'
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "generate",
-        run,
-        summary="Answer a prompt with a model, and its adapter if one is given",
-        example='pymlxc generate --model M --adapter adapter --prompt "Who are you?"',
-    )
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     prompt = parser.add_argument_group("prompt")
     prompt.add_argument(

@@ -2,18 +2,15 @@
 
 import argparse
 
-from pymlxc.cli.command import Report, Subparsers, add_command, note
-from pymlxc.cli.pack_flags import add_output, add_source_model
+from pymlxc.cli.command import Report, note
+from pymlxc.cli.flags import add_source_model
+from pymlxc.cli.pack_flags import add_output
+
+SUMMARY = "Export a model as a GGUF file that llama.cpp runs"
+EXAMPLE = "pymlxc gguf --model fused --format q4_k_m --out fused-gguf"
 
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "gguf",
-        run,
-        summary="Export a model as a GGUF file that llama.cpp runs",
-        example="pymlxc gguf --model fused --format q4_k_m --out fused-gguf",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_source_model(parser)
     parser.add_argument(
         "--format",

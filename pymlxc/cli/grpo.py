@@ -1,33 +1,24 @@
 """``pymlxc grpo``: reinforcement learning of a LoRA adapter from rewards."""
 
-from __future__ import annotations
-
 import argparse
 
 from pymlxc.cli import datasets, flags, training
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 
 _LAST_STEP_FIGURES = ("reward", "kl", "completion_length", "tied_share")
+SUMMARY = "Train a LoRA adapter by GRPO, from rewards for the model's own completions"
+EXAMPLE = (
+    "pymlxc grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data sums.jsonl "
+    "--as-chat --reward exact_answer --out adapter"
+)
 
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "grpo",
-        run,
-        summary="Train a LoRA adapter by GRPO, from rewards for the model's own completions",
-        example="pymlxc grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --data sums.jsonl "
-        "--as-chat --reward exact_answer --out adapter",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, "go on training this adapter, in place of a new one")
     datasets.add_source_flags(parser.add_argument_group("data"), training=True)
-    _add_grpo_flags(parser.add_argument_group("sampling and rewards"))
-    training.add_run_flags(parser)
-
-
-def _add_grpo_flags(group: argparse._ArgumentGroup) -> None:
+    group = parser.add_argument_group("sampling and rewards")
     group.add_argument(
         "--reward",
         action="append",
@@ -36,11 +27,11 @@ def _add_grpo_flags(group: argparse._ArgumentGroup) -> None:
         help="contains_answer, exact_answer or file.py:function; repeat it to add rewards up",
     )
     flags.add_settings(group, GRPOSettings, RunSettings)
+    training.add_run_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.grpo import GRPOConfig, train_grpo
-    from pymlxc.train.data.feed import validation_source
     from pymlxc.train.methods.grpo.rewards import load_reward
     from pymlxc.train.methods.grpo.samples import read_prompts
 
@@ -48,8 +39,7 @@ def run(args: argparse.Namespace) -> Report:
     config = GRPOConfig(**training.run_config(args, GRPOSettings), reward_funcs=rewards)
     config.check()
     prompts = read_prompts(args.data, encoding=args.encoding)
-    source = validation_source(args.data, args.valid)
-    training.check_validation(args, source is not None)
+    source = datasets.valid_source(args)
     valid = None if source is None else read_prompts(source, split="valid", encoding=args.encoding)
     model = flags.load_model_from(args)
     with training.stop_message(args):

@@ -1,24 +1,18 @@
 """`pymlxc info`: what this installation runs on."""
 
-from __future__ import annotations
-
 import argparse
 import platform
 
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
 from pymlxc.cli.main import package_version
 
 _PACKAGES = ("cffi", "numpy", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "gguf")
+SUMMARY = "Show the mlx-c provider, versions, device, BLAS and kernels"
+EXAMPLE = "pymlxc info --json"
 
 
-def register(subparsers: Subparsers) -> None:
-    add_command(
-        subparsers,
-        "info",
-        run,
-        summary="Show the mlx-c provider, versions, device, BLAS and kernels",
-        example="pymlxc info --json",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """It has none of its own."""
 
 
 def run(args: argparse.Namespace) -> Report:

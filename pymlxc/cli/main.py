@@ -1,7 +1,5 @@
 """The entry point: parse, run one command, and turn its outcome into output and an exit code."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os
@@ -10,10 +8,18 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
-from pymlxc.cli.command import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_INTERRUPTED, Parser, Report, note
+from pymlxc.cli.command import (
+    EXIT_BAD_INPUT,
+    EXIT_FAILED,
+    EXIT_INTERRUPTED,
+    HelpPage,
+    Parser,
+    Report,
+    note,
+)
 from pymlxc.common.cancel import Cancelled
 
-# Each names a module of this package that has `register(subparsers)`.
+# Each names a module of this package that has SUMMARY, EXAMPLE, `add_flags` and `run`.
 COMMANDS = (
     "generate",
     "train",
@@ -43,7 +49,22 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"pymlxc {package_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        importlib.import_module(f"pymlxc.cli.{name}").register(subparsers)
+        command = importlib.import_module(f"pymlxc.cli.{name}")
+        own = subparsers.add_parser(
+            name,
+            help=command.SUMMARY,
+            description=command.SUMMARY,
+            epilog=f"example:\n  {command.EXAMPLE}",
+            formatter_class=HelpPage,
+            allow_abbrev=False,
+        )
+        own.set_defaults(run=command.run)
+        output = own.add_argument_group("output")
+        output.add_argument("--json", action="store_true", help="print one JSON object on stdout")
+        output.add_argument(
+            "--quiet", dest="progress", action="store_false", help="show no progress on stderr"
+        )
+        command.add_flags(own)
     return parser
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
 from pymlxc.cli.convert import adapter_report
 from pymlxc.cli.flags import of_kind
 from pymlxc.cli.pack_flags import ADAPTER_FORMATS, add_dtype, add_output
@@ -21,15 +21,11 @@ _SETTINGS = {
     "seed": (COUNT, 0, ("dare",), "the random seed"),
 }
 
+SUMMARY = "Merge fine-tuned models, or LoRA adapters, into one"
+EXAMPLE = "pymlxc merge --model sql --model chat --method ties --base base --out merged"
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "merge",
-        run,
-        summary="Merge fine-tuned models, or LoRA adapters, into one",
-        example="pymlxc merge --model sql --model chat --method ties --base base --out merged",
-    )
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     sources = parser.add_mutually_exclusive_group(required=True)
     sources.add_argument(
         "--model", action="append", metavar="M", help="a folder or a Hugging Face name; repeat it"

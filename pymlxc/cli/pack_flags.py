@@ -5,13 +5,6 @@ import argparse
 ADAPTER_FORMATS = ["go-mlx", "mlx-lm", "peft"]
 
 
-def add_source_model(parser: argparse.ArgumentParser) -> None:
-    """Add the required ``--model``."""
-    parser.add_argument(
-        "--model", required=True, metavar="M", help="a model folder or a Hugging Face name"
-    )
-
-
 def add_output(parser: argparse.ArgumentParser, labels: bool = True) -> None:
     """Add ``--out`` and, for outputs with a provenance file, ``--label``."""
     parser.add_argument(

@@ -2,18 +2,15 @@
 
 import argparse
 
-from pymlxc.cli.command import Report, Subparsers, add_command
-from pymlxc.cli.pack_flags import add_output, add_source_model
+from pymlxc.cli.command import Report
+from pymlxc.cli.flags import add_source_model
+from pymlxc.cli.pack_flags import add_output
+
+SUMMARY = "Quantise a model to MLX's affine format, as a base for QLoRA"
+EXAMPLE = "pymlxc quantize --model base --bits 4 --out base-4bit"
 
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "quantize",
-        run,
-        summary="Quantise a model to MLX's affine format, as a base for QLoRA",
-        example="pymlxc quantize --model base --bits 4 --out base-4bit",
-    )
+def add_flags(parser: argparse.ArgumentParser) -> None:
     add_source_model(parser)
     parser.add_argument("--bits", type=int, choices=[4, 8], default=4, help="bits for each weight")
     parser.add_argument(

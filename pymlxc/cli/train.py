@@ -1,23 +1,19 @@
 """`pymlxc train`: supervised fine-tuning of a LoRA adapter."""
 
-from __future__ import annotations
-
 import argparse
 
 from pymlxc.cli import datasets, flags, training
-from pymlxc.cli.command import Report, Subparsers, add_command
+from pymlxc.cli.command import Report
+from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
 
+SUMMARY = "Fine-tune a LoRA adapter on chats, prompts and responses, text or token ids"
+EXAMPLE = (
+    "pymlxc train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out adapter"
+)
 
-def register(subparsers: Subparsers) -> None:
-    parser = add_command(
-        subparsers,
-        "train",
-        run,
-        summary="Fine-tune a LoRA adapter on chats, prompts and responses, text or token ids",
-        example="pymlxc train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl "
-        "--out adapter",
-    )
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, "go on training this adapter, in place of a new one")
     datasets.add_data_flags(parser, training=True)
     training.add_run_flags(parser)
@@ -26,7 +22,9 @@ def register(subparsers: Subparsers) -> None:
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.sft import SFTConfig, train_sft
 
-    config = SFTConfig(**training.run_config(args, RunSettings), **vars(datasets.batching(args)))
+    config = SFTConfig(
+        **training.run_config(args, RunSettings), **flags.values(args, DatasetBatchConfig)
+    )
     train, valid = datasets.load_splits(args)
     model = flags.load_model_from(args)
     datasets.suggest_chat(model, train)

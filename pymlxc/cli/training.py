@@ -58,13 +58,6 @@ def stop_message(args: argparse.Namespace) -> Iterator[None]:
             signal.signal(signal.SIGTERM, previous)
 
 
-def check_validation(args: argparse.Namespace, has_data: bool) -> None:
-    """Refuse the flags that do nothing without validation data."""
-    for name in ("eval_every", "keep_best", "patience"):
-        if getattr(args, name) and not has_data:
-            raise ValueError(f"--{name.replace('_', '-')} needs validation data; add --valid FILE")
-
-
 def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, Any]) -> Report:
     """What every training command reports, then its `own` values. Only rank 0 prints it.
 

@@ -5,14 +5,13 @@
 A module that declares settings imports no native code, so that `--help` stays fast.
 """
 
-import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from pymlxc.common.checks import AMOUNT, COUNT, PATH, SWITCH, Kind
 
-Config = TypeVar("Config")
+Config = TypeVar("Config", bound=Any)
 _USUAL_KINDS = {bool: SWITCH, int: COUNT, float: AMOUNT, str: PATH}
 
 
@@ -49,33 +48,32 @@ def declared(config: Any) -> Iterator[tuple[Any, str, Setting]]:
     for each in fields(config):
         if "setting" in each.metadata:
             yield config, each.name, each.metadata["setting"]
-        elif is_dataclass(inner := _inner(config, each)):
-            yield from declared(inner)
-
-
-def _inner(config: Any, each: Field[Any]) -> Any:
-    return each.default_factory if isinstance(config, type) else getattr(config, each.name)
+        elif is_dataclass(kind := each.default_factory):
+            yield from declared(kind if isinstance(config, type) else getattr(config, each.name))
 
 
 def check_settings(config: Any) -> None:
-    """Raise if a setting is out of range, or a switch is neither on nor off."""
-    for holder, name, declaration in declared(config):
-        value, default = getattr(holder, name), declaration.default
-        unset = declaration.zero_is_default and isinstance(value, int | float) and value == 0
-        if not (unset or value is default):
-            declaration.kind.check(name, value)
+    """Raise if a setting is out of range, or a switch is neither on nor off, at any depth."""
     for each in fields(config):
-        if isinstance(each.default, bool):
-            SWITCH.check(each.name, getattr(config, each.name))
+        value = getattr(config, each.name)
+        if it := each.metadata.get("setting"):
+            unset = it.zero_is_default and isinstance(value, int | float) and value == 0
+            if not (unset or value is it.default):
+                it.kind.check(each.name, value)
+        elif isinstance(each.default, bool):
+            SWITCH.check(each.name, value)
+        elif is_dataclass(each.default_factory) and is_dataclass(value):
+            check_settings(value)
 
 
 def without_zeros(config: Config) -> Config:
-    """A copy in which each of Go's zeros is the default that it stands for."""
-    result = copy.copy(config)
-    for holder, name, declaration in declared(result):
-        if holder is result and declaration.zero_is_default and not getattr(result, name):
-            setattr(result, name, declaration.default)
-    return result
+    """The config, or if it has any of Go's zeros, a copy with the defaults that they stand for."""
+    defaults = {
+        name: it.default
+        for holder, name, it in declared(config)
+        if holder is config and it.zero_is_default and not getattr(config, name)
+    }
+    return replace(config, **defaults) if defaults else config
 
 
 def resume_identity(config: Any) -> dict[str, Any]:

@@ -70,13 +70,14 @@ class LoRA(Trainable):
     @contextmanager
     def reference(self) -> Iterator[None]:
         """Within the block, the model computes as if it had no adapter."""
-        was_on = self._is_on()
+        active = [layer for layer in self.layers.values() if layer.base.lora is layer]
         try:
             self._switch(False)
             yield
         finally:
-            if was_on and self._attached:  # it may have been unloaded or merged meanwhile
-                self._switch(True)
+            if self._is_attached():  # it may have been unloaded or merged meanwhile
+                for layer in active:
+                    layer.base.lora = layer
 
     def merge(self, dtype: DType | str = mx.DTYPE_FLOAT32) -> None:
         """Add `scale * B @ A` to each base weight in float32, and leave the adapter empty.
@@ -84,7 +85,7 @@ class LoRA(Trainable):
         The changed layers become dense in `dtype`. 16 bits would round a small update away.
         """
         dtype = float_dtype("dtype", dtype)
-        if self.layers and not self._attached:
+        if self.layers and not self._is_attached():
             raise ValueError("cannot merge an adapter that is no longer on its model")
         self._switch(True)
         with mx.using_device(self.model.device):
@@ -142,8 +143,8 @@ class LoRA(Trainable):
             "LoRA dtype": str(layers[0].a.dtype),
         }
 
-    def _is_on(self) -> bool:
-        return all(layer.base.lora is layer for layer in self.layers.values())
+    def _is_attached(self) -> bool:
+        return self._attached
 
     def _switch(self, on: bool) -> None:
         for layer in self.layers.values():

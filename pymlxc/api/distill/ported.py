@@ -4,8 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pymlxc.api.batches import SFTBatch, runner_batches
-from pymlxc.api.callbacks import CallbackProcess, resume_source
-from pymlxc.api.config import resolved
+from pymlxc.api.callbacks import CallbackProcess
 from pymlxc.api.distill.batch_loss import DistillLogits, distillation_batch_loss
 from pymlxc.api.distill.cache import distill_batch_cache_key
 from pymlxc.api.distill.results import (
@@ -20,18 +19,22 @@ from pymlxc.api.distill.runner import (
     describe_checkpoint,
     record_evaluation,
 )
+from pymlxc.common.records import StrPath
 from pymlxc.train.data.dataset import Data, read_samples
-from pymlxc.train.loop.process import StepResult
-from pymlxc.train.loop.trainer import Hooks
+from pymlxc.train.loop.process import Hooks, StepResult
 
 _MEANS = ("kl", "soft_cross_entropy", "teacher_entropy")
 
 
-class CallbackRun:
+class CallbackRun(CallbackProcess[SFTBatch]):
     """For each batch: the teacher's logits, the student's, the loss, then `apply_loss`."""
 
-    def __init__(self, runner: DistillRunner, result: DistillResult) -> None:
-        config = resolved(result.config)
+    _result: DistillResult
+
+    def __init__(
+        self, runner: DistillRunner, dataset: Data, hooks: Hooks, result: DistillResult
+    ) -> None:
+        config = result.config
         if runner.student_logits is None:
             raise ValueError(
                 "the runner needs student_logits; new_model_distill_runner(teacher, student) "
@@ -43,34 +46,14 @@ class CallbackRun:
             raise ValueError("hard_label_weight and teacher_top_k need new_model_distill_runner")
         self._runner, self._config = runner, config
         self._student_logits = runner.student_logits
-        self._result = result
         self._last_batch = DistillBatch()
-
-    def run(self, dataset: Data, hooks: Hooks) -> None:
-        runner, config, result = self._runner, self._config, self._result
+        self._meta = {"distillation": "true", "loss_kind": str(config.loss)}
         samples = read_samples(dataset, limit=config.max_samples)
         batches = runner_batches(runner.build_batches, runner.tokenizer, samples, config.batch)
-        self._resume()
-        process = CallbackProcess(
-            config,
-            hooks,
-            result,
-            METADATA_FILE,
-            batches=batches,
-            step=self._step,
-            describe=self._describe,
-            evaluate=lambda: record_evaluation(runner, result),
-            resumed_step=result.metrics.steps,
-            meta={"distillation": "true", "loss_kind": str(config.loss)},
-        )
-        result.stopped = process.run().stopped
+        super().__init__(batches, hooks, result, METADATA_FILE)
 
-    def _resume(self) -> None:
-        config, result = self._config, self._result
-        METADATA_FILE.note_resume(result, source := resume_source(config))
-        saved = result.resumed_from
-        if saved is None:
-            return
+    def _restore(self, saved: DistillCheckpointMetadata, source: StrPath) -> None:
+        config = self._config
         before = (saved.temperature, saved.loss_kind, saved.batch)
         if saved.metrics and before != (config.temperature, config.loss, config.batch):
             raise ValueError(
@@ -79,10 +62,10 @@ class CallbackRun:
             )
         # go-mlx's own checkpoints hold no means, so those then cover the new steps only.
         counts = DistillMetrics(saved.step, saved.epoch, saved.samples, saved.step)
-        result.metrics = replace(saved.metrics or counts, temperature=config.temperature)
+        self._result.metrics = replace(saved.metrics or counts, temperature=config.temperature)
 
-    def _step(self, sft: SFTBatch, step: int, epoch: int) -> StepResult:
-        config = self._config
+    def _train(self, sft: SFTBatch) -> StepResult:
+        config, step, epoch = self._config, self.step + 1, self.epoch + 1
         batch = DistillBatch(step, epoch, sft, config.temperature, distill_batch_cache_key(sft))
         teacher = self._teacher_logits(batch)
         student = self._student_logits(batch, teacher)
@@ -121,8 +104,8 @@ class CallbackRun:
         return logits
 
     def _describe(self, path: Path) -> DistillCheckpointMetadata:
-        result = self._result
-        result.metrics.checkpoint_count += 1
-        return describe_checkpoint(
-            self._runner, result, self._last_batch, result.losses[-1], path, path
-        )
+        loss = self._result.losses[-1]
+        return describe_checkpoint(self._runner, self._result, self._last_batch, loss, path, path)
+
+    def _evaluate(self) -> None:
+        record_evaluation(self._runner, self._result)

@@ -4,17 +4,18 @@ import threading
 import time
 from typing import Any
 
+from pymlxc.api.config import checked
 from pymlxc.api.distill.config import DistillConfig
 from pymlxc.api.distill.ported import CallbackRun
-from pymlxc.api.distill.results import DistillResult
-from pymlxc.api.distill.runner import DistillRunner, new_result
+from pymlxc.api.distill.results import DistillMetrics, DistillResult
+from pymlxc.api.distill.runner import DistillRunner
 from pymlxc.api.distill.training import train_student
 from pymlxc.api.models import training_model
+from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.checks import check_type
-from pymlxc.common.options import configured
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.loop.events import Handlers
-from pymlxc.train.loop.trainer import Hooks
+from pymlxc.train.loop.process import Hooks
 
 
 def new_model_distill_runner(teacher: Any, student: Any) -> DistillRunner:
@@ -53,15 +54,16 @@ def run_knowledge_distillation(
     """
     began = time.perf_counter()
     check_type("runner", runner, DistillRunner, "new_model_distill_runner makes one from models")
-    cfg = configured(DistillConfig, cfg, settings)
-    cfg.check()
-    result, hooks = new_result(runner, cfg), Hooks([events], cancel, progress)
+    cfg = checked(DistillConfig, cfg, settings)
+    teacher, student = (runner.teacher_info or ModelInfo)(), (runner.student_info or ModelInfo)()
+    result = DistillResult(teacher, student, cfg, DistillMetrics(temperature=cfg.temperature))
+    hooks = Hooks([events], cancel, progress)
     if runner.models is not None:
         train_student(runner, dataset, valid, hooks, result)
     elif valid is not None:
         raise ValueError("valid needs new_model_distill_runner; other runners use evaluate")
     else:
-        CallbackRun(runner, result).run(dataset, hooks)
+        result.stopped = CallbackRun(runner, dataset, hooks, result).run().stopped
     result.duration = time.perf_counter() - began
     return result
 

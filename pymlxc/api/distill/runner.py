@@ -79,15 +79,6 @@ class DistillRunner:
     models: tuple[AdaptableDecoder, AdaptableDecoder] | None = None
 
 
-def new_result(runner: DistillRunner, config: DistillConfig) -> DistillResult:
-    return DistillResult(
-        teacher=runner.teacher_info() if runner.teacher_info else ModelInfo(),
-        student=runner.student_info() if runner.student_info else ModelInfo(),
-        config=config,
-        metrics=DistillMetrics(temperature=config.temperature),
-    )
-
-
 def record_evaluation(runner: DistillRunner, result: DistillResult) -> None:
     """Call the runner's `evaluate`, if it has one, and add the outcome to the result."""
     if runner.evaluate is None:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from pymlxc.api.config import resolved
 from pymlxc.api.distill.results import (
     METADATA_FILE,
     DistillCheckpointMetadata,
@@ -17,15 +17,16 @@ from pymlxc.api.distill.runner import (
     describe_checkpoint,
     record_evaluation,
 )
-from pymlxc.api.training import train_adapter
+from pymlxc.api.training import adapter_trainer
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.feed import make_feed
 from pymlxc.train.loop.events import TrainingEvent
+from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.report import RunReport
-from pymlxc.train.loop.trainer import Hooks
 from pymlxc.train.methods.distill.objective import CACHE_HITS, DistillObjective
 from pymlxc.train.methods.distill.teacher import Teacher
 
+_MEANS = ("loss", *DistillObjective.metrics)
 _STEP_CALLBACKS = (
     "build_batches",
     "teacher_logits",
@@ -42,7 +43,7 @@ def train_student(
     if given := [name for name in _STEP_CALLBACKS if getattr(runner, name) is not None]:
         raise ValueError(f"a model runner takes its own steps and cannot use {given[0]}")
     assert runner.models is not None
-    (model, student), config = runner.models, resolved(result.config)
+    (model, student), config = runner.models, result.config
     teacher = Teacher(model, student, config)
     feed = make_feed(
         student,
@@ -60,26 +61,29 @@ def train_student(
     valid_tokens = feed.valid_report.target_tokens if feed.valid_report else 0
 
     def as_loss(means: Mapping[str, float], tokens: float) -> DistillLoss:
-        value, kl, cross, entropy = (means.get(n, 0.0) for n in ("loss", *DistillObjective.metrics))
+        value, kl, cross, entropy = (means.get(n, 0.0) for n in _MEANS)
         return DistillLoss(
             value, kl, cross, entropy, round(tokens), config.temperature, config.loss
         )
 
     def summarise(report: RunReport) -> None:
-        if report.updates:
-            hits = round(report.totals.sums[CACHE_HITS])
-            result.metrics = replace(
-                result.metrics,
-                **{name: report.means[name] for name in ("loss", *DistillObjective.metrics)},  # type: ignore[arg-type]
-                tokens=report.loss_tokens,
-                last_loss=report.last_loss,
-                checkpoint_count=len(report.checkpoints),
-                teacher_cache_hits=hits,
-                teacher_cache_misses=report.samples - hits,
-            )
-        metrics = result.metrics
-        metrics.steps = metrics.batches = report.steps
-        metrics.epochs, metrics.samples = report.epochs, report.samples
+        if not report.updates:
+            return
+        means: dict[str, Any] = {name: report.means[name] for name in _MEANS}
+        hits = round(report.totals.sums[CACHE_HITS])
+        result.metrics = replace(
+            result.metrics,
+            **means,
+            steps=report.steps,
+            batches=report.steps,
+            epochs=report.epochs,
+            samples=report.samples,
+            tokens=report.loss_tokens,
+            last_loss=report.last_loss,
+            checkpoint_count=len(report.checkpoints),
+            teacher_cache_hits=hits,
+            teacher_cache_misses=report.samples - hits,
+        )
 
     def describe(folder: Path, path: Path) -> DistillCheckpointMetadata:
         report = result.run
@@ -88,21 +92,13 @@ def train_student(
         batch = DistillBatch(report.steps, report.epochs, temperature=config.temperature)
         return describe_checkpoint(runner, result, batch, loss, folder, path)
 
-    def validate_first(event: TrainingEvent) -> None:
-        if valid_tokens and event.process.step == 0:
-            result.valid_before = as_loss(event.process.validate(), valid_tokens)
-
     def evaluate(event: TrainingEvent) -> None:
         if config.eval_every and result.run.steps % config.eval_every == 0:
             record_evaluation(runner, result)
 
-    hooks = replace(
-        hooks, events=[{"start": validate_first}, *hooks.events, {"batchEnd": evaluate}]
-    )
-    objective = DistillObjective(teacher, student, config)
-    train_adapter(
+    trainer = adapter_trainer(
         student,
-        lambda _: objective,
+        lambda _: DistillObjective(teacher, student, config),
         feed.data,
         config,
         hooks,
@@ -111,7 +107,9 @@ def train_student(
         METADATA_FILE,
         describe,
     )
-    steps = result.run.history
+    if valid_tokens and trainer.step == 0:
+        result.valid_before = as_loss(trainer.validate(), valid_tokens)
+    steps = trainer.on("batchEnd", evaluate).run().report.history
     result.losses = [as_loss({"loss": step.loss, **step.metrics}, step.weight) for step in steps]
     if (kept := result.run.kept_validation(config.keep_best)) and not result.stopped:
         result.valid_after = as_loss(kept.metrics, valid_tokens)

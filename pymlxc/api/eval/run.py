@@ -36,6 +36,7 @@ from pymlxc.common.checks import check_count, check_type
 from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath
+from pymlxc.common.settings import check_settings
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
 from pymlxc.packs.tokenizer import Tokenizer
@@ -104,6 +105,7 @@ def run_dataset_eval(
     check_type("the config", cfg, EvalConfig)
     check_type("batch", cfg.batch, DatasetBatchConfig)
     check_count("max_samples", cfg.max_samples)
+    check_settings(cfg)
     for probe in cfg.quality_probes:
         if not isinstance(probe, EvalQualityProbe):
             raise TypeError(f"a probe must be an EvalQualityProbe(name, check), got {probe!r:.60}")

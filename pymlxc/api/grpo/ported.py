@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from pymlxc.api.callbacks import CallbackProcess, resume_source
-from pymlxc.api.config import resolved
+from pymlxc.api.callbacks import CallbackProcess
 from pymlxc.api.grpo.config import GRPORolloutRequest
 from pymlxc.api.grpo.results import METADATA_FILE, GRPOCheckpointMetadata, GRPOResult
 from pymlxc.api.grpo.runner import (
@@ -16,51 +15,37 @@ from pymlxc.api.grpo.runner import (
     record_evaluation,
     record_means,
 )
-from pymlxc.train.loop.process import StepResult
+from pymlxc.common.changes import check_same_run
+from pymlxc.common.records import StrPath
+from pymlxc.train.loop.process import Hooks, StepResult
 from pymlxc.train.loop.report import Totals
-from pymlxc.train.loop.trainer import Hooks
 from pymlxc.train.methods.grpo.objective import tally
 from pymlxc.train.methods.grpo.rewards import describe, score_group
 from pymlxc.train.methods.grpo.types import GRPOSample, GRPOUpdate
 
 
-class CallbackRun:
+class CallbackRun(CallbackProcess[GRPOSample]):
     """One run of a runner without a `policy`. A step is one sample, in the dataset's order."""
 
-    def __init__(self, runner: GRPORunner, result: GRPOResult) -> None:
-        self._runner, self._result, self._config = runner, result, result.config
-        self._totals = Totals()
+    _result: GRPOResult
 
-    def run(self, samples: Sequence[GRPOSample], hooks: Hooks) -> None:
-        """Run until the end or a stop."""
-        runner, result, config = self._runner, self._result, self._config
+    def __init__(
+        self, runner: GRPORunner, samples: Sequence[GRPOSample], hooks: Hooks, result: GRPOResult
+    ) -> None:
+        self._runner, self._config, self._totals = runner, result.config, Totals()
+        self._meta = {"grpo_experimental": "true", "group_size": str(result.config.group_size)}
         if runner.policy_info is not None:
             result.policy = runner.policy_info()
-        METADATA_FILE.note_resume(result, source := resume_source(config))
-        if (saved := result.resumed_from) is not None:
-            if saved.group_size not in (0, config.group_size):
-                raise ValueError(
-                    f"cannot resume from {source}: group_size was {saved.group_size} "
-                    f"and is now {config.group_size}"
-                )
-            metrics = result.metrics
-            metrics.steps, metrics.epochs, metrics.last_loss = saved.step, saved.epoch, saved.loss
-            metrics.samples, metrics.rollouts = saved.samples, saved.rollouts
-        process = CallbackProcess(
-            resolved(config),
-            hooks,
-            result,
-            METADATA_FILE,
-            batches=samples,
-            step=self._step,
-            describe=self._describe,
-            evaluate=lambda: record_evaluation(runner, result),
-            resumed_step=result.metrics.steps,
-            meta={"grpo_experimental": "true", "group_size": str(config.group_size)},
-        )
-        result.stopped = process.run().stopped
+        super().__init__(samples, hooks, result, METADATA_FILE)
 
-    def _step(self, sample: GRPOSample, step: int, epoch: int) -> StepResult:
+    def _restore(self, saved: GRPOCheckpointMetadata, source: StrPath) -> None:
+        size, metrics = self._config.group_size, self._result.metrics
+        check_same_run({"group_size": saved.group_size or size}, {"group_size": size}, source)
+        metrics.steps, metrics.epochs, metrics.last_loss = saved.step, saved.epoch, saved.loss
+        metrics.samples, metrics.rollouts = saved.samples, saved.rollouts
+
+    def _train(self, sample: GRPOSample) -> StepResult:
+        step, epoch = self.step + 1, self.epoch + 1
         request = GRPORolloutRequest(step, epoch, self._config.group_size, sample, self._config)
         update = score_group(sample, call_rollout(self._runner, request), self._config)
         update.step, update.epoch = step, epoch
@@ -97,6 +82,7 @@ class CallbackRun:
         record_means(metrics, self._totals.means())
 
     def _describe(self, path: Path) -> GRPOCheckpointMetadata:
-        result = self._result
-        result.metrics.checkpoint_count += 1
-        return describe_checkpoint(self._runner, result, result.updates[-1], path, path)
+        return describe_checkpoint(self._runner, self._result, self._result.updates[-1], path, path)
+
+    def _evaluate(self) -> None:
+        record_evaluation(self._runner, self._result)

@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from pymlxc import core as mx
+from pymlxc.api.config import checked
 from pymlxc.api.grpo.config import GRPOConfig
 from pymlxc.api.grpo.ported import CallbackRun
 from pymlxc.api.grpo.results import GRPOMetrics, GRPOResult
@@ -13,14 +14,13 @@ from pymlxc.api.grpo.runner import GRPORunner
 from pymlxc.api.grpo.training import train_policy
 from pymlxc.api.models import training_model
 from pymlxc.common.cancel import check_cancel
-from pymlxc.common.checks import check_type
-from pymlxc.common.options import configured
+from pymlxc.common.checks import SWITCH, check_type
 from pymlxc.common.progress import progress_bar
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.feed import validation_source
 from pymlxc.train.loop.events import Handlers
+from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.randomness import derive_key
-from pymlxc.train.loop.trainer import Hooks
 from pymlxc.train.methods.grpo.rewards import check_answers
 from pymlxc.train.methods.grpo.sampler import Sampler
 from pymlxc.train.methods.grpo.samples import read_prompts
@@ -50,7 +50,7 @@ def run_grpo_reasoning_training(
     """
     began = time.perf_counter()
     check_type("runner", runner, GRPORunner, "train_grpo takes a model")
-    config = _checked(cfg, settings)
+    config = checked(GRPOConfig, cfg, settings)
     if runner.policy is None and runner.rollout is None:
         raise ValueError("the runner needs rollout; new_grpo_runner(model) makes one that trains")
     if runner.policy is None and valid is not None:
@@ -59,7 +59,7 @@ def run_grpo_reasoning_training(
     result = GRPOResult(config=config, metrics=GRPOMetrics(kl_coefficient=config.kl_coefficient))
     hooks = Hooks([events], cancel, progress)
     if runner.policy is None:
-        CallbackRun(runner, result).run(samples, hooks)
+        result.stopped = CallbackRun(runner, samples, hooks, result).run().stopped
     else:
         valid = validation_source(dataset, valid)
         held_out = [] if valid is None else read_prompts(valid, split="valid")
@@ -86,7 +86,8 @@ def mean_grpo_reward(
     **settings: Any,
 ) -> float:
     """The mean reward of groups sampled as in training, or of one greedy completion a prompt."""
-    config = _checked(config, settings)
+    config = checked(GRPOConfig, config, settings)
+    SWITCH.check("greedy", greedy)
     sampler = Sampler(training_model(model), config)
     samples = read_prompts(dataset, split="valid")
     check_answers(samples, config)
@@ -101,9 +102,3 @@ def mean_grpo_reward(
                 rewards += [group.reward_mean for group in sampler.scored(batch, greedy)]
             bar.update(len(batch))
     return fmean(rewards)
-
-
-def _checked(config: GRPOConfig | None, settings: dict[str, Any]) -> GRPOConfig:
-    config = configured(GRPOConfig, config, settings)
-    config.check()
-    return config

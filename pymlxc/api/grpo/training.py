@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from pymlxc.api.config import resolved
 from pymlxc.api.grpo.config import GRPORolloutRequest
 from pymlxc.api.grpo.results import (
     METADATA_FILE,
@@ -22,10 +21,10 @@ from pymlxc.api.grpo.runner import (
     record_means,
 )
 from pymlxc.api.models import training_model
-from pymlxc.api.training import train_adapter
-from pymlxc.train.loop.events import TrainingEvent
+from pymlxc.api.training import adapter_trainer
+from pymlxc.train.loop.events import Handlers, TrainingEvent
+from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.report import RunReport
-from pymlxc.train.loop.trainer import Hooks
 from pymlxc.train.methods.grpo.objective import GRPOObjective
 from pymlxc.train.methods.grpo.plan import plan_prompts
 from pymlxc.train.methods.grpo.types import GRPORollout, GRPOSample, GRPOUpdate
@@ -39,22 +38,15 @@ def train_policy(
     result: GRPOResult,
 ) -> None:
     """Run `result.config` with a runner that has a `policy`, and fill in the result."""
-    decoder, config = training_model(runner.policy), resolved(result.config)
-    request = GRPORolloutRequest(group_size=config.group_size, config=result.config)
+    decoder, config = training_model(runner.policy), result.config
     groups: list[GRPOUpdate] = []  # of the step that is being trained
-    validations_seen = 0
-
-    def start(event: TrainingEvent) -> None:
-        nonlocal validations_seen
-        validations_seen = len(result.run.validations)
-        result.policy = (runner.policy_info or decoder.info)()
-
-    def before_step(event: TrainingEvent) -> None:
-        request.step, request.epoch = event.process.step + 1, event.process.epoch + 1
-        groups.clear()
+    validations_seen: int  # a resumed run's report begins with those of the earlier calls
 
     def rollouts(sample: GRPOSample) -> list[GRPORollout]:
-        return call_rollout(runner, replace(request, sample=sample))
+        step, epoch = trainer.step + 1, trainer.epoch + 1
+        return call_rollout(
+            runner, GRPORolloutRequest(step, epoch, config.group_size, sample, config)
+        )
 
     def summarise(report: RunReport) -> None:
         nonlocal validations_seen
@@ -97,9 +89,9 @@ def train_policy(
         )
         return describe_checkpoint(runner, result, whole_step, folder, path)
 
-    own = {"start": start, "batchStart": before_step, "batchEnd": after_step}
+    own: Handlers = {"batchStart": lambda event: groups.clear(), "batchEnd": after_step}
     sampler = None if runner.rollout is None else rollouts
-    train_adapter(
+    trainer = adapter_trainer(
         decoder,
         partial(GRPOObjective, config=config, rollouts=sampler, on_groups=groups.extend),
         plan_prompts(decoder, samples, valid, config),
@@ -110,6 +102,9 @@ def train_policy(
         METADATA_FILE,
         describe,
     )
+    validations_seen = len(result.run.validations)
+    result.policy = (runner.policy_info or decoder.info)()
+    trainer.run()
     if result.metrics.tied_share == 1:
         warnings.warn(
             "the rewards were equal within every group, so they taught nothing; try a larger "

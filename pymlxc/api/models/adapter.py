@@ -110,6 +110,9 @@ class LoRAAdapter(LoRA):
             super().unload()
             self.model.adapter = None
 
+    def _is_attached(self) -> bool:
+        return self.model.adapter is self
+
     def step(self, batch: Batch, targets: Targets, optimizer: AdamW) -> Array:
         """Train on one batch and return its mean loss. `targets` are already shifted."""
         return self.step_accumulated([batch], [targets], optimizer)
@@ -120,7 +123,7 @@ class LoRAAdapter(LoRA):
         """Make one update from several batches, weighing every token alike."""
         if self.model.adapter is not self:
             raise ValueError("cannot train an adapter that is no longer on its model")
-        if not self._is_on():
+        if any(layer.base.lora is not layer for layer in self.layers.values()):
             raise ValueError("cannot train an adapter while it is disabled")
         with mx.using_device(self.model.device):
             loss, *grads = mean_loss_and_gradient(self, batches, targets)

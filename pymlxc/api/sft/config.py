@@ -22,6 +22,7 @@ else:  # the same fields, for keywords only
             (f.name, f.type, field(default=f.default, metadata=f.metadata))
             for f in fields(DatasetBatchConfig)
         ],
+        namespace={"__module__": __name__},
         kw_only=True,
     )
 

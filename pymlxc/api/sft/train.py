@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pymlxc.api.config import resolved
+from pymlxc.api.config import checked
 from pymlxc.api.models import training_model
 from pymlxc.api.sft.config import SFTConfig
 from pymlxc.api.sft.results import (
@@ -15,9 +15,9 @@ from pymlxc.api.sft.results import (
     SFTResult,
     new_sft_artifact_metadata,
 )
-from pymlxc.api.training import train_adapter
-from pymlxc.common.options import configured
+from pymlxc.api.training import adapter_trainer
 from pymlxc.common.records import StrPath
+from pymlxc.common.settings import without_zeros
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapter_files import check_adapter_target
@@ -25,8 +25,8 @@ from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.feed import make_feed
 from pymlxc.train.loop.events import Handler, Handlers, TrainingEvent
+from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.report import RunReport
-from pymlxc.train.loop.trainer import Hooks
 from pymlxc.train.methods.sft import NextTokenObjective
 
 
@@ -46,7 +46,7 @@ def train_sft(
     `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
     Other keywords override the fields of `cfg`. The adapter stays on the model.
     """
-    cfg = resolved(configured(SFTConfig, cfg, settings))
+    cfg = without_zeros(checked(SFTConfig, cfg, settings))
     if cfg.save_path:
         check_adapter_target(Path(cfg.save_path))
     decoder, batching = training_model(model), cfg.batching()
@@ -60,18 +60,20 @@ def train_sft(
 
     # Saving is a handler, because Ctrl-C, SIGTERM and `cancel` take their course within the run.
     save = partial(_save, cfg, result)
-    own: Handlers = {"end": save, "stop": save, "batchEnd": _prompt_continuer(decoder, cfg, result)}
-    train_adapter(
+    continue_prompts = _prompt_continuer(decoder, cfg, result)
+    adapter_trainer(
         decoder,
         lambda _: NextTokenObjective(decoder, cfg, batching),
         feed.data,
         cfg,
-        Hooks([own, events], cancel, progress),
+        Hooks(
+            [{"end": save, "stop": save}, events, {"batchEnd": continue_prompts}], cancel, progress
+        ),
         result,
         summarise,
         METADATA_FILE,
         lambda _, path: new_sft_artifact_metadata(path, decoder.model_type(), cfg, result),
-    )
+    ).run()
     result.losses = [record.loss for record in result.run.history]
     if cfg.merge and result.adapter is not None and not result.stopped:
         result.adapter.merge()
@@ -98,7 +100,7 @@ def _prompt_continuer(decoder: Decoder, config: SFTConfig, result: SFTResult) ->
     prompts = [_prompt_ids(decoder, prompt) for prompt in config.eval_prompts]
 
     def continue_prompts(event: TrainingEvent) -> None:
-        if not config.eval_every or result.steps % config.eval_every:
+        if not (prompts and config.eval_every) or result.steps % config.eval_every:
             return
         replies = sample_batch(decoder, prompts, GenerateConfig(config.eval_max_tokens))
         for prompt, ids in zip(config.eval_prompts, replies, strict=True):

@@ -13,7 +13,7 @@ from pymlxc.models.decoder import Decoder
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data, read_samples
 from pymlxc.train.data.encoding import SampleEncoder
-from pymlxc.train.data.examples import micro_batch, plan_examples
+from pymlxc.train.data.examples import micro_batch as micro_batch, plan_examples
 from pymlxc.train.data.order import padding_share
 from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples, input_length
 from pymlxc.train.data.sample import SFTSample
@@ -21,15 +21,6 @@ from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.data.sources import find_split
 from pymlxc.train.loop.objective import TrainingData
 from pymlxc.train.loop.settings import RunSettings
-
-__all__ = [
-    "Feed",
-    "encode_for",
-    "make_feed",
-    "micro_batch",
-    "tokenizer_identity",
-    "validation_source",
-]
 
 
 @dataclass

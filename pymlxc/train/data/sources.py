@@ -10,7 +10,7 @@ from typing import IO, Any, TypeGuard
 from pymlxc.common.records import StrPath
 from pymlxc.train.data.decoding import text_chunks, unfenced
 from pymlxc.train.data.json_rows import read_json_rows
-from pymlxc.train.data.record import DataError, Record, make_record
+from pymlxc.train.data.record import DataError, Record
 from pymlxc.train.data.table_rows import read_table_rows
 
 DataSource = StrPath | IO[Any] | Iterable[Any]
@@ -22,7 +22,7 @@ _STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*([-\d{\[\]"]|$))')
 
 
 def read_records(source: DataSource, encoding: str | None = None) -> Iterator[Record]:
-    """Yield the rows of a file, a folder's train file, a stream or an iterable of dicts.
+    """Yield the rows of a file, a folder's train file or a stream. Callers deal with `is_rows`.
 
     Files are JSONL, JSON, CSV or TSV, in UTF-8, UTF-16, UTF-32 or the given `encoding`.
     """
@@ -33,9 +33,6 @@ def read_records(source: DataSource, encoding: str | None = None) -> Iterator[Re
     elif hasattr(source, "read"):
         reader: Any = source
         yield from _stream_records(reader, source_name(source), encoding)
-    elif is_rows(source):
-        for number, row in enumerate(source, 1):
-            yield make_record(row, f"row {number}")
     else:
         advice = "; pass one split of it" if isinstance(source, Mapping) else ""
         if _is_frame(source):

@@ -9,6 +9,7 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.train.job.data import JobBatch, as_array, is_array
+from pymlxc.train.job.exported import elements
 from pymlxc.train.job.specs import PARAMETER, PlanInputSpec, PlanOutputSpec, check_index
 from pymlxc.train.loop.process import Position, StepResult
 
@@ -58,9 +59,7 @@ def _constant(value: Any) -> Any:
 
 def listed(returned: object) -> list[Any]:
     """What a plan returned, as a list. One value need not be wrapped."""
-    if returned is None:
-        return []
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
+    return [] if returned is None else elements(returned)
 
 
 def read_outputs(

@@ -20,15 +20,6 @@ from pymlxc.train.job.manifest import MANIFEST_FILE, MAX_MANIFEST_BYTES, FileEnt
 from pymlxc.train.job.transport import FolderSource, HttpSource
 
 
-@dataclass
-class DownloadedJob:
-    """A job's parts, ready to use."""
-
-    parameters: list[Array]
-    plans: dict[str, ExportedPlan]
-    client_config: dict[str, Any]
-
-
 class _ScratchFolder:
     """A private folder that goes away with this object."""
 
@@ -71,8 +62,8 @@ def download_job(
     max_bytes: int,
     cancel: threading.Event | None,
     progress: bool,
-) -> DownloadedJob:
-    """Fetch `job.json` and the files that it names, which may total `max_bytes`."""
+) -> tuple[list[Array], dict[str, ExportedPlan], dict[str, Any]]:
+    """A job's parameters, plans and client config, from files that may total `max_bytes`."""
     fetcher = _Fetcher(source, cancel)
     text = io.BytesIO()
     fetcher.copy(MANIFEST_FILE, text, MAX_MANIFEST_BYTES, ProgressBar())
@@ -96,7 +87,7 @@ def download_job(
             )
             for (name, plan), path in zip(manifest.plans.items(), plan_paths, strict=True)
         }
-        return DownloadedJob(_read_parameters(parameters), plans, manifest.client_config)
+        return _read_parameters(parameters), plans, manifest.client_config
     except BaseException:
         scratch.remove()
         raise

@@ -10,35 +10,23 @@ from typing import Any
 from pymlxc import core as mx
 from pymlxc.common.checks import AMOUNT, check_count
 from pymlxc.common.records import StrPath, from_json
+from pymlxc.common.settings import check_settings
 from pymlxc.core import Array
+from pymlxc.train.job.calling import PlanCall
 from pymlxc.train.job.data import as_array, is_array, open_data
 from pymlxc.train.job.download import download_job
 from pymlxc.train.job.exported import ExportedPlan
 from pymlxc.train.job.process import CHECKPOINT_KIND, BoundPlan, DataOrder, TrainingProcess
-from pymlxc.train.job.publish import PlanToTrace, first_call, write_job
+from pymlxc.train.job.publish import write_job
 from pymlxc.train.job.specs import InputSpecs, OutputSpecs, parse_inputs, parse_outputs
 from pymlxc.train.job.transport import Rejected, open_source
 from pymlxc.train.loop.events import Emitter, Handler, Handlers, match_name
+from pymlxc.train.loop.process import Position
 from pymlxc.train.loop.statefile import SavedState, read_state
 
 Plan = Callable[..., Any]
 
 _JOB_EVENTS = ("accepted", "rejected", "error")
-_TRAIN_KEYWORDS = (
-    "plan_inputs",
-    "plan_outputs",
-    "data",
-    "target",
-    "epochs",
-    "batch_size",
-    "steps_per_epoch",
-    "shuffle",
-    "seed",
-    "events",
-    "checkpoint",
-    "cancel",
-    "progress",
-)
 
 
 @dataclass(frozen=True)
@@ -124,10 +112,9 @@ class Job:
         try:
             if self.source is not None:
                 source = open_source(self.source, self._token, timeout)
-                found = download_job(source, max_bytes, cancel, progress)
-                self._model = JobModel(found.parameters)
-                self.plans = dict(found.plans)
-                self.client_config = found.client_config | self._overrides
+                parameters, plans, config = download_job(source, max_bytes, cancel, progress)
+                self._model, self.plans = JobModel(parameters), dict(plans)
+                self.client_config = config | self._overrides
             event = JobEvent("accepted", self, self.model, self.client_config)
         except Rejected as rejection:
             event = JobEvent("rejected", self, timeout=rejection.timeout)
@@ -166,9 +153,10 @@ class Job:
         be given as one dict, in either spelling.
         """
         if parameters is not None:
-            given = {name: value for name, value in locals().items() if name in _TRAIN_KEYWORDS}
+            keywords = list(Job.train.__kwdefaults__ or ())
+            given = {name: value for name, value in locals().items() if name in keywords}
             for name, value in parameters.items():
-                given[match_name(name, _TRAIN_KEYWORDS, "training parameter")] = value
+                given[match_name(name, keywords, "training parameter")] = value
             return self.train(plan, **given)
         bound = self._bind(plan, plan_inputs, plan_outputs)
         if not bound.outputs:
@@ -183,7 +171,8 @@ class Job:
         }
         order = replace(order, **{name: v for name, v in chosen.items() if v is not None})
         epochs = default_epochs if epochs is None else epochs
-        _check_counts(epochs, order)
+        check_count("epochs", epochs, 1)
+        check_settings(order)
         process = TrainingProcess(
             bound,
             self.model.parameters,
@@ -215,7 +204,7 @@ class Job:
         are one list for all plans, or a dict of lists by plan; they become the workers' defaults.
         """
         config = self.client_config | ({} if batch_size is None else {"batch_size": batch_size})
-        plans: dict[str, PlanToTrace | ExportedPlan] = {}
+        plans: dict[str, tuple[BoundPlan, PlanCall] | ExportedPlan] = {}
         for name, function in self.plans.items():
             if isinstance(function, ExportedPlan):
                 plans[name] = function
@@ -227,10 +216,8 @@ class Job:
             example = next(open_data(data, target, config["batch_size"], None).batches(0, 0), None)
             if example is None:
                 raise ValueError("publish needs at least one example batch in data")
-            call = first_call(example, self.model.parameters, config)
-            plans[name] = PlanToTrace(
-                function, bound.inputs, bound.outputs, call, config["batch_size"]
-            )
+            call = PlanCall(example, self.model.parameters, Position(), mx.random_key(0), config)
+            plans[name] = bound, call
         folder = Path(folder).expanduser()
         write_job(folder, self.model.parameters, plans, config)
         return folder
@@ -271,11 +258,3 @@ def _open_plan(name: str, plan: Plan | StrPath) -> Plan:
 
 def _for_plan(specs: Any, name: str) -> Any:
     return specs.get(name) if isinstance(specs, Mapping) else specs
-
-
-def _check_counts(epochs: int, order: DataOrder) -> None:
-    check_count("epochs", epochs, 1)
-    check_count("seed", order.seed)
-    for name in ("batch_size", "steps_per_epoch"):
-        if getattr(order, name) is not None:
-            check_count(name, getattr(order, name), 1)

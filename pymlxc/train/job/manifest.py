@@ -47,12 +47,12 @@ class PlanEntry:
     outputs: list[dict[str, Any]] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Manifest:
     """The whole of `job.json`. The parameters' file names its tensors "0", "1" and so on."""
 
-    format: str
-    version: int
+    format: str = MANIFEST_FORMAT
+    version: int = MANIFEST_VERSION
     mlx_version: str
     parameters: FileEntry
     plans: dict[str, PlanEntry]

@@ -9,14 +9,16 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.changes import check_same_run
+from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.common.records import StrPath, from_json
+from pymlxc.common.settings import setting
 from pymlxc.core import Array
 from pymlxc.train.job.calling import PlanCall, read_outputs
 from pymlxc.train.job.data import ArrayData, BatchData, JobBatch
 from pymlxc.train.job.exported import ExportedPlan
 from pymlxc.train.job.specs import PlanInputSpec, PlanOutputSpec
 from pymlxc.train.loop.events import Handlers
-from pymlxc.train.loop.process import Position, Process, StepResult
+from pymlxc.train.loop.process import Hooks, Position, Process, StepResult
 from pymlxc.train.loop.randomness import derive_key
 from pymlxc.train.loop.statefile import SavedState, write_state
 
@@ -38,10 +40,10 @@ class BoundPlan:
 class DataOrder:
     """What decides which rows each step gets. A checkpoint keeps it."""
 
-    batch_size: int | None = None
-    steps_per_epoch: int | None = None
-    shuffle: bool = False
-    seed: int = 0
+    batch_size: int | None = setting(None, "rows in a step; with none, all", POSITIVE_COUNT)
+    steps_per_epoch: int | None = setting(None, "the most steps in an epoch", POSITIVE_COUNT)
+    shuffle: bool = setting(False, "shuffle the rows for each epoch")
+    seed: int = setting(0, "decides that order, and the plan's random draws")
 
 
 class TrainingProcess(Process[JobBatch]):
@@ -59,7 +61,7 @@ class TrainingProcess(Process[JobBatch]):
         cancel: threading.Event | None,
         progress: bool,
     ) -> None:
-        super().__init__(epochs=epochs, events=events, cancel=cancel, progress=progress)
+        super().__init__(epochs, 0, Hooks([events], cancel, progress))
         self._plan = plan
         self._data = data
         self._order = order

@@ -4,7 +4,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,39 +18,23 @@ from pymlxc.core.export import export_traces
 from pymlxc.train.job.calling import PlanCall, listed, read_outputs
 from pymlxc.train.job.data import JobBatch, is_array, take_rows
 from pymlxc.train.job.exported import BATCH_AXIS, ExportedPlan, argument_types, flatten
-from pymlxc.train.job.manifest import (
-    MANIFEST_FILE,
-    MANIFEST_FORMAT,
-    MANIFEST_VERSION,
-    ArgumentEntry,
-    FileEntry,
-    Manifest,
-    PlanEntry,
-)
+from pymlxc.train.job.manifest import MANIFEST_FILE, ArgumentEntry, FileEntry, Manifest, PlanEntry
+from pymlxc.train.job.process import BoundPlan
 from pymlxc.train.job.specs import PlanInputSpec, PlanOutputSpec
-from pymlxc.train.loop.process import Position
 
 _PARAMETERS_FILE = "parameters.safetensors"
-
-
-@dataclass
-class PlanToTrace:
-    """A Python plan, its specs, and a first call whose batch gives the shapes and dtypes."""
-
-    function: Callable[..., Any]
-    inputs: list[PlanInputSpec]
-    outputs: list[PlanOutputSpec]
-    example: PlanCall
-    max_batch_size: int
 
 
 def write_job(
     folder: StrPath,
     parameters: Sequence[Array],
-    plans: Mapping[str, PlanToTrace | ExportedPlan],
+    plans: Mapping[str, tuple[BoundPlan, PlanCall] | ExportedPlan],
     client_config: Mapping[str, Any],
 ) -> None:
-    """Write `job.json`, the parameters and the plans, all at once or not at all."""
+    """Write `job.json`, the parameters and the plans, all at once or not at all.
+
+    A Python plan comes with a first call, whose batch gives the shapes and dtypes.
+    """
     try:
         json.dumps(plain(client_config))
     except TypeError as error:
@@ -60,12 +44,10 @@ def write_job(
         tensors = {str(index): array for index, array in enumerate(parameters)}
         mx.save_safetensors(staging / _PARAMETERS_FILE, tensors)
         entries = {
-            name: _write_plan(staging / f"plan-{number}.mlxfn", name, plan)
+            name: _write_plan(staging / f"plan-{number}.mlxfn", plan)
             for number, (name, plan) in enumerate(plans.items())
         }
         manifest = Manifest(
-            format=MANIFEST_FORMAT,
-            version=MANIFEST_VERSION,
             mlx_version=mx.version(),
             parameters=_file_entry(staging / _PARAMETERS_FILE),
             plans=entries,
@@ -74,31 +56,30 @@ def write_job(
         write_json(staging / MANIFEST_FILE, manifest)
 
 
-def first_call(batch: JobBatch, parameters: list[Array], config: Mapping[str, Any]) -> PlanCall:
-    """The call that a run's first step would make."""
-    return PlanCall(batch, parameters, Position(), mx.random_key(0), config)
-
-
-def _write_plan(path: Path, name: str, plan: PlanToTrace | ExportedPlan) -> PlanEntry:
-    if isinstance(plan, ExportedPlan):
-        shutil.copyfile(plan.path, path)
+def _write_plan(path: Path, given: tuple[BoundPlan, PlanCall] | ExportedPlan) -> PlanEntry:
+    if isinstance(given, ExportedPlan):
+        shutil.copyfile(given.path, path)
         return PlanEntry(
-            _file_entry(path), plan.max_batch_size, plan.arguments, plan.inputs, plan.outputs
+            _file_entry(path), given.max_batch_size, given.arguments, given.inputs, given.outputs
         )
-    calls = [_resized(plan.example, size) for size in range(1, plan.max_batch_size + 1)]
+    plan, example = given
+    largest = example.client_config["batch_size"]
+    calls = [_resized(example, size) for size in range(1, largest + 1)]
     layouts = [call.arguments(plan.inputs) for call in calls]
-    _try_out(name, plan, layouts[-1])
+    _try_out(plan, layouts[-1], example.parameters)
     types = argument_types(plan.inputs, layouts[0])
     batched = [
         spec.type in ("data", "target")
-        and (spec.index is None or isinstance(getattr(plan.example.batch, spec.type), list))
+        and (spec.index is None or isinstance(getattr(example.batch, spec.type), list))
         for spec, value in zip(plan.inputs, layouts[0], strict=True)
         for _ in flatten([value])
     ]
     if any(batched):
         traced = [flatten(layout) for layout in layouts]
     elif "batchSize" in types:
-        raise ValueError(f"the plan {name!r} takes the batchSize but no batch of data or target")
+        raise ValueError(
+            f"the plan {plan.name!r} takes the batchSize but no batch of data or target"
+        )
     else:
         traced = [flatten(layouts[0])]
     export_traces(path, _over_arrays(plan, layouts[0], batched), traced)
@@ -109,9 +90,7 @@ def _write_plan(path: Path, name: str, plan: PlanToTrace | ExportedPlan) -> Plan
     # An array has no place in job.json, so a worker has to give such specs itself.
     has_arrays = any(is_array(v) for spec in plan.inputs for v in listed(spec.value) if np.ndim(v))
     inputs = [] if has_arrays else _as_dicts(plan.inputs)
-    return PlanEntry(
-        _file_entry(path), plan.max_batch_size, arguments, inputs, _as_dicts(plan.outputs)
-    )
+    return PlanEntry(_file_entry(path), largest, arguments, inputs, _as_dicts(plan.outputs))
 
 
 def _resized(call: PlanCall, size: int) -> PlanCall:
@@ -121,7 +100,7 @@ def _resized(call: PlanCall, size: int) -> PlanCall:
 
 
 def _over_arrays(
-    plan: PlanToTrace, layout: Sequence[Any], batched: Sequence[bool]
+    plan: BoundPlan, layout: Sequence[Any], batched: Sequence[bool]
 ) -> Callable[[list[Array]], list[Array]]:
     """The plan as a function from a flat list of arrays to another."""
 
@@ -144,21 +123,21 @@ def _over_arrays(
     return function
 
 
-def _try_out(name: str, plan: PlanToTrace, arguments: Sequence[Any]) -> None:
+def _try_out(plan: BoundPlan, arguments: Sequence[Any], parameters: list[Array]) -> None:
     """Run the plan, to catch now what would otherwise go wrong on every worker."""
     results = []
     for seed in (0, 1):
         with mx.random_stream(mx.random_key(seed)):
             results.append(listed(plan.function(*arguments)))
     if plan.outputs:
-        read_outputs(plan.outputs, results[0], plan.example.parameters)
+        read_outputs(plan.outputs, results[0], parameters)
     if any(spec.type == "randomKey" for spec in plan.inputs):
         return
     for first, second in zip(*map(flatten, results), strict=True):
         a, b = (array.astype(mx.DTYPE_FLOAT32).numpy() for array in (first, second))
         if not np.allclose(a, b, rtol=1e-3, atol=1e-6, equal_nan=True):
             raise ValueError(
-                f"the plan {name!r} draws random numbers, and an export would repeat the same "
+                f"the plan {plan.name!r} draws random numbers, and an export would repeat the same "
                 "ones at every step; give it an input of type randomKey"
             )
 

@@ -1,11 +1,12 @@
 """Everything that a run writes: the log, checkpoints and the curve."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from pymlxc.common.atomic import atomic_file, atomic_folder
+from pymlxc.common.records import StrPath
 from pymlxc.core import Array
 from pymlxc.train.loop.curve import draw_curves
 from pymlxc.train.loop.folder import (
@@ -17,20 +18,19 @@ from pymlxc.train.loop.folder import (
 )
 from pymlxc.train.loop.journal import Journal, open_journal
 from pymlxc.train.loop.memory import memory_figures
+from pymlxc.train.loop.process import CheckpointHook
 from pymlxc.train.loop.report import RunReport, StepRecord, Validation
 from pymlxc.train.loop.resume import STATE_KIND
 from pymlxc.train.loop.statefile import SavedState, write_state
 from pymlxc.tuning.trainable import Trainable
 
-CheckpointHook = Callable[[Path, Path], object]
-
 
 class RunOutputs:
-    """The outputs of one rank. With `folder=None` nothing is written."""
+    """The outputs of one rank. With an empty `folder` nothing is written."""
 
-    def __init__(self, folder: Path | None, curves: Sequence[str]) -> None:
-        self.folder = folder
-        self._curves = curves
+    def __init__(self, folder: StrPath, curves: Sequence[str], hook: CheckpointHook | None) -> None:
+        self.folder = Path(folder) if folder else None
+        self._curves, self._hook = curves, hook
         self._journal: Journal | None = None
 
     @contextmanager
@@ -58,12 +58,7 @@ class RunOutputs:
             self._journal.write("validation", place | validation.metrics)
 
     def write_checkpoint(
-        self,
-        step: int,
-        trainable: Trainable,
-        state: SavedState,
-        hook: CheckpointHook | None,
-        keep: int,
+        self, step: int, trainable: Trainable, state: SavedState, keep: int
     ) -> Path:
         """Publish a whole checkpoint, and only then delete those beyond the last `keep`."""
         assert self.folder is not None
@@ -71,8 +66,8 @@ class RunOutputs:
         with atomic_folder(path) as staging:
             trainable.save(staging)
             write_state(staging / STATE_FILE, STATE_KIND, state)
-            if hook is not None:
-                hook(staging, path)
+            if self._hook is not None:
+                self._hook(staging, path)
         prune_checkpoints(self.folder, keep, path)
         return path
 

@@ -2,9 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from pymlxc.common.cancel import check_cancel
@@ -14,6 +15,20 @@ from pymlxc.train.loop.signals import deferred_signals
 
 Batch = TypeVar("Batch")
 Self = TypeVar("Self", bound="Process[Any]")
+CheckpointHook = Callable[[Path, Path], object]
+
+
+@dataclass
+class Hooks:
+    """How a caller follows and steers a run.
+
+    `on_checkpoint(staging, final)` may add files to a checkpoint before it appears at `final`.
+    """
+
+    events: Sequence[Handlers | None] = ()  # called in this order
+    cancel: threading.Event | None = None
+    progress: bool = False
+    on_checkpoint: CheckpointHook | None = None
 
 
 @dataclass(frozen=True)
@@ -41,31 +56,24 @@ class Process(ABC, Generic[Batch]):
     """Epochs of steps, with events, that can stop after any batch and go on from there.
 
     `epoch` and `batch` (from 0) name the batch being trained, or the last one that was.
-    `position` names the next. `epochs=None` leaves the end to `max_steps`.
+    `position` names the next. `max_steps` above 0 takes the place of `epochs`.
     """
 
-    def __init__(
-        self,
-        *,
-        epochs: int | None,
-        max_steps: int | None = None,
-        events: Handlers | None = None,
-        cancel: threading.Event | None = None,
-        progress: bool = False,
-    ) -> None:
-        self.epochs = epochs
-        self.max_steps = max_steps
-        self.total_steps = max_steps or 0  # 0 when it is not known
+    def __init__(self, epochs: int, max_steps: int, hooks: Hooks) -> None:
+        self.epochs = None if max_steps else epochs
+        self.max_steps = max_steps or None
+        self.total_steps = max_steps  # 0 when it is not known
         self.position = Position()
         self.epoch = 0
         self.batch = 0
         self.stopped = False
         self.finished = False
-        self._cancel = cancel
-        self._progress = progress
+        self._cancel = hooks.cancel
+        self._progress = hooks.progress
         self._bar = ProgressBar()
         self._emitter = Emitter(PROCESS_EVENTS)
-        self._emitter.add_all(events)
+        for handlers in hooks.events:
+            self.on_all(handlers)
         self._stop_wanted = self._resume_wanted = self._signalled = False
         self._running = threading.Lock()
         self._owner: int | None = None  # the thread that is running the loop

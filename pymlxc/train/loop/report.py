@@ -82,7 +82,6 @@ class RunReport:
     validations: list[Validation] = field(default_factory=list)
     best: Validation | None = None
     stopped: bool = field(default=False, metadata=SKIP)  # by a handler, a signal or `cancel`
-    resumed_from: Path | None = field(default=None, metadata=SKIP)
     stopped_early: bool = field(default=False, metadata=SKIP)
     rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run
     peak_memory: int = field(default=0, metadata=SKIP)

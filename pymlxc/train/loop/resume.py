@@ -1,7 +1,6 @@
 """Decides where a run starts: afresh, from a checkpoint, or from bare weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +24,10 @@ from pymlxc.tuning.trainable import Trainable
 STATE_KIND = "pymlxc LoRA run"
 
 
-@dataclass
-class Start:
-    """Where a run starts. `state.values` is empty unless it continues a checkpoint."""
-
-    source: Path | None
-    state: SavedState
-
-
 def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) -> dict[str, Any]:
     """Everything but the data and the objective that decides what the next step does."""
     identity = trainable.identity() | resume_identity(settings)
+    identity["learning_rate"] = settings.peak_learning_rate()
     # A constant rate does not depend on the run's length, so such a run may be extended.
     if settings.schedule != "constant":
         identity["the schedule's length"] = total_steps
@@ -45,26 +37,29 @@ def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) 
 
 def find_start(
     settings: RunSettings, identity: Mapping[str, Any], trainable: Trainable, ranks: Ranks
-) -> Start:
-    """Rank 0 reads the disk and decides. The others need no shared file system."""
+) -> tuple[Path | None, SavedState]:
+    """Where a run starts, and its state, whose `values` are empty unless that is a checkpoint.
+
+    Rank 0 reads the disk and decides. The others need no shared file system.
+    """
     params = trainable.values()
-    start = Start(None, SavedState({}, {"params": params}))
+    state = SavedState({}, {"params": params})
 
     def decide() -> dict[str, Any]:
-        start.source = _source(settings)
-        if start.source is not None:
-            start.state = _load(start.source, settings, identity, trainable)
-        counts = {group: len(arrays) for group, arrays in start.state.arrays.items()}
-        return {"source": start.source, "values": start.state.values, "counts": counts}
+        nonlocal state
+        if (source := _source(settings)) is not None:
+            state = _load(source, settings, identity, trainable)
+        counts = {group: len(arrays) for group, arrays in state.arrays.items()}
+        return {"source": source, "values": state.values, "counts": counts}
 
     _check_ranks_agree(identity, ranks)
     found = ranks.leader_value(decide)
     arrays = {}
     for group, count in found["counts"].items():
         like = [p.astype(mx.DTYPE_FLOAT32) for p in params] if group in ("m", "v") else params
-        arrays[group] = ranks.leader_arrays(start.state.arrays.get(group, like[:count]))
+        arrays[group] = ranks.leader_arrays(state.arrays.get(group, like[:count]))
     source = Path(found["source"]) if found["source"] else None
-    return Start(source, SavedState(found["values"], arrays))
+    return source, SavedState(found["values"], arrays)
 
 
 def _source(settings: RunSettings) -> Path | None:

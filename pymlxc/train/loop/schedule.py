@@ -11,7 +11,7 @@ def learning_rate_at(settings: RunSettings, step: int, total_steps: int) -> floa
     Warm-up reaches the peak on its last step, so no step is wasted on a rate of 0. Decay starts
     from the peak and would reach `final_lr_ratio` of it one step after the end.
     """
-    peak = settings.adamw.learning_rate
+    peak = settings.peak_learning_rate()
     if step < settings.warmup_steps:
         return peak * (step + 1) / settings.warmup_steps
     if settings.schedule == "constant":

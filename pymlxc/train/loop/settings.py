@@ -122,6 +122,10 @@ class RunSettings:
         self.checkpoint_dir = expand_home(self.checkpoint_dir)
         self.resume_path = expand_home(self.resume_path)
 
+    def peak_learning_rate(self) -> float:
+        """The learning rate after warm-up and before decay."""
+        return self.adamw.learning_rate
+
     def check(self) -> None:
         """Raise if a setting is out of range."""
         check_type("adamw", self.adamw, AdamWConfig, "for a rate alone, set learning_rate")

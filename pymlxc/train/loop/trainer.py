@@ -2,13 +2,10 @@
 
 import itertools
 import math
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Generic
 
 from pymlxc import core as mx
@@ -18,12 +15,11 @@ from pymlxc.common.settings import without_zeros
 from pymlxc.core import Array
 from pymlxc.nn.joined import join, part
 from pymlxc.nn.optim import Moments, global_norm
-from pymlxc.train.loop.events import Handlers
 from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
-from pymlxc.train.loop.outputs import CheckpointHook, RunOutputs
-from pymlxc.train.loop.process import Position, Process, StepResult
+from pymlxc.train.loop.outputs import RunOutputs
+from pymlxc.train.loop.process import Hooks, Position, Process, StepResult
 from pymlxc.train.loop.randomness import DROPOUT, PREPARE, VALIDATE, derive_key
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
@@ -40,19 +36,6 @@ Keys = Callable[[], Array]
 
 class NonFiniteError(RuntimeError):
     """Training cannot go on, because its loss, gradient or weights are NaN or infinite."""
-
-
-@dataclass
-class Hooks:
-    """How a caller follows and steers a run.
-
-    `on_checkpoint(staging, final)` may add files to a checkpoint before it appears at `final`.
-    """
-
-    events: Sequence[Handlers | None] = ()  # called in this order
-    cancel: threading.Event | None = None
-    progress: bool = False
-    on_checkpoint: CheckpointHook | None = None
 
 
 def fit(
@@ -81,19 +64,13 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         settings = without_zeros(settings)
         if (settings.keep_best or settings.patience) and not data.validation:
             raise ValueError("keep_best and patience need validation data")
-        epochs = None if settings.max_steps else settings.epochs
         self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
         self.is_leader = self._ranks.rank == 0
-        super().__init__(
-            epochs=epochs,
-            max_steps=settings.max_steps or None,
-            cancel=hooks.cancel,
-            progress=hooks.progress and self.is_leader,
-        )
-        for handlers in hooks.events:
-            self.on_all(handlers)
+        super().__init__(settings.epochs, settings.max_steps, hooks)
+        self._progress = hooks.progress and self.is_leader
         self.trainable, self.settings, self.report = trainable, settings, RunReport()
-        self._objective, self._data, self._on_checkpoint = objective, data, hooks.on_checkpoint
+        self.adapter = trainable  # its released name
+        self._objective, self._data = objective, data
         self._device = trainable.model.device
         self._on_gpu = self._device == mx.DEVICE_GPU
         self._gradients = Gradients(trainable, objective, compiled=self._on_gpu)
@@ -102,22 +79,12 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self._best_params: list[Array] = []
         self._steps_in_epoch = 0
         self._saved_step: int | None = None
-        self.total_steps = settings.max_steps or self._count_steps(epochs or 0)
-        folder = settings.checkpoint_dir if self.is_leader else ""
+        self.total_steps = settings.max_steps or self._count_steps(settings.epochs)
         self._curves = list(dict.fromkeys([objective.monitor, "loss"]))
-        self._outputs = RunOutputs(Path(folder) if folder else None, self._curves)
+        folder = settings.checkpoint_dir if self.is_leader else ""
+        self._outputs = RunOutputs(folder, self._curves, hooks.on_checkpoint)
         with mx.using_device(self._device):
             self._start()
-
-    @property
-    def adapter(self) -> Trainable:
-        """Another name for `trainable`."""
-        return self.trainable
-
-    @property
-    def resumed_from(self) -> Path | None:
-        """The checkpoint or weights that the run started from."""
-        return self.report.resumed_from
 
     def validate(self) -> dict[str, float]:
         """The objective's means over the validation data, with the weights as they are now."""
@@ -132,20 +99,21 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             **run_identity(self.trainable, self.settings, self.total_steps),
             **self._data.identity,
         }
-        start = find_start(self.settings, self._identity, self.trainable, self._ranks)
-        values, arrays = start.state.values, start.state.arrays
+        self.resumed_from, saved = find_start(
+            self.settings, self._identity, self.trainable, self._ranks
+        )
+        values, arrays = saved.values, saved.arrays
         if values:
             self.report = from_json(RunReport, values["report"])
             if self.report.steps > self.total_steps:
                 raise ValueError(
-                    f"cannot resume from {start.source}: it is at step {self.report.steps}, "
+                    f"cannot resume from {self.resumed_from}: it is at step {self.report.steps}, "
                     f"past this run's last step, {self.total_steps}"
                 )
             self._seek(from_json(Position, values["position"]))
             self._best_params = arrays["best"]
         report = self.report
         report.rank, report.peak_memory = self._ranks.rank, mx.get_peak_memory()
-        report.resumed_from = start.source
         self.trainable.assign(arrays["params"])
         mx.eval(*arrays["params"])
         moments = (join(arrays.get(name, ())) for name in ("m", "v"))
@@ -361,7 +329,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             {"params": params, "m": m, "v": v, "best": self._best_params},
         )
         self.report.last_checkpoint = self._outputs.write_checkpoint(
-            self.step, self.trainable, state, self._on_checkpoint, self.settings.keep_checkpoints
+            self.step, self.trainable, state, self.settings.keep_checkpoints
         )
         self._outputs.write_results(self.trainable, self._best_params or params)
         self._saved_step = self.step
