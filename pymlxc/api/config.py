@@ -9,7 +9,7 @@ from pymlxc.common.checks import check_type
 from pymlxc.common.options import configured
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import SKIP
-from pymlxc.common.settings import setting
+from pymlxc.common.settings import Setting
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
 
@@ -22,7 +22,7 @@ class RunConfig(RunSettings):
     """`RunSettings`, with the adapter to train and a probe."""
 
     lora: LoRAConfig = field(default_factory=LoRAConfig, metadata=SKIP)
-    learning_rate: float = setting(0.0, "above 0, takes the place of `adamw.learning_rate`")
+    learning_rate: float = Setting(0.0).means("above 0, takes the place of `adamw.learning_rate`")
     probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
 
     def peak_learning_rate(self) -> float:

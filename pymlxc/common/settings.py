@@ -1,6 +1,6 @@
 """The one declaration of a setting. Its check, flag, doc row and part in a resume follow from it.
 
-    warmup_steps: int = setting(0, "steps in which the rate rises", flag="--warmup", resume=True)
+    warmup_steps: int = Setting(0, flag="--warmup", resume=True).means("steps of rising rate")
 
 A module that declares settings imports no native code, so that `--help` stays fast.
 """
@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 from pymlxc.common.checks import AMOUNT, COUNT, PATH, SWITCH, Kind
 
 Config = TypeVar("Config", bound=Any)
+_USUAL = Kind("that of the default's type", object)
 _USUAL_KINDS = {bool: SWITCH, int: COUNT, float: AMOUNT, str: PATH}
 
 
 @dataclass(frozen=True)
 class Setting:
-    """All that is known of one field. `help` is a phrase, with other fields' names in backticks."""
+    """All that is known of one field of a config."""
 
     default: Any
-    help: str
-    kind: Kind
+    kind: Kind = _USUAL
     flag: str = ""
     cli_default: Any = None  # where the command line's differs
     cli_kind: Kind | None = None  # where it allows less
@@ -30,17 +30,19 @@ class Setting:
     unit: int = 1  # how many of the field's units make one of the flag's
     zero_is_default: bool = False  # as in Go
     resume: bool = False  # whether a resume is refused when it has changed
+    tags: Mapping[str, Any] = field(default_factory=dict)  # those of `records`
+    help: str = ""
 
+    def means(self, help: str) -> Any:
+        """The dataclass field. `help` is a phrase, with other fields' names in backticks."""
+        kind = _USUAL_KINDS[type(self.default)] if self.kind is _USUAL else self.kind
+        metadata = {**self.tags, "setting": replace(self, kind=kind, help=help)}
+        if isinstance(self.default, list):
+            return field(default_factory=self.default.copy, metadata=metadata)
+        return field(default=self.default, metadata=metadata)
 
-def setting(
-    default: Any, help: str, kind: Kind | None = None, tags: Mapping[str, Any] = {}, **details: Any
-) -> Any:
-    """A dataclass field. `details` are `Setting`'s, and `tags` are those of `records`."""
-    declaration = Setting(default, help, kind or _USUAL_KINDS[type(default)], **details)
-    metadata = {**tags, "setting": declaration}
-    if isinstance(default, list):
-        return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
+    def __set_name__(self, owner: type, name: str) -> None:
+        raise TypeError(f"the setting {name} needs its help; add .means(...)")
 
 
 def declared(config: Any) -> Iterator[tuple[Any, str, Setting]]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pymlxc.common.checks import COUNT, FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, Kind
 from pymlxc.common.options import apply_options
-from pymlxc.common.settings import check_settings, setting
+from pymlxc.common.settings import Setting, check_settings
 
 
 @dataclass
@@ -18,37 +18,28 @@ class GenerateConfig:
     A config is also an option that sets every field, so it can be passed wherever options can.
     """
 
-    max_tokens: int = setting(
-        256, "the longest reply", flag="--max-tokens", cli_kind=POSITIVE_COUNT
+    max_tokens: int = Setting(256, flag="--max-tokens", cli_kind=POSITIVE_COUNT).means(
+        "the longest reply"
     )
-    temperature: float = setting(
-        0.0, "divides the logits; 0 always takes the likeliest token", flag="--temperature"
+    temperature: float = Setting(0.0, flag="--temperature").means(
+        "divides the logits; 0 always takes the likeliest token"
     )
-    top_k: int = setting(0, "sample from this many tokens; 0 for all", flag="--top-k")
-    top_p: float = setting(
-        0.0,
-        "keep a token while the likelier ones have at most this probability; 0 keeps all",
-        FRACTION,
-        flag="--top-p",
+    top_k: int = Setting(0, flag="--top-k").means("sample from this many tokens; 0 for all")
+    top_p: float = Setting(0.0, FRACTION, flag="--top-p").means(
+        "keep a token while the likelier ones have at most this probability; 0 keeps all"
     )
-    min_p: float = setting(
-        0.0, "keep tokens at least this share as likely as the likeliest", FRACTION, flag="--min-p"
+    min_p: float = Setting(0.0, FRACTION, flag="--min-p").means(
+        "keep tokens at least this share as likely as the likeliest"
     )
-    return_logits: bool = setting(False, "make `classify` return each prompt's logits")
-    stop_tokens: list[int] = setting(
-        [], "ids that end the reply, besides the model's own", Kind("a list of token ids", Iterable)
+    return_logits: bool = Setting(False).means("make `classify` return each prompt's logits")
+    stop_tokens: list[int] = Setting([], Kind("a list of token ids", Iterable)).means(
+        "ids that end the reply, besides the model's own"
     )
-    repeat_penalty: float = setting(
-        1.0,
-        "above 1, divides the positive logits of generated tokens and multiplies the negative ones",
-        flag="--repeat-penalty",
-        cli_kind=POSITIVE_AMOUNT,
+    repeat_penalty: float = Setting(1.0, flag="--repeat-penalty", cli_kind=POSITIVE_AMOUNT).means(
+        "above 1, divides the positive logits of generated tokens and multiplies the negative ones"
     )
-    seed: int | None = setting(
-        None,
-        "makes the draws repeatable; without it they follow `pymlxc.seed`",
-        COUNT,
-        flag="--seed",
+    seed: int | None = Setting(None, COUNT, flag="--seed").means(
+        "makes the draws repeatable; without it they follow `pymlxc.seed`"
     )
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from pymlxc.common.checks import (
     list_of,
     one_of,
 )
-from pymlxc.common.settings import setting
+from pymlxc.common.settings import Setting
 
 
 def _split(text: str) -> list[str]:
@@ -26,24 +26,17 @@ NAMES = list_of("names", lambda name: isinstance(name, str), parse=_split, metav
 class LoRASettings:
     """Which layers are adapted, and how."""
 
-    rank: int = setting(8, "the rank of each update", POSITIVE_COUNT, flag="--rank")
-    alpha: float = setting(
-        16.0, "updates are scaled by `alpha / rank`", POSITIVE_AMOUNT, flag="--alpha"
+    rank: int = Setting(8, POSITIVE_COUNT, flag="--rank").means("the rank of each update")
+    alpha: float = Setting(16.0, POSITIVE_AMOUNT, flag="--alpha").means(
+        "updates are scaled by `alpha / rank`"
     )
-    target_keys: list[str] = setting(
-        ["q_proj", "v_proj"],
-        "the layers to adapt, by the ends of their names, such as `layers.3.mlp.up_proj`",
-        NAMES,
-        flag="--targets",
+    target_keys: list[str] = Setting(["q_proj", "v_proj"], NAMES, flag="--targets").means(
+        "the layers to adapt, by the ends of their names, such as `layers.3.mlp.up_proj`"
     )
-    dropout: float = setting(
-        0.0,
-        "dropout on the adapter's input, in training only",
-        BELOW_ONE,
-        flag="--dropout",
-        cli_kind=FRACTION,
+    dropout: float = Setting(0.0, BELOW_ONE, flag="--dropout", cli_kind=FRACTION).means(
+        "dropout on the adapter's input, in training only"
     )
-    dtype: str = setting(
-        "float32", "of A and B, on a base of any dtype", one_of("float32", "bfloat16", "float16")
+    dtype: str = Setting("float32", one_of("float32", "bfloat16", "float16")).means(
+        "of A and B, on a base of any dtype"
     )
-    lambda_: float = setting(0.0, "the loss gains this times each matrix's mean square")
+    lambda_: float = Setting(0.0).means("the loss gains this times each matrix's mean square")

@@ -9,20 +9,15 @@ import pytest
 import pymlxc as mlx
 from pymlxc.cli import flags
 from pymlxc.common.checks import FRACTION
-from pymlxc.common.settings import check_settings, setting
+from pymlxc.common.settings import Setting, check_settings
 from support import tiny
 from support.project import ROOT
 
 
 @dataclass(kw_only=True)
 class Smoothed(mlx.SFTConfig):
-    smoothing: float = setting(
-        0.25,
-        "mixed in after `warmup_steps`",
-        FRACTION,
-        flag="--smooth",
-        cli_default=0.5,
-        resume=True,
+    smoothing: float = Setting(0.25, FRACTION, flag="--smooth", cli_default=0.5, resume=True).means(
+        "mixed in after `warmup_steps`"
     )
 
 
@@ -79,3 +74,10 @@ def test_every_config_takes_the_batch_size_alike(kind):
     assert config.batch_size == 4 and replace(config, batch_size=2).batch_size == 2
     config.batch_size = 3
     assert getattr(config, "batch", config).batch_size == 3 and kind().batch_size == 1
+
+
+def test_a_setting_without_its_help_is_refused():
+    # Before Python 3.12, an error from `__set_name__` arrives inside a RuntimeError.
+    with pytest.raises((TypeError, RuntimeError)) as caught:
+        type("Config", (), {"size": Setting(1)})
+    assert "size needs its help" in str(caught.value.__cause__ or caught.value)

@@ -22,8 +22,7 @@ from pymlxc.api.distill.runner import (
 from pymlxc.common.records import StrPath
 from pymlxc.train.data.dataset import Data, read_samples
 from pymlxc.train.loop.process import Hooks, StepResult
-
-_MEANS = ("kl", "soft_cross_entropy", "teacher_entropy")
+from pymlxc.train.methods.distill.objective import DistillObjective
 
 
 class CallbackRun(CallbackProcess[SFTBatch]):
@@ -80,7 +79,7 @@ class CallbackRun(CallbackProcess[SFTBatch]):
         metrics.samples += len(sft.batch.tokens)
         metrics.tokens += loss.tokens
         metrics.last_loss = loss.value
-        parts = {name: getattr(loss, name) for name in _MEANS}
+        parts = {name: getattr(loss, name) for name in DistillObjective.metrics}
         for name, value in {"loss": loss.value, **parts}.items():
             mean = getattr(metrics, name)
             setattr(metrics, name, mean + (value - mean) * loss.tokens / metrics.tokens)

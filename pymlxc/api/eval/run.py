@@ -123,7 +123,8 @@ def run_dataset_eval(
     info = replace(info, adapter=loaded or info.adapter)
 
     loss, tokens = _mean_loss(runner.evaluate_batch, batches, cancel, progress)
-    metrics = EvalMetrics(len(samples), len(batches), tokens, loss, perplexity(loss))
+    perplexity = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+    metrics = EvalMetrics(len(samples), len(batches), tokens, loss, perplexity)
     return EvalReport(
         model_info=info,
         adapter=info.adapter,
@@ -133,10 +134,6 @@ def run_dataset_eval(
         duration=time.perf_counter() - began,
         data=batches.report if isinstance(batches, BatchList) else None,
     )
-
-
-def perplexity(loss: float) -> float:
-    return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
 
 
 def _mean_loss(

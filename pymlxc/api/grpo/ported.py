@@ -54,7 +54,14 @@ class CallbackRun(CallbackProcess[GRPOSample]):
             self._runner.apply_update(update)
         figures = {name: total / count for name, (total, count) in tally([update]).items()}
         figures["kl"] = update.kl_mean
-        self._count(update, figures)
+        for name, value in {**figures, "loss": update.loss}.items():
+            self._totals.add(name, value, 1)
+        self._result.updates.append(update)
+        metrics = self._result.metrics
+        metrics.steps, metrics.epochs, metrics.last_loss = step, epoch, update.loss
+        metrics.samples += 1
+        metrics.rollouts += len(update.rollouts)
+        record_means(metrics, self._totals.means())
         return StepResult(update.loss, figures)
 
     def _add_loss(self, request: GRPORolloutRequest, update: GRPOUpdate) -> None:
@@ -70,16 +77,6 @@ class CallbackRun(CallbackProcess[GRPOSample]):
             raise ValueError(f"a log-probability for {describe(request.sample)} is not finite")
         update.kl_mean = fmean(rollout.kl for rollout in update.rollouts)
         update.loss = fmean(rollout.loss_contribution for rollout in update.rollouts)
-
-    def _count(self, update: GRPOUpdate, figures: dict[str, float]) -> None:
-        self._result.updates.append(update)
-        for name, value in {**figures, "loss": update.loss}.items():
-            self._totals.add(name, value, 1)
-        metrics = self._result.metrics
-        metrics.steps, metrics.epochs, metrics.last_loss = update.step, update.epoch, update.loss
-        metrics.samples += 1
-        metrics.rollouts += len(update.rollouts)
-        record_means(metrics, self._totals.means())
 
     def _describe(self, path: Path) -> GRPOCheckpointMetadata:
         return describe_checkpoint(self._runner, self._result, self._result.updates[-1], path, path)

@@ -1,7 +1,5 @@
 """go-inference's registry of backends, and the built-in one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable

@@ -1,7 +1,5 @@
 """go-mlx's token batch, and the gradient of its loss."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -1,7 +1,5 @@
 """Finding the models under a folder, without loading any."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import suppress

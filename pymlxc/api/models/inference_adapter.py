@@ -1,7 +1,5 @@
 """Any `TextModel` behind calls that return text or feed a callback."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import Event

@@ -1,7 +1,5 @@
 """The model of `pymlxc.metal` and `pymlxc.inference`, whose `generate` yields tokens."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from pymlxc.api.models.adapter import LoRAAdapter

@@ -7,7 +7,7 @@ from pymlxc.api.batches import SFTBatch, build_dataset_batches
 from pymlxc.api.config import RunConfig
 from pymlxc.common.checks import list_of
 from pymlxc.common.records import StrPath
-from pymlxc.common.settings import setting
+from pymlxc.common.settings import Setting
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.settings import DatasetBatchConfig
@@ -31,14 +31,18 @@ else:  # the same fields, for keywords only
 class SFTConfig(RunConfig, _Batching):
     """The settings of a run and of its batches, and what happens to the adapter at the end."""
 
-    save_path: StrPath = setting("", "a folder or a `.safetensors` file for the finished adapter")
-    merge: bool = setting(False, "after saving, add the adapter into the model's weights in memory")
-    eval_prompts: list[str] = setting(
-        [],
-        "texts to continue greedily every `eval_every` steps, with no chat template",
-        list_of("texts", lambda prompt: isinstance(prompt, str) and bool(prompt)),
+    save_path: StrPath = Setting("").means(
+        "a folder or a `.safetensors` file for the finished adapter"
     )
-    eval_max_tokens: int = setting(96, "the length of those continuations", zero_is_default=True)
+    merge: bool = Setting(False).means(
+        "after saving, add the adapter into the model's weights in memory"
+    )
+    eval_prompts: list[str] = Setting(
+        [], list_of("texts", lambda prompt: isinstance(prompt, str) and bool(prompt))
+    ).means("texts to continue greedily every `eval_every` steps, with no chat template")
+    eval_max_tokens: int = Setting(96, zero_is_default=True).means(
+        "the length of those continuations"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

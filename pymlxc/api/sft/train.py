@@ -89,8 +89,8 @@ def _save(config: SFTConfig, result: SFTResult, event: TrainingEvent) -> None:
     save_path = "" if spare else config.save_path
     if save_path:
         trainer.trainable.save(save_path)
+    model = trainer.trainable.model.model_type()
     for path in filter(None, (config.checkpoint_dir, save_path)):
-        model = trainer.trainable.model.model_type()
         result.adapter_path = os.fspath(path)
         result.adapter_metadata = new_sft_artifact_metadata(path, model, config, result)
         METADATA_FILE.save(path, result.adapter_metadata)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pymlxc.common.checks import POSITIVE_COUNT, SWITCH
 from pymlxc.common.records import OMITEMPTY, key, untagged
-from pymlxc.common.settings import check_settings, setting
+from pymlxc.common.settings import Setting, check_settings
 from pymlxc.train.data.order import DEFAULT_PACK_LENGTH, Ordering
 
 
@@ -13,38 +13,21 @@ from pymlxc.train.data.order import DEFAULT_PACK_LENGTH, Ordering
 class DatasetBatchConfig:
     """How samples become batches. docs/data.md describes each field."""
 
-    batch_size: int = setting(
-        1,
-        "rows in one forward pass",
-        POSITIVE_COUNT,
-        flag="--batch-size",
-        cli_default=4,
-        zero_is_default=True,
-        resume=True,
+    batch_size: int = Setting(
+        1, POSITIVE_COUNT, flag="--batch-size", cli_default=4, zero_is_default=True, resume=True
+    ).means("rows in one forward pass")
+    max_seq_len: int = Setting(0, flag="--max-seq-len", cli_default=2048, resume=True).means(
+        "keep this many of a row's first tokens; 0 allows the model's whole context"
     )
-    max_seq_len: int = setting(
-        0,
-        "keep this many of a row's first tokens; 0 allows the model's whole context",
-        flag="--max-seq-len",
-        cli_default=2048,
-        resume=True,
+    sequence_packing: bool = Setting(False, flag="--pack", resume=True).means(
+        "make a batch of `batch_size` sequences, each filled with whole rows up to `max_seq_len`"
     )
-    sequence_packing: bool = setting(
-        False,
-        "make a batch of `batch_size` sequences, each filled with whole rows up to `max_seq_len`",
-        flag="--pack",
-        resume=True,
+    no_eos: bool = Setting(False, tags=key("NoEOS"), flag="--no-eos", resume=True).means(
+        "add no EOS to text or responses"
     )
-    no_eos: bool = setting(
-        False, "add no EOS to text or responses", tags=key("NoEOS"), flag="--no-eos", resume=True
-    )
-    group_by_length: bool | None = setting(
-        None,
-        "batch rows of similar length; by default, only where batches are padded, as on a GPU",
-        SWITCH,
-        tags=OMITEMPTY,
-        flag="--group-by-length",
-    )
+    group_by_length: bool | None = Setting(
+        None, SWITCH, tags=OMITEMPTY, flag="--group-by-length"
+    ).means("batch rows of similar length; by default, only where batches are padded, as on a GPU")
 
     def pack_length(self) -> int:
         """How long packed sequences may be, or 0 without packing."""

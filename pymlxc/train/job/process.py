@@ -11,7 +11,7 @@ from pymlxc import core as mx
 from pymlxc.common.changes import check_same_run
 from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.common.records import StrPath, from_json
-from pymlxc.common.settings import setting
+from pymlxc.common.settings import Setting
 from pymlxc.core import Array
 from pymlxc.train.job.calling import PlanCall, read_outputs
 from pymlxc.train.job.data import ArrayData, BatchData, JobBatch
@@ -40,10 +40,10 @@ class BoundPlan:
 class DataOrder:
     """What decides which rows each step gets. A checkpoint keeps it."""
 
-    batch_size: int | None = setting(None, "rows in a step; with none, all", POSITIVE_COUNT)
-    steps_per_epoch: int | None = setting(None, "the most steps in an epoch", POSITIVE_COUNT)
-    shuffle: bool = setting(False, "shuffle the rows for each epoch")
-    seed: int = setting(0, "decides that order, and the plan's random draws")
+    batch_size: int | None = Setting(None, POSITIVE_COUNT).means("rows in a step; with none, all")
+    steps_per_epoch: int | None = Setting(None, POSITIVE_COUNT).means("the most steps in an epoch")
+    shuffle: bool = Setting(False).means("shuffle the rows for each epoch")
+    seed: int = Setting(0).means("decides that order, and the plan's random draws")
 
 
 class TrainingProcess(Process[JobBatch]):

@@ -52,11 +52,8 @@ class Ranks:
         if self._group is None or not arrays:
             return arrays
         total = self._all_sum(mx.concatenate([array.reshape(-1) for array in arrays], 0))
-        ends = np.cumsum([array.size for array in arrays]).tolist()
-        return [
-            total[end - array.size : end].reshape(*array.shape)
-            for array, end in zip(arrays, ends, strict=True)
-        ]
+        pieces = mx.split(total, np.cumsum([array.size for array in arrays[:-1]]).tolist())
+        return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
     def sum_totals(self, totals: Totals) -> Totals:
         """The totals of all ranks. Each must hold the same names in the same order."""
