@@ -1,1 +1,1 @@
-from support.fixtures import any_model, model, pack  # noqa: F401
+from support.fixtures import any_model, layout, model, pack  # noqa: F401

@@ -155,5 +155,7 @@ def test_discovery_finds_models_and_passes_over_the_rest(tmp_path):
     dense = mlx.DiscoveredModel(str(tmp_path / "a" / "deep"), "gemma3", 4, 64, 2, "safetensors")
     gguf = mlx.DiscoveredModel(str(tmp_path / "b"), "qwen2", num_files=1, format="gguf")
     assert mlx.discover_models(tmp_path) == [dense, gguf]
+    (tmp_path / "b" / "config.json").write_text('{"model_type": "qwen3"}')
+    assert mlx.discover_models(tmp_path / "b")[0].model_type == "qwen3"
     assert list(inference.discover(tmp_path / "a" / "deep")) == [dense]
     assert list(inference.discover(tmp_path / "b")) == mlx.discover_models(tmp_path / "none") == []
