@@ -1,7 +1,7 @@
 """The runner that go-mlx's GRPO takes, and what its callbacks are given."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def record_evaluation(runner: GRPORunner, result: GRPOResult) -> None:
     """Call the runner's `evaluate`, if it has one, and keep what it returns."""
     if runner.evaluate is None:
         return
-    metrics = result.metrics
+    metrics = replace(result.metrics)  # the callback may keep it
     context = GRPOEvalContext(metrics.steps, metrics.epochs, result.config, metrics, result.policy)
     evaluation = runner.evaluate(context)
     if not isinstance(evaluation, GRPOEvalResult):
@@ -68,7 +68,7 @@ def record_evaluation(runner: GRPORunner, result: GRPOResult) -> None:
     evaluation.step = evaluation.step or metrics.steps
     evaluation.epoch = evaluation.epoch or metrics.epochs
     result.evaluations.append(evaluation)
-    metrics.evaluation_count = len(result.evaluations)
+    result.metrics.evaluation_count = len(result.evaluations)
 
 
 def call_rollout(runner: GRPORunner, request: GRPORolloutRequest) -> list[GRPORollout]:

@@ -41,3 +41,14 @@ def test_a_policy_is_described_once_however_often_the_run_restarts(model):
         runner, ROWS, max_tokens=2, reward_funcs=rewards, events=events
     )
     assert result.metrics.steps == 2 and calls == ["info"]
+
+
+def test_an_evaluation_context_keeps_the_metrics_of_its_step():
+    contexts = []
+    runner = mlx.GRPORunner(
+        rollout=lambda request: [mlx.GRPORollout()] * request.group_size,
+        evaluate=lambda context: contexts.append(context) or mlx.GRPOEvalResult(),
+    )
+    result = mlx.run_grpo_reasoning_training(runner, ROWS, eval_every=1)
+    assert [context.metrics.steps for context in contexts] == [1, 2]
+    assert result.metrics.evaluation_count == 2
