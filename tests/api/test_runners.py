@@ -43,7 +43,7 @@ def distillation(pack, trains):
 
 def grpo(pack, trains):
     if trains:
-        runner = mlx.new_grpo_runner(mlx.load_model(pack()))
+        runner = mlx.GRPORunner(policy=mlx.load_model(pack()))
     else:
         runner = mlx.GRPORunner(lambda: SMALL, reference_log_prob=lambda *_: -2.5)
     runner.rollout = rollout
@@ -240,7 +240,9 @@ def test_a_model_runner_offers_the_models_tokenizer(model):
     assert mlx.new_grpo_runner(model).tokenizer().encode("hi") == model.tokenizer().encode("hi")
 
 
-def test_a_trainer_of_ones_own_objective_can_be_cancelled(pack):
+def test_a_trainer_of_ones_own_objective_shows_progress_and_can_be_cancelled(pack, capsys):
+    runs.make_trainer(pack(), max_steps=1, progress=True).run()
+    assert "loss" in capsys.readouterr().err
     (cancel := threading.Event()).set()
     with pytest.raises(mlx.Cancelled):
         runs.make_trainer(pack(), cancel=cancel).run()
@@ -274,3 +276,43 @@ def test_a_models_eval_runner_groups_rows_by_length_only_if_it_pads(model, layou
     assert pairs == ([[1, 2], [3, 4]] if layout.pads else [[1, 4], [2, 3]])
     masked = mlx.SFTBatch(mlx.Batch([[3, 4]], [2], [[0.0, 0.0]]), [[4, 5]])
     assert runner.evaluate_batch(masked) == mlx.EvalBatchMetrics(samples=1)
+
+
+def test_a_checkpoint_saved_before_any_new_step_describes_the_resumed_one(pack, tmp_path):
+    grpo(pack, True)[1](max_steps=2, checkpoint_dir=tmp_path / "old")
+    runner, run = grpo(pack, True)
+    saves = record(runner, "save_checkpoint")
+    run(max_steps=2, resume_path=tmp_path / "old", checkpoint_dir=tmp_path / "new")
+    assert [(each.update.step, each.update.reward_mean) for each in saves] == [(2, 3)]
+
+
+@pytest.mark.parametrize("setting", [{"hard_label_weight": 0.5}, {"teacher_top_k": 2}])
+def test_callbacks_refuse_a_setting_that_only_a_model_runner_acts_on(pack, setting):
+    with pytest.raises(ValueError, match="need new_model_distill_runner"):
+        distillation(pack, False)[1](**setting)
+
+
+def test_distillation_is_cancelled_before_it_reaches_a_bad_row(pack):
+    (cancel := threading.Event()).set()
+    with pytest.raises(mlx.Cancelled):
+        mlx.run_distillation(distillation(pack, True)[0], [[3, tiny.VOCAB_SIZE]], cancel=cancel)
+
+
+def test_a_text_or_a_response_counts_as_an_answer(model):
+    samples = [mlx.SFTSample(text="some text"), mlx.SFTSample("a prompt", "a response")]
+    checks = {check.name: check for check in mlx.run_model_eval(model, samples).quality.checks}
+    assert checks["response_coverage"].detail == "2/2"
+
+
+def test_the_mean_reward_is_that_of_a_folders_valid_file(model, tmp_path):
+    for split, prompt in [("train", "a"), ("valid", "abc")]:
+        write_jsonl(tmp_path / f"{split}.jsonl", [{"prompt": prompt}])
+    rewards = [lambda context: len(context.sample.prompt)]
+    assert mlx.mean_grpo_reward(model, tmp_path, reward_funcs=rewards, max_tokens=1) == 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_skipped_step_is_no_optimizer_step(model):
+    overflowing = mlx.SFTSample(ids=ROWS[0], weights=[0, 1e38, 1e38])
+    result = model.train_sft([mlx.SFTSample(ids=ROWS[1]), overflowing], shuffle=False)
+    assert (result.steps, result.optimizer_steps) == (2, 1)
