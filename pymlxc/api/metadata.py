@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from pymlxc.common.atomic import write_json
-from pymlxc.common.records import StrPath, from_json, read_json, to_json
+from pymlxc.common.records import StrPath, errors_about, from_json, read_json, to_json
 from pymlxc.train.loop.folder import list_checkpoints
 
 Record = TypeVar("Record")
@@ -46,10 +46,8 @@ class MetadataFile(Generic[Record]):
             raise ValueError(
                 f"{file} has version {version!r}, and this pymlxc reads version {METADATA_VERSION}"
             )
-        try:
+        with errors_about(file):
             return from_json(self.kind, {**values, "version": version})
-        except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
 
     def note_resume(self, result: Result, source: StrPath | None) -> None:
         """Note a checkpoint, or a run's last that has this file. As in go-mlx, none need have."""

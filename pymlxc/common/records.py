@@ -6,12 +6,14 @@ A field's metadata plays the part of Go's struct tag. Tags combine with `|`:
     elapsed: float = field(default=0.0, metadata=DURATION | OMITEMPTY)
 """
 
+import hashlib
 import json
 import math
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from pathlib import Path
@@ -112,6 +114,24 @@ def read_json(path: StrPath, limit: int = MAX_TEXT_BYTES) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, not {type(value).__name__}")
     return value
+
+
+@contextmanager
+def errors_about(subject: object) -> Iterator[None]:
+    """Put `subject`, such as a file's path, before the message of a ValueError in the block."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{subject}: {error}") from None
+
+
+def file_sha256(path: Path) -> str:
+    """A file's hash, read a block at a time."""
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def _json_key(cls: type, field: Field[Any]) -> str:

@@ -9,10 +9,10 @@ import shutil
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from pymlxc.common.atomic import atomic_file
-from pymlxc.common.records import StrPath
+from pymlxc.common.records import StrPath, errors_about
 from pymlxc.core import host
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.io import all_tensors
@@ -20,24 +20,38 @@ from pymlxc.core.native import c_string, ffi, lib, optional_function, query
 from pymlxc.core.shaping import checked_shape, contiguous
 from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder
 
-_STRING, _ARRAY, _UINT32 = 8, 9, 4
-_VALUE_SIZES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+STRING, ARRAY, _UINT32 = 8, 9, 4
+SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's code by type
 # The tensor types that MLX reads, as (weights, bytes) of a block: F32, F16, Q4_0, Q4_1, Q8_0, Q2_K,
 # Q4_K, Q6_K, I8, I16, I32 and BF16.
 _BLOCKS = {
     0: (1, 4), 1: (1, 2), 2: (32, 18), 3: (32, 20), 8: (32, 34), 10: (256, 84),
     12: (256, 144), 14: (256, 210), 24: (1, 1), 25: (1, 2), 26: (1, 4), 30: (1, 2),
 }  # fmt: skip
-_MOST_AXES = 4
+MOST_AXES = 4
 
 
-class _Header:
-    """Walks a header, raising ValueError at anything that would lead outside the file."""
+class HeaderReader:
+    """Reads a header's fields, raising ValueError at anything that would lead outside the file."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self._size = os.fstat(stream.fileno()).st_size
+        self._size = self._left = os.fstat(stream.fileno()).st_size
 
+    def _need(self, size: int) -> None:
+        if size > self._left:
+            raise ValueError("it is cut short")
+
+    def _take(self, size: int) -> bytes:
+        self._need(size)
+        self._left -= size
+        return self._stream.read(size)
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
+
+
+class _Header(HeaderReader):
     def check(self) -> None:
         if self._take(4) != b"GGUF" or self._number("I") not in (2, 3):
             raise ValueError("it does not begin like GGUF version 2 or 3")
@@ -56,36 +70,28 @@ class _Header:
         if tensors and position + -position % alignment + end > self._size:
             raise ValueError("its tensors reach past its end")
 
-    def _take(self, count: int) -> bytes:
-        if count > self._size - self._stream.tell():
-            raise ValueError("it is cut short")
-        return self._stream.read(count)
-
-    def _number(self, kind: str) -> int:
-        return int(struct.unpack("<" + kind, self._take(struct.calcsize(kind)))[0])
-
     def _count(self) -> int:
-        count = self._number("Q")
+        count: int = self._number("Q")
         if count > self._size:
             raise ValueError(f"it claims {count} items in {self._size} bytes")
         return count
 
     def _skip_value(self, kind: int) -> None:
         count = 1
-        if kind == _ARRAY:
+        if kind == ARRAY:
             kind, count = self._number("I"), self._count()
-        if kind == _STRING:
+        if kind == STRING:
             for _ in range(count):
                 self._take(self._count())
-        elif kind in _VALUE_SIZES:
-            self._take(count * _VALUE_SIZES[kind])
+        elif kind in SCALARS:
+            self._take(count * struct.calcsize("<" + SCALARS[kind]))
         else:
             raise ValueError(f"it has metadata of type {kind}, which MLX cannot read")
 
     def _tensor_end(self) -> int:
         name, axes = self._take(self._count()), self._number("I")
-        if axes > _MOST_AXES or b"\0" in name or b"%" in name:
-            raise ValueError(f"tensor {name[:80]!r} has a bad name or more than {_MOST_AXES} axes")
+        if axes > MOST_AXES or b"\0" in name or b"%" in name:
+            raise ValueError(f"tensor {name[:80]!r} has a bad name or more than {MOST_AXES} axes")
         shape = checked_shape([self._number("Q") for _ in range(axes)])
         kind, offset = self._number("I"), self._number("Q")
         if kind not in _BLOCKS:
@@ -93,7 +99,7 @@ class _Header:
         weights, size = _BLOCKS[kind]
         if 0 in shape or (shape or (1,))[0] % weights:
             raise ValueError(f"tensor {name!r} of shape {shape} is not whole blocks of {weights}")
-        return offset + math.prod(shape) // weights * size
+        return int(offset) + math.prod(shape) // weights * size
 
 
 def load_gguf(path: StrPath) -> Iterator[tuple[str, Array]]:
@@ -103,11 +109,8 @@ def load_gguf(path: StrPath) -> Iterator[tuple[str, Array]]:
     other quantised tensors into float16.
     """
     load, file = optional_function("mlx_load_gguf", "loading GGUF"), readable_file(path)
-    with file.open("rb") as stream:
-        try:
-            _Header(stream).check()
-        except ValueError as error:
-            raise ValueError(f"{path} is not a usable GGUF file: {error}") from None
+    with file.open("rb") as stream, errors_about(f"{path} is not a usable GGUF file"):
+        _Header(stream).check()
     with native_path(file) as name:
         gguf = load(name)
     keys = lib.mlx_io_gguf_get_keys(gguf)
@@ -133,7 +136,7 @@ def save_gguf(path: StrPath, weights: Mapping[str, Array]) -> None:
     gguf = lib.mlx_io_gguf_new()
     for name, array in weights.items():
         array = contiguous(array)
-        if "%" in name or array.ndim > _MOST_AXES or not array.size:
+        if "%" in name or array.ndim > MOST_AXES or not array.size:
             raise ValueError(f"GGUF cannot hold {name!r} of shape {array.shape}")
         host.eval(array)
         lib.mlx_io_gguf_set_array(gguf, c_string(name), array)

@@ -1,7 +1,5 @@
 """From a live context to a KV snapshot, and back after checking that it fits the model."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

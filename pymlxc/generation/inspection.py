@@ -1,7 +1,5 @@
 """A look at the keys and queries inside the decoder."""
 
-from __future__ import annotations
-
 import numpy as np
 from numpy.typing import NDArray
 

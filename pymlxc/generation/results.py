@@ -1,7 +1,5 @@
 """The values that go into and come out of generation."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Choosing the next token: the repeat penalty, temperature, top-p, top-k, min-p, then a draw."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pymlxc.common.atomic import atomic_file
-from pymlxc.common.records import StrPath
+from pymlxc.common.records import StrPath, errors_about
 
 KV_SNAPSHOT_VERSION = 3
 
@@ -125,11 +125,8 @@ class KVSnapshot:
 
 def load_kv_snapshot(path: StrPath) -> KVSnapshot:
     """Read a snapshot of version 1, 2 or 3."""
-    with open(os.path.expanduser(path), "rb") as stream:
-        try:
-            return _Reader(stream, os.fstat(stream.fileno()).st_size).snapshot()
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
+    with open(os.path.expanduser(path), "rb") as stream, errors_about(path):
+        return _Reader(stream, os.fstat(stream.fileno()).st_size).snapshot()
 
 
 def _check_version(version: int) -> None:

@@ -1,7 +1,5 @@
 """Between the engine's token ids and a caller's text: prompts, whole characters and timing."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """Self-attention, the mixer that keeps keys and values."""
 
-from __future__ import annotations
-
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.span import Span

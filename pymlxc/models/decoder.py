@@ -1,7 +1,5 @@
 """The one decoder, which a `DecoderConfig` turns into any supported architecture."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The position-wise parts of a layer: the gated MLP, experts, and per-layer inputs."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from pymlxc import core as mx

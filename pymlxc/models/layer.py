@@ -1,7 +1,5 @@
 """One decoder layer, for every family."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 

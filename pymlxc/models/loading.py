@@ -1,14 +1,12 @@
 """From a folder or a Hub name to a decoder."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from typing import TypeVar
 
 from pymlxc import core as mx
 from pymlxc.common.checks import check_count
-from pymlxc.common.records import StrPath
+from pymlxc.common.records import StrPath, errors_about
 from pymlxc.core import DeviceType, DType
 from pymlxc.models.decoder import Decoder
 from pymlxc.models.weights import WeightReader, float_dtype
@@ -37,11 +35,8 @@ def load_decoder(
     config = load_config(root)
     if bits and config.quantization and config.quantization.bits != bits:
         raise ValueError(f"{root} is quantised to {config.quantization.bits} bits, not {bits}")
-    with mx.using_device(device):
-        try:
-            decoder = kind(root, config, WeightReader(pack, config, dtype), context_limit)
-        except ValueError as error:
-            raise ValueError(f"{root}: {error}") from None
+    with mx.using_device(device), errors_about(root):
+        decoder = kind(root, config, WeightReader(pack, config, dtype), context_limit)
     decoder.name = os.fspath(path)
     return decoder
 

@@ -1,7 +1,5 @@
 """The positions that one forward pass gives all its layers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 

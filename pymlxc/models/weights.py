@@ -1,7 +1,5 @@
 """Layers made from a pack's tensors, each checked against the shape that the config implies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 

@@ -1,7 +1,5 @@
 """Layers with frozen weights, dense or quantised. Each returns its input's dtype."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import cast
 

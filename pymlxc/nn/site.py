@@ -1,7 +1,5 @@
 """Layers that hold a weight, and the updates that change what they compute."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 from pymlxc import core as mx

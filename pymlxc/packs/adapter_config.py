@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pymlxc.common.records import read_json
+from pymlxc.common.records import errors_about, read_json
 from pymlxc.packs.layout import ADAPTER_WEIGHT_FILES
 from pymlxc.packs.settings import Settings
 
@@ -64,14 +64,12 @@ class AdapterConfig:
 def read_adapter_config(path: Path) -> AdapterConfig:
     """Detect the format of an adapter_config.json and read it, refusing what we cannot honour."""
     settings = Settings(read_json(path))
-    try:
+    with errors_about(path):
         if "peft_type" in settings.values or ("r" in settings.values and not settings.get("rank")):
             return _peft(settings)
         if "lora_parameters" in settings.values or "fine_tune_type" in settings.values:
             return _mlx_lm(settings)
         return _go_mlx(settings, path)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _go_mlx(settings: Settings, path: Path) -> AdapterConfig:

@@ -12,7 +12,7 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.atomic import atomic_folder, write_json
-from pymlxc.common.records import OMITEMPTY, StrPath
+from pymlxc.common.records import OMITEMPTY, StrPath, errors_about, file_sha256
 from pymlxc.common.writable import check_writable
 from pymlxc.core.tensorfile import TensorFile
 from pymlxc.packs.adapter_config import (
@@ -56,7 +56,7 @@ class LoRAAdapterInfo:
 def inspect_lora_adapter(path: StrPath) -> LoRAAdapterInfo:
     """Describe an adapter, given as a folder or a `.safetensors` file, without loading it."""
     config_path, config, files = _locate(path)
-    digests = "\n".join(_sha256(file) for file in (config_path, *files))
+    digests = "\n".join(file_sha256(file) for file in (config_path, *files))
     return LoRAAdapterInfo(
         name=Path(os.path.abspath(path)).name,
         path=os.fspath(path),
@@ -75,10 +75,8 @@ def read_adapter(path: StrPath) -> AdapterWeights:
     Whatever would make it act differently from how it was trained raises ValueError.
     """
     _, config, files = _locate(path)
-    try:
+    with errors_about(f"cannot use the adapter at {path}"):
         return _assemble(config, _read_halves(files))
-    except ValueError as error:
-        raise ValueError(f"cannot use the adapter at {path}: {error}") from None
 
 
 def write_adapter(
@@ -330,11 +328,3 @@ def _layer_paths(keys: Iterable[str]) -> list[str]:
 def _tidy(value: float) -> float:
     """16 rather than 16.0: other readers declare alpha an integer."""
     return int(value) if float(value).is_integer() else value
-
-
-def _sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

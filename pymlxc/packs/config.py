@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pymlxc.common.records import read_json
+from pymlxc.common.records import errors_about, read_json
 from pymlxc.packs.families import FAMILIES, architecture_of
 from pymlxc.packs.families.family import Family
 from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig, LayerConfig as LayerConfig
@@ -96,20 +96,16 @@ def load_config(root: str | os.PathLike[str]) -> DecoderConfig:
     """Read the config.json of a model folder. Whatever we would ignore is refused by name."""
     path = Path(root) / CONFIG_FILE
     raw = read_json(path)
-    try:
+    with errors_about(path):
         return parse_config(raw)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def generation_eos_ids(root: Path) -> tuple[int, ...]:
     """The stop tokens in a model folder's generation_config.json, if it has one."""
     path = root / GENERATION_CONFIG_FILE
     settings = Settings(read_json(path) if path.exists() else {})
-    try:
+    with errors_about(path):
         return _token_ids(settings.get("eos_token_id", []))
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:

@@ -10,14 +10,12 @@ import struct
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from pymlxc.common.records import StrPath, untagged
+from pymlxc.common.records import StrPath, errors_about, untagged
+from pymlxc.core.gguf_io import ARRAY, MOST_AXES, SCALARS, STRING, HeaderReader
 from pymlxc.packs.layout import files_ending
 
-_SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))  # struct's code by type
-_STRING, _ARRAY = 8, 9
-_MAX_DIMENSIONS = 4
 _MAX_NESTING = 4
 # Bits and block size, then the ggml tensor types and the llama.cpp file types that have them.
 _QUANTIZATIONS = {
@@ -52,11 +50,8 @@ class GGUFInfo:
 def read_gguf_info(model_path: StrPath) -> GGUFInfo:
     """Read the header of a GGUF file, or of the only one in a folder."""
     path = _only_gguf(Path(os.path.abspath(os.path.expanduser(model_path))))
-    with path.open("rb") as stream:
-        try:
-            metadata, values_by_type, tensor_count = _Header(stream, path.stat().st_size).read()
-        except ValueError as error:
-            raise ValueError(f"{path} is not a valid GGUF file: {error}") from None
+    with path.open("rb") as stream, errors_about(f"{path} is not a valid GGUF file"):
+        metadata, values_by_type, tensor_count = _Header(stream).read()
     architecture = str(metadata.get("general.architecture", ""))
 
     def size(key: str) -> int:
@@ -97,10 +92,7 @@ def _quantization(file_type: object, values_by_type: Counter[int]) -> tuple[int,
     return 0, 0
 
 
-class _Header:
-    def __init__(self, stream: BinaryIO, size: int) -> None:
-        self._stream, self._left = stream, size
-
+class _Header(HeaderReader):
     def read(self) -> tuple[dict[str, Any], Counter[int], int]:
         """The metadata (an array as its length), each tensor type's values, the tensor count."""
         if self._take(4) != b"GGUF":
@@ -113,25 +105,13 @@ class _Header:
         last_offset = 0
         for _ in range(tensor_count):
             name, dimensions = self._text(), self._number("I")
-            if dimensions > _MAX_DIMENSIONS:
+            if dimensions > MOST_AXES:
                 raise ValueError(f"the tensor {name!r:.80} has {dimensions} dimensions")
             values = math.prod(self._number("Q") for _ in range(dimensions))
             values_by_type[self._number("I")] += values
             last_offset = max(last_offset, self._number("Q"))
         self._need(last_offset)
         return metadata, values_by_type, tensor_count
-
-    def _need(self, size: int) -> None:
-        if size > self._left:
-            raise ValueError("it is cut short")
-
-    def _take(self, size: int) -> bytes:
-        self._need(size)
-        self._left -= size
-        return self._stream.read(size)
-
-    def _number(self, code: str) -> Any:
-        return struct.unpack("<" + code, self._take(struct.calcsize("<" + code)))[0]
 
     def _count(self, least_bytes_each: int) -> int:
         count: int = self._number("Q")
@@ -142,15 +122,15 @@ class _Header:
         return self._take(self._count(1)).decode(errors="replace")
 
     def _value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _SCALARS:
-            return self._number(_SCALARS[kind])
-        if kind == _STRING:
+        if kind in SCALARS:
+            return self._number(SCALARS[kind])
+        if kind == STRING:
             return self._text()
-        if kind != _ARRAY or depth > _MAX_NESTING:
+        if kind != ARRAY or depth > _MAX_NESTING:
             raise ValueError(f"it has a value of unknown type {kind}, or one nested too deeply")
         item_kind = self._number("I")
-        if item_kind in _SCALARS:
-            item_size = struct.calcsize("<" + _SCALARS[item_kind])
+        if item_kind in SCALARS:
+            item_size = struct.calcsize("<" + SCALARS[item_kind])
             return len(self._take(self._count(item_size) * item_size)) // item_size
         count = self._count(8)
         for _ in range(count):

@@ -1,7 +1,5 @@
 """What the models of `pymlxc`, `pymlxc.metal` and `pymlxc.inference` have in common."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

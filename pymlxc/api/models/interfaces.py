@@ -1,7 +1,5 @@
 """What a loaded model offers: the protocols of go-mlx and go-inference."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Protocol, runtime_checkable
 

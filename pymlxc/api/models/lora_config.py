@@ -1,7 +1,5 @@
 """go-mlx's two LoRA configs, and its settings for a loop of one's own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from pymlxc.common.records import from_json
+from pymlxc.common.records import errors_about, from_json
 
 MANIFEST_FILE = "job.json"
 MANIFEST_FORMAT = "pymlxc-job"
@@ -76,10 +76,8 @@ def parse_manifest(data: bytes, where: str, mlx_version: str) -> Manifest:
             f"{where} has format version {values.get('version')!r}, "
             f"and this pymlxc reads version {MANIFEST_VERSION}"
         )
-    try:
+    with errors_about(where):
         manifest = from_json(Manifest, values)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
     if manifest.mlx_version != mlx_version:
         raise ValueError(
             f"{where} was published with MLX {manifest.mlx_version}, but this is MLX "

@@ -1,6 +1,5 @@
 """Writes a job to a folder that any static web server can serve."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +11,7 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.atomic import atomic_folder, write_json
-from pymlxc.common.records import StrPath, plain
+from pymlxc.common.records import StrPath, file_sha256, plain
 from pymlxc.core import Array
 from pymlxc.core.export import export_traces
 from pymlxc.train.job.calling import PlanCall, listed, read_outputs
@@ -147,8 +146,4 @@ def _as_dicts(specs: Sequence[PlanInputSpec | PlanOutputSpec]) -> list[dict[str,
 
 
 def _file_entry(path: Path) -> FileEntry:
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while chunk := stream.read(1 << 20):
-            digest.update(chunk)
-    return FileEntry(path.name, path.stat().st_size, digest.hexdigest())
+    return FileEntry(path.name, path.stat().st_size, file_sha256(path))
