@@ -9,13 +9,7 @@ from pymlxc.api.config import RunConfig
 from pymlxc.api.metadata import MetadataFile
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.records import StrPath
-from pymlxc.train.loop.folder import (
-    checkpoint_path,
-    continues_in,
-    list_checkpoints,
-    newest_checkpoint,
-    refuse_used_folder,
-)
+from pymlxc.train.loop import folder as run_folder
 from pymlxc.train.loop.process import Batch, Hooks, Position, Process, StepResult
 
 
@@ -79,7 +73,7 @@ class CallbackProcess(Process[Batch]):
     def _save(self) -> None:
         folder = self._settings.checkpoint_dir
         if folder and self._saved_step != self.step:
-            path = checkpoint_path(folder, self.step)
+            path = run_folder.checkpoint_path(folder, self.step)
             path.mkdir(parents=True, exist_ok=True)
             self._result.metrics.checkpoint_count += 1
             metadata = self._describe(path)
@@ -94,13 +88,13 @@ def _check_folder(settings: RunConfig, resumed_step: int) -> None:
     """Refuse a mistyped path, which would start a new run, and a folder with another run in it."""
     folder = settings.checkpoint_dir
     if settings.resume_path:
-        source = newest_checkpoint(settings.resume_path)
+        source = run_folder.newest_checkpoint(settings.resume_path)
         source = source.parent if source.is_file() else source
-        is_own = bool(resumed_step) and continues_in(folder, source)
+        is_own = bool(resumed_step) and run_folder.continues_in(folder, source)
     else:
         # With `resume`, a run whose only checkpoint is unfinished starts again.
         is_own = settings.resume
         if settings.resume:
-            newest_checkpoint(folder)
-    if folder and list_checkpoints(folder) and not is_own:
-        refuse_used_folder(folder)
+            run_folder.newest_checkpoint(folder)
+    if folder and run_folder.list_checkpoints(folder) and not is_own:
+        run_folder.refuse_used_folder(folder)

@@ -58,15 +58,11 @@ def _checked(indices: Array, length: int, lowest: int, what: str) -> Array:
     return indices if indices.dtype.itemsize >= 4 else indices.astype(DType.INT32)
 
 
-def _index_array(indices: Operand | Sequence[int]) -> Array:
-    return host.operand(indices, DType.BOOL)
-
-
 def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) -> Array:
     """The entries of `axis`, or of the flattened array, at `indices`."""
     if axis is None:
         a, axis = flatten(a), 0
-    safe = in_range(_index_array(indices), live(a).dim(axis))
+    safe = in_range(host.operand(indices, DType.BOOL), live(a).dim(axis))
     return unless_empty(ops.mlx_take_axis(a, safe, normal_axis(axis, a.ndim)))
 
 

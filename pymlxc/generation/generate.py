@@ -1,7 +1,5 @@
 """The generation engine, on token ids. Every way to generate goes through it."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -66,7 +64,7 @@ class Context:
         if self.starts is not None:
             self.starts = mx.take(self.starts, rows, 0)
 
-    def copy(self) -> Context:
+    def copy(self) -> "Context":
         """An independent context that shares memory with this one until either advances."""
         return replace(self, caches=[cache.copy() for cache in self.caches])
 

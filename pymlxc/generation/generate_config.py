@@ -1,7 +1,5 @@
 """The settings of generation."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +46,7 @@ class GenerateConfig:
         for token in self.stop_tokens:
             COUNT.check("a stop token", token)
 
-    def __call__(self, config: GenerateConfig) -> None:
+    def __call__(self, config: "GenerateConfig") -> None:
         vars(config).update(vars(self))
 
 

@@ -1,7 +1,5 @@
 """KV snapshots, and go-mlx's byte format for them. docs/sessions.md gives the layout."""
 
-from __future__ import annotations
-
 import copy
 import io
 import os
@@ -97,7 +95,7 @@ class KVSnapshot:
                 return copy.deepcopy(entry.heads[head]), True
         return KVHeadSnapshot(), False
 
-    def clone(self) -> KVSnapshot:
+    def clone(self) -> "KVSnapshot":
         """A copy that shares nothing with this one."""
         return copy.deepcopy(self)
 

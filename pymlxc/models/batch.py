@@ -1,7 +1,5 @@
 """Token rows, and the arrays that carry them through the decoder."""
 
-from __future__ import annotations
-
 import enum
 import itertools
 from collections.abc import Sequence
@@ -57,7 +55,7 @@ class Layout(enum.Enum):
     PADDED = enum.auto()  # the same shapes, with a sequence for each row
 
     @classmethod
-    def choose(cls, device: DeviceType, can_join: bool = True) -> Layout:
+    def choose(cls, device: DeviceType, can_join: bool = True) -> "Layout":
         """A GPU gets standard shapes, so that its compiled graphs are used again."""
         if not can_join:
             return cls.PADDED

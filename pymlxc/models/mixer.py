@@ -1,7 +1,5 @@
 """What the decoder needs of a block that passes information between positions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -25,7 +23,7 @@ class State(Protocol):
     def select(self, rows: Array) -> None:
         """Keep, reorder or repeat batch rows."""
 
-    def copy(self) -> State:
+    def copy(self) -> "State":
         """An independent state with the same contents."""
 
 

@@ -1,7 +1,5 @@
 """Typed access to the keys of a config, with errors that name the key."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +18,7 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
-    def section(self, key: str) -> Settings:
+    def section(self, key: str) -> "Settings":
         """The nested object, empty when absent."""
         return Settings(self.get(key, {}), self._prefix + key)
 

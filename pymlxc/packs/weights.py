@@ -5,13 +5,7 @@ from pathlib import Path
 from pymlxc import core as mx
 from pymlxc.common.records import StrPath
 from pymlxc.core.tensorfile import TensorFile, TensorSpec
-from pymlxc.packs.layout import (
-    INDEX_FILE,
-    describe_missing_weights,
-    listed,
-    read_index,
-    weight_files,
-)
+from pymlxc.packs import layout
 
 
 class PackWeights:
@@ -19,22 +13,24 @@ class PackWeights:
 
     def __init__(self, root: StrPath) -> None:
         self.root = Path(root)
-        self.files: list[Path] = weight_files(self.root)
+        self.files: list[Path] = layout.weight_files(self.root)
         if not self.files:
-            raise FileNotFoundError(f"{self.root} holds {describe_missing_weights(self.root)}")
+            raise FileNotFoundError(
+                f"{self.root} holds {layout.describe_missing_weights(self.root)}"
+            )
         self.specs: dict[str, TensorSpec] = {}
         self.file_of: dict[str, Path] = {}
         self._readers = {path: TensorFile(path) for path in self.files}
         for path, reader in self._readers.items():
             if repeated := [name for name in reader.specs if name in self.specs]:
                 first = self.file_of[repeated[0]]
-                raise ValueError(f"{first} and {path.name} both hold {listed(repeated)}")
+                raise ValueError(f"{first} and {path.name} both hold {layout.listed(repeated)}")
             self.specs.update(reader.specs)
             self.file_of.update(dict.fromkeys(reader.specs, path))
-        if len(self.files) > 1 and (self.root / INDEX_FILE).exists():
-            missing = [name for name in read_index(self.root) if name not in self.specs]
+        if len(self.files) > 1 and (self.root / layout.INDEX_FILE).exists():
+            missing = [name for name in layout.read_index(self.root) if name not in self.specs]
             if missing:
-                raise ValueError(f"the shards in {self.root} lack {listed(missing)}")
+                raise ValueError(f"the shards in {self.root} lack {layout.listed(missing)}")
 
     def read(self, name: str) -> mx.Array:
         """Read and evaluate one tensor. Nothing keeps it but the caller."""

@@ -8,14 +8,8 @@ from typing import Any
 from pymlxc.common.atomic import atomic_file, atomic_folder
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array
+from pymlxc.train.loop import folder as run_folder
 from pymlxc.train.loop.curve import draw_curves
-from pymlxc.train.loop.folder import (
-    CURVE_FILE,
-    STATE_FILE,
-    checkpoint_path,
-    prune_checkpoints,
-    remove_leftovers,
-)
 from pymlxc.train.loop.journal import Journal, open_journal
 from pymlxc.train.loop.memory import memory_figures
 from pymlxc.train.loop.process import CheckpointHook
@@ -39,7 +33,7 @@ class RunOutputs:
         with ExitStack() as stack:
             if self.folder is not None:
                 self._journal = stack.enter_context(open_journal(self.folder, step))
-                remove_leftovers(self.folder)
+                run_folder.remove_leftovers(self.folder)
             yield
 
     def log_step(self, record: StepRecord, report: RunReport) -> None:
@@ -62,13 +56,13 @@ class RunOutputs:
     ) -> Path:
         """Publish a whole checkpoint, and only then delete those beyond the last `keep`."""
         assert self.folder is not None
-        path = checkpoint_path(self.folder, step)
+        path = run_folder.checkpoint_path(self.folder, step)
         with atomic_folder(path) as staging:
             trainable.save(staging)
-            write_state(staging / STATE_FILE, STATE_KIND, state)
+            write_state(staging / run_folder.STATE_FILE, STATE_KIND, state)
             if self._hook is not None:
                 self._hook(staging, path)
-        prune_checkpoints(self.folder, keep, path)
+        run_folder.prune_checkpoints(self.folder, keep, path)
         return path
 
     def write_results(self, trainable: Trainable, params: list[Array]) -> None:
@@ -76,5 +70,5 @@ class RunOutputs:
         assert self.folder is not None and self._journal is not None
         with trainable.using(params):
             trainable.save(self.folder)
-        with atomic_file(self.folder / CURVE_FILE) as stream:
+        with atomic_file(self.folder / run_folder.CURVE_FILE) as stream:
             stream.write(draw_curves(self._journal.entries(), self._curves).encode())
