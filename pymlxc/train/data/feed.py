@@ -102,6 +102,8 @@ def _fingerprint(samples: Sequence[SFTSample]) -> str:
     digest = hashlib.sha256()
     for sample in samples:
         content = {**vars(sample), "meta": None, "origin": None}
+        if not sample.chat_template_kwargs:
+            del content["chat_template_kwargs"]
         digest.update(json.dumps(content, default=_listed).encode())
     return digest.hexdigest()
 

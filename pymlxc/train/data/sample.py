@@ -43,6 +43,7 @@ class SFTSample:
     weights: list[float] = field(default_factory=list)
     template: str = ""
     origin: str = field(default="", compare=False, repr=False)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def format_chat_messages(messages: Sequence[Any], cfg: ChatTemplateConfig | None = None) -> str:
