@@ -23,13 +23,13 @@ class Attention:
         self.heads, self.kv_heads = config.num_heads, layer.num_kv_heads
         self.scale, self.softcap = config.query_scale, config.attention_softcap
         self.eps, self.value_norm = config.rms_norm_eps, family.value_norm
-        self.kv_source = layer.kv_source
+        self.kv_source, self.is_gated = layer.kv_source, family.output_gate
         self.lends = any(other.kv_source == index for other in config.layers)
 
         width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         bias = config.attention_bias or family.qkv_bias
         # The queries' projection, then those of the keys and values that the layer has.
-        inputs = [weights.linear(f"{name}.q_proj", width, hidden, bias)]
+        inputs = [weights.linear(f"{name}.q_proj", width * (1 + self.is_gated), hidden, bias)]
         self.o_proj = weights.linear(f"{name}.o_proj", hidden, width, bias and not family.qkv_bias)
         self.q_norm = weights.norm(f"{name}.q_norm", self.head_dim) if family.qk_norm else None
         if layer.kv_source is None:
@@ -41,14 +41,14 @@ class Attention:
             weights.skip(f"{name}.k_proj", f"{name}.v_proj", f"{name}.k_norm")
         self.inputs = Projections(inputs)
         # Whether one kernel can do all that lies between the projections and attention.
-        self.fuses = len(inputs) == 3 and not (family.qk_norm or family.value_norm)
+        self.fuses = len(inputs) == 3 and not (family.qk_norm or self.value_norm or self.is_gated)
 
     def new_state(self, limit: int) -> KVCache | RotatingKVCache:
         size = self._window(limit)
         return RotatingKVCache(size) if size else KVCache()
 
     def forward(self, x: Array, span: Span, cache: Cache | None) -> Array:
-        queries, *own = self._heads(x, span)
+        (queries, *own), gate = self._heads(x, span)
         keys, values = own if self.kv_source is None else span.lent[self.kv_source]
         if cache is not None:
             keys, values = cache.update(keys, values, span.length)
@@ -71,24 +71,31 @@ class Attention:
         if span.length > 1:
             mixed = mx.transpose(mixed, 0, 2, 1, 3)
         mixed = mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
-        return self.o_proj.forward(span.at_distinct(mixed))
+        mixed = span.at_distinct(mixed)
+        return self.o_proj.forward(mixed if gate is None else mixed * mx.sigmoid(gate))
 
     def _window(self, limit: int) -> int:
         return min(self.window or limit, limit or self.window)
 
-    def _heads(self, x: Array, span: Span) -> list[Array]:
-        """The rotated queries, then the layer's own rotated keys and values if it has any."""
-        rotation = span.rotations[self.index]
+    def _heads(self, x: Array, span: Span) -> tuple[list[Array], Array | None]:
+        """The rotated queries with any rotated keys and values of its own, and any output gate."""
+        rotation, gate = span.rotations[self.index], None
         fuses = self.fuses and rotation.rotary.dims == self.head_dim and span.sources is None
         if fuses and (stacked := self.inputs.stacked(x)) is not None:
-            return rotated_heads(stacked, self.inputs.widths, rotation)
-        queries, *own = map(span.at_all, self.inputs.forward(x))
+            return rotated_heads(stacked, self.inputs.widths, rotation), gate
+        queries, *own = self.inputs.forward(x)
+        if self.is_gated:
+            halves = mx.split(queries.reshape(-1, 2 * self.head_dim), 2, axis=-1)
+            queries, gate = (half.reshape(*x.shape[:2], -1) for half in halves)
+        queries, *own = map(span.at_all, (queries, *own))
         queries = rotation(self._by_head(queries, span, self.heads, self.q_norm))
         if not own:
-            return [queries]
+            return [queries], gate
         keys = rotation(self._by_head(own[0], span, self.kv_heads, self.k_norm))
         values = self._by_head(own[-1], span, self.kv_heads, None)
-        return [queries, keys, mx.rms_norm(values, None, self.eps) if self.value_norm else values]
+        if self.value_norm:
+            values = mx.rms_norm(values, None, self.eps)
+        return [queries, keys, values], gate
 
     def _by_head(self, x: Array, span: Span, heads: int, norm: Norm | None) -> Array:
         """[B, L, heads * D] -> [B, heads, L, D], each head normalised if there is a norm."""

@@ -1,10 +1,10 @@
-"""The position-wise parts of a layer: the gated MLP, experts, and per-layer inputs."""
+"""The position-wise parts of a layer: the gated MLP, and per-layer inputs."""
 
 from typing import Protocol
 
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.models.weights import Norm, WeightReader
+from pymlxc.models.weights import WeightReader
 from pymlxc.nn.activation import gated
 from pymlxc.nn.fused import gated_halves
 from pymlxc.nn.projection import Projections
@@ -19,11 +19,18 @@ class FeedForward(Protocol):
 
 
 class MLP:
-    """down(activation(gate(x)) * up(x))."""
+    """down(activation(gate(x)) * up(x)). Above 0, `inner` is its width in place of the layer's."""
 
-    def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
-        name, hidden = f"model.layers.{index}.mlp", config.hidden_size
-        inner = config.layers[index].intermediate_size
+    def __init__(
+        self,
+        weights: WeightReader,
+        config: DecoderConfig,
+        index: int,
+        module: str = "mlp",
+        inner: int = 0,
+    ) -> None:
+        name, hidden = f"model.layers.{index}.{module}", config.hidden_size
+        inner = inner or config.layers[index].intermediate_size
         self.activation = config.activation
         self.inputs = Projections(
             [
@@ -38,57 +45,6 @@ class MLP:
             return self.down_proj.forward(gated_halves(both, self.activation))
         gate, up = self.inputs.forward(x)
         return self.down_proj.forward(gated(gate, up, self.activation))
-
-
-class MLPAndExperts:
-    """Gemma 4's mixture of experts, and the MLP that runs beside it."""
-
-    def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
-        assert config.experts is not None
-        name, hidden, dtype = f"model.layers.{index}", config.hidden_size, weights.dtype
-        count, inner = config.experts.count, config.experts.intermediate_size
-        self.top_k, self.activation = config.experts.top_k, config.activation
-        self.mlp = MLP(weights, config, index)
-        self.router = weights.linear(f"{name}.router.proj", count, hidden)
-        gain = weights.vector(
-            f"{name}.router.scale", hidden, lambda scale: scale.astype(dtype) * hidden**-0.5
-        )
-        self.router_norm = Norm(gain, config.rms_norm_eps)
-        self.expert_gains = weights.vector(f"{name}.router.per_expert_scale", count)
-        self.dense_norm = weights.norm(f"{name}.post_feedforward_layernorm_1", hidden)
-        self.input_norm = weights.norm(f"{name}.pre_feedforward_layernorm_2", hidden)
-        self.output_norm = weights.norm(f"{name}.post_feedforward_layernorm_2", hidden)
-
-        # transformers stores the gate and up projections as one tensor, and mlx-lm as two.
-        joined = f"{name}.experts.gate_up_proj"
-        if weights.has(joined) or weights.has(f"{joined}.weight"):
-            stack, widths = f"{name}.experts", {"gate_up_proj": 2 * inner}
-        else:
-            stack, widths = f"{name}.experts.switch_glu", {"gate_proj": inner, "up_proj": inner}
-        self.gate_and_up = [
-            weights.experts(f"{stack}.{part}", count, width, hidden)
-            for part, width in widths.items()
-        ]
-        self.down = weights.experts(f"{stack}.down_proj", count, hidden, inner)
-
-    def forward(self, x: Array, residual: Array) -> Array:
-        dense = self.mlp.forward(x, residual)
-        chosen, shares = self._route(residual)
-        rows, length, hidden = residual.shape
-        x = self.input_norm.forward(residual).reshape(rows, length, 1, 1, hidden)
-        parts = [projection.forward(x, chosen) for projection in self.gate_and_up]
-        gate, up = parts if len(parts) == 2 else mx.split(parts[0], 2, axis=-1)
-        answers = self.down.forward(gated(gate, up, self.activation), chosen)
-        mixed = mx.sum(mx.squeeze(answers, -2) * mx.expand_dims(shares, -1), -2)
-        return self.dense_norm.forward(dense) + self.output_norm.forward(mixed)
-
-    def _route(self, residual: Array) -> tuple[Array, Array]:
-        """Each token's experts and their shares of its output, both [B, L, top_k]."""
-        scores = self.router.forward(self.router_norm.forward(residual))
-        ranked = mx.argpartition(mx.stop_gradient(scores), -self.top_k, -1)
-        chosen = mx.stop_gradient(ranked[..., -self.top_k :])
-        shares = mx.softmax(mx.take_along_axis(scores, chosen, -1).astype(mx.DTYPE_FLOAT32))
-        return chosen, shares.astype(residual.dtype) * mx.take(self.expert_gains.value, chosen, 0)
 
 
 class LayerInputs:

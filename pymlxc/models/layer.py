@@ -6,7 +6,8 @@ from dataclasses import replace
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.attention import Attention
-from pymlxc.models.feed_forward import MLP, FeedForward, LayerInputGate, MLPAndExperts
+from pymlxc.models.experts import Experts, MLPAndExperts
+from pymlxc.models.feed_forward import MLP, FeedForward, LayerInputGate
 from pymlxc.models.mixer import Mixer
 from pymlxc.models.span import Span
 from pymlxc.models.weights import Norm, WeightReader
@@ -17,6 +18,7 @@ from pymlxc.packs.config import DecoderConfig
 MIXERS: dict[str, Callable[[WeightReader, DecoderConfig, int], Mixer]] = {"attention": Attention}
 FEED_FORWARDS: dict[str, Callable[[WeightReader, DecoderConfig, int], FeedForward]] = {
     "mlp": MLP,
+    "experts": Experts,
     "mlp_and_experts": MLPAndExperts,
 }
 

@@ -1,6 +1,6 @@
 """Layers made from a pack's tensors, each checked against the shape that the config implies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from pymlxc import core as mx
@@ -99,6 +99,20 @@ class WeightReader:
         if not self.has(name):
             return self._listed(name, self._matrix(SwitchLinear, name, (count, outputs), inputs))
         stack = self.sites[name] = SwitchLinear(self.tensor(name, count, outputs, inputs))
+        self.places[name] = stack, "weight"
+        return stack
+
+    def gathered_experts(
+        self, name: str, parts: Sequence[str], count: int, outputs: int, inputs: int
+    ) -> SwitchLinear:
+        """One stack `name` of layers stored apart. Each of `parts` has {} for an expert's number."""
+        each = [
+            self.tensor(f"{part.format(expert)}.weight", outputs, inputs)
+            for expert in range(count)
+            for part in parts
+        ]
+        stack = self.sites[name] = SwitchLinear(mx.stack(each).reshape(count, -1, inputs))
+        mx.eval(stack.weight)
         self.places[name] = stack, "weight"
         return stack
 

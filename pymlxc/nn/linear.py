@@ -66,18 +66,21 @@ class SwitchLinear(Site):
     bits: int = 0
     lora: Update | None = None
 
-    def forward(self, input: Array, expert_indices: Array) -> Array:
-        """Rows [..., 1, in] through the experts `expert_indices` [...] -> [..., 1, out]."""
-        if self.lora is None:
-            return self.base_forward(input, expert_indices)
-        return self.lora.apply(self, input, expert_indices)
+    def forward(self, input: Array, expert_indices: Array, sorted: bool = False) -> Array:
+        """Rows [..., 1, in] through the experts `expert_indices` [...] -> [..., 1, out].
 
-    def base_forward(self, input: Array, expert_indices: Array) -> Array:
+        `sorted` promises one row for each index, and that the indices never fall.
+        """
+        if self.lora is None:
+            return self.base_forward(input, expert_indices, sorted)
+        return self.lora.apply(self, input, expert_indices, sorted)
+
+    def base_forward(self, input: Array, expert_indices: Array, sorted: bool = False) -> Array:
         """`forward` without any update."""
         if self.scales is not None:
             checked_layout(*self._quantized(), self.group_size, self.bits)
         parts = self.weight, self.scales, self.biases, self.bits, self.group_size, self.weight_t
-        output = _experts(live(input), live(expert_indices), *parts)
+        output = _experts(live(input), live(expert_indices), *parts, sorted)
         if self.bias is not None:
             output = output + mx.expand_dims(mx.take(self.bias, expert_indices, 0), -2)
         return output.astype(input.dtype)
@@ -97,12 +100,15 @@ def _experts(
     bits: int,
     group_size: int,
     swapped: Array | None,
+    sorted: bool,
     /,
 ) -> Array:
     if scales is not None:
-        return mx.gather_qmm(x, w, scales, biases, None, chosen, True, group_size, bits)
+        return mx.gather_qmm(
+            x, w, scales, biases, None, chosen, True, group_size, bits, sorted=sorted
+        )
     swapped = mx.swapaxes(w, -1, -2) if swapped is None else swapped
-    return mx.gather_mm(x, swapped.astype(x.dtype), None, chosen)
+    return mx.gather_mm(x, swapped.astype(x.dtype), None, chosen, sorted)
 
 
 def new_switch_linear(weight: Array, bias: Array | None = None) -> SwitchLinear:

@@ -11,6 +11,7 @@ from pymlxc.packs.families import FAMILIES, architecture_of
 from pymlxc.packs.families.family import Family
 from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig, LayerConfig as LayerConfig
 from pymlxc.packs.layout import CONFIG_FILE, GENERATION_CONFIG_FILE, canonical_name
+from pymlxc.packs.rope import PARTIAL
 from pymlxc.packs.settings import Settings
 
 QUANTIZATION_BITS = (2, 3, 4, 5, 6, 8)
@@ -122,6 +123,8 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     _refuse_unknown_features(stated, family)
     text = Settings({**family.defaults, **stated.values})
     layers = tuple(family.read_layers(text))
+    if not family.partial_rotary and (part := min(layer.rope.part for layer in layers)) != 1:
+        raise Settings({PARTIAL: part}).unsupported(PARTIAL, f"{architecture} rotates whole heads")
     quantization, layer_quantization = _quantization(outer, text)
     return DecoderConfig(
         architecture=architecture,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pymlxc.packs.rope import RopeConfig, parse_rope
+from pymlxc.packs.rope import PARTIAL, RopeConfig, parse_rope
 from pymlxc.packs.settings import Settings
 
 MAX_LAYERS = 4096
@@ -16,6 +16,8 @@ class ExpertsConfig:
     count: int
     top_k: int
     intermediate_size: int
+    normalised: bool = True  # the chosen experts' shares add up to 1
+    shared_size: int = 0  # the width of a gated MLP that every token uses as well
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,20 @@ class LayerConfig:
     keys_are_values: bool = False  # no v_proj: k_proj's output serves as both
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads
     mixer: str = "attention"  # the kind of block that passes information between positions
-    feed_forward: str = "mlp"  # or "mlp_and_experts", a mixture that runs beside the MLP
+    feed_forward: str = "mlp"  # or "experts", or "mlp_and_experts" for the two side by side
+
+
+def read_experts(
+    text: Settings,
+    count: str = "num_experts",
+    top_k: str = "num_experts_per_tok",
+    width: str = "moe_intermediate_size",
+) -> ExpertsConfig:
+    """A mixture, given the keys that hold its sizes."""
+    experts = ExpertsConfig(text.integer(count), text.integer(top_k), text.integer(width))
+    if experts.top_k > experts.count:
+        raise text.unsupported(top_k, f"there are only {experts.count} experts")
+    return experts
 
 
 def attention_layers(text: Settings) -> list[LayerConfig]:
@@ -45,11 +60,13 @@ def attention_layer(text: Settings, kind: str) -> LayerConfig:
     head_dim = text.integer("head_dim", text.integer("hidden_size") // heads)
     if heads % kv_heads:
         raise text.unsupported("num_key_value_heads", f"it must divide the {heads} query heads")
-    if head_dim % 2:
-        raise ValueError(f"head_dim must be even for rotary positions, got {head_dim}")
+    rope = _rope(text, kind)
+    if (rotated := int(head_dim * rope.part)) % 2 or not rotated:
+        part = "" if rope.part == 1 else f" times {PARTIAL}"
+        raise ValueError(f"head_dim{part} must be even for rotary positions, got {rotated}")
     width = text.integer("intermediate_size")
     window = text.integer("sliding_window") if kind == SLIDING else 0
-    return LayerConfig(head_dim, kv_heads, width, window, _rope(text, kind))
+    return LayerConfig(head_dim, kv_heads, width, window, rope)
 
 
 def layer_kinds(text: Settings) -> list[str]:
@@ -71,18 +88,16 @@ def layer_kinds(text: Settings) -> list[str]:
 
 
 def _rope(text: Settings, kind: str) -> RopeConfig:
-    if text.positive("partial_rotary_factor", 1.0) != 1:
-        raise text.unsupported("partial_rotary_factor")
     current = text.section("rope_parameters")
     by_kind = FULL in current.values or SLIDING in current.values
     if by_kind:
         current = current.section(kind)
-    theta, length = text.positive("rope_theta", 1e4), text.integer("max_position_embeddings")
+    theta = text.positive("rope_theta", 1e4)
     # Gemma's sliding layers have their own base, and the old scaling key does not reach them.
     if kind == SLIDING and (by_kind or text.get("rope_local_base_freq")):
         local = current if by_kind else Settings({})
-        return parse_rope(local, text.positive("rope_local_base_freq", theta), length)
+        return parse_rope(local, text.positive("rope_local_base_freq", theta), text)
     if text.get("rope_scaling"):
         theta = current.positive("rope_theta", theta)
-        return parse_rope(text.section("rope_scaling"), theta, length)
-    return parse_rope(current, theta, length)
+        return parse_rope(text.section("rope_scaling"), theta, text)
+    return parse_rope(current, theta, text)

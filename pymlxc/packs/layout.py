@@ -25,8 +25,8 @@ _NESTED_BODY = re.compile(r"(model\.)?language_model\.(model\.)?(?!lm_head\.)")
 _NESTED_HEAD = re.compile(r"(model\.)?language_model\.(?=lm_head\.)")
 _BARE_BODY = re.compile(r"(layers\.\d+|embed_tokens|norm)\.")
 _OTHER_MODALITY = re.compile(
-    r"(model\.)?(vision_tower|vision_model|vision_embedder|audio_tower|multi_modal_projector"
-    r"|embed_vision|embed_audio)\."
+    r"(model\.)?(visual|vision_tower|vision_model|vision_embedder|audio_tower"
+    r"|multi_modal_projector|embed_vision|embed_audio)\."
 )
 
 

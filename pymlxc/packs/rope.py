@@ -1,14 +1,16 @@
 """Rotary position settings and the frequencies that they give."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc.packs.settings import Settings
 
-_COMMON_KEYS = {"type", "rope_type", "rope_theta", "partial_rotary_factor"}
+PARTIAL = "partial_rotary_factor"
+# The "mrope" keys share the pairs among an image's three axes, which for text are all the same.
+_COMMON_KEYS = {"type", "rope_type", "rope_theta", PARTIAL, "mrope_section", "mrope_interleaved"}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 _KEYS = {
     "default": set(),
@@ -36,6 +38,8 @@ class RopeConfig:
     `llama3` and `yarn` slow down, by `factor`, the pairs that turn fewer than `slow_turns` times
     in `original_length` positions, leave those that turn more than `fast_turns` times, and blend
     between. `proportional` rotates only the first `share` of the pairs.
+
+    Below 1, `part` is how much of a head is rotated, as if it were a narrower head.
     """
 
     kind: str = "default"
@@ -47,9 +51,11 @@ class RopeConfig:
     share: float = 1.0
     truncate: bool = True
     magnitude: float = 1.0  # multiplies the rotated vectors
+    part: float = 1.0
 
     def inverse_frequencies(self, head_dim: int) -> NDArray[np.float64]:
-        """Radians a position for each pair of features: [head_dim / 2]."""
+        """Radians a position for each pair of features that is rotated."""
+        head_dim = int(head_dim * self.part)
         pairs = np.arange(head_dim // 2, dtype=np.float64)
         plain = self.theta ** (-2 * pairs / head_dim)
         if self.kind == "llama3":
@@ -76,8 +82,11 @@ class RopeConfig:
         return max(low, 0), min(high, head_dim - 1)
 
 
-def parse_rope(settings: Settings, theta: float, context_length: int) -> RopeConfig:
-    """Read a `rope_parameters` or `rope_scaling` object; `theta` applies if it names none."""
+def parse_rope(settings: Settings, theta: float, text: Settings) -> RopeConfig:
+    """Read a `rope_parameters` or `rope_scaling` object of the config `text`.
+
+    `theta` applies if it names none.
+    """
     kind_key = "rope_type" if settings.get("rope_type") else "type"
     kind = settings.get(kind_key, "default")
     if not isinstance(kind, str) or kind not in _KEYS:
@@ -88,15 +97,20 @@ def parse_rope(settings: Settings, theta: float, context_length: int) -> RopeCon
     theta = settings.positive("rope_theta", theta)
     if theta <= 1:
         raise ValueError(f"rope_theta must be above 1, got {theta}")
-    share = settings.positive("partial_rotary_factor", 1.0)
+    share = settings.positive(PARTIAL, text.positive(PARTIAL, 1.0))
+    if share > 1:
+        raise ValueError(f"{PARTIAL} must be at most 1, got {share}")
     if kind == "proportional":
         return RopeConfig(kind, theta, settings.positive("factor", 1.0), share=share)
-    if share != 1:
-        raise settings.unsupported("partial_rotary_factor")
+    return replace(_parse_scaling(settings, kind, theta, text), part=share)
+
+
+def _parse_scaling(settings: Settings, kind: str, theta: float, text: Settings) -> RopeConfig:
     if kind == "default":
         return RopeConfig(kind, theta)
     if kind == "linear":
         return RopeConfig(kind, theta, settings.positive("factor"))
+    context_length = text.integer("max_position_embeddings")
     original = settings.integer(_ORIGINAL_LENGTH, context_length)
     if kind == "yarn":
         return _parse_yarn(settings, theta, original, context_length)

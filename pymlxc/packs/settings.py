@@ -38,6 +38,16 @@ class Settings:
             raise self._invalid(key, f"a whole number from {minimum} to {2**31 - 1}")
         return int(value)
 
+    def integers(self, key: str) -> list[int]:
+        """A list of whole numbers from 0, empty when absent."""
+        return [item.integer(key, minimum=0) for item in self.items(key)]
+
+    def items(self, key: str) -> list["Settings"]:
+        """For each entry of a list, settings that hold it alone under `key`."""
+        if not isinstance(self.get(key, []), list):
+            raise self._invalid(key, "a list")
+        return [Settings({key: item}, self._prefix[:-1]) for item in self.get(key, [])]
+
     def positive(self, key: str, default: float | None = None) -> float:
         """A number above zero; required when there is no default."""
         value = self.number(key, default)

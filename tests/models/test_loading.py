@@ -44,7 +44,7 @@ def test_nested_names_load_and_other_modalities_are_left(pack, prefix, tmp_path)
         ({"num_hidden_layers": 1}, "no use for the tensors model.layers.1.input_layernorm.weight"),
         ({"intermediate_size": 96}, r"gate_proj.weight has shape \[128, 64\].*\[96, 64\]"),
         ({"attention_bias": True}, "no tensor model.layers.0.self_attn.q_proj.bias"),
-        ({"model_type": "qwen3_moe"}, "'qwen3_moe' is not supported"),
+        ({"model_type": "qwen2_moe"}, "'qwen2_moe' is not supported"),
     ],
 )
 def test_weights_that_disagree_with_the_config_are_named(change, message, tmp_path):

@@ -27,12 +27,12 @@ def test_the_architecture_is_found_and_never_guessed(raw, expected):
 @pytest.mark.parametrize(
     ("architecture", "settings", "named"),
     [
-        ("llama", {"model_type": "phi3"}, "'phi3' is not supported.*llama, mistral"),
+        ("llama", {"model_type": "falcon"}, "'falcon' is not supported.*llama, mistral"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "type = 'dynamic'"),
         ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
         ("llama", {"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
         ("llama", {"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
-        ("qwen2", {"rope_scaling": {"mrope_section": [1, 2]}}, "mrope_section"),
+        ("qwen2", {"rope_scaling": {"xpos_scale": [1, 2]}}, "xpos_scale"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_traditional": True}, "rope_traditional"),

@@ -70,3 +70,12 @@ def _gated(gate: Array, up: Array, activation: str) -> Array:
         return [slope(for_gate) * inputs[1] * seeds[0], function(for_up) * seeds[0]]
 
     return custom_vjp(lambda both: function(both[0]) * both[1], backward)([gate, up])[0]
+
+
+@kernel("spread", lambda *_: in_use() and training(), (0,))
+def _spread(x: Array, sources: Array, places: Array) -> Array:
+    """The gradient gathers too, since a scatter adds in another order each time."""
+    return custom_vjp(
+        lambda inputs: ops.mlx_take_axis(inputs[0], sources, 1),
+        lambda _, seeds, __: ops.mlx_sum_axis(ops.mlx_take_axis(seeds[0], places, 1), 2, False),
+    )([x])[0]

@@ -40,6 +40,8 @@ class Family:
     qkv_bias: bool = False
     qk_norm: bool = False
     value_norm: bool = False
+    partial_rotary: bool = False  # it acts on partial_rotary_factor
+    output_gate: bool = False  # each head of q_proj has a second half, which gates its output
     sandwich_norms: bool = False  # a norm after attention and the MLP as well as before
     norm_offset: float = 0.0  # added to stored norm weights
     scaled_embeddings: bool = False  # multiplied by the square root of their width

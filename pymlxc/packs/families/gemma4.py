@@ -13,6 +13,7 @@ from pymlxc.packs.layers import (
     LayerConfig,
     attention_layer,
     layer_kinds,
+    read_experts,
 )
 from pymlxc.packs.settings import Settings
 
@@ -63,12 +64,7 @@ def _layer_overrides(text: Settings, kinds: list[str]) -> dict[int, Mapping[str,
 
 
 def _experts(text: Settings) -> ExpertsConfig | None:
-    if not text.flag("enable_moe_block"):
-        return None
-    count, top_k = text.integer("num_experts"), text.integer("top_k_experts")
-    if top_k > count:
-        raise text.unsupported("top_k_experts", f"there are only {count} experts")
-    return ExpertsConfig(count, top_k, text.integer("moe_intermediate_size"))
+    return read_experts(text, top_k="top_k_experts") if text.flag("enable_moe_block") else None
 
 
 _DEFAULTS = {

@@ -1,13 +1,39 @@
 """Qwen2, which has biases on q, k and v, and Qwen3, which has norms on q and k."""
 
+from dataclasses import replace
+
 from pymlxc.packs.families.family import SLIDING_KEYS, Family, GGUFForm
-from pymlxc.packs.layers import LayerConfig, attention_layers
+from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers, read_experts
 from pymlxc.packs.settings import Settings
 
 
 def _layers(text: Settings) -> list[LayerConfig]:
     slides = text.get("sliding_window") and text.flag("use_sliding_window")
     return attention_layers(text if slides else Settings({**text.values, "sliding_window": None}))
+
+
+def with_experts(text: Settings, layers: list[LayerConfig]) -> list[LayerConfig]:
+    """The layers, with experts in place of the MLP where the config puts them."""
+    step, dense = text.integer("decoder_sparse_step", 1), text.integers("mlp_only_layers")
+    return [
+        layer if index in dense or (index + 1) % step else replace(layer, feed_forward="experts")
+        for index, layer in enumerate(layers)
+    ]
+
+
+def experts(text: Settings) -> ExpertsConfig:
+    """The mixture of any Qwen."""
+    count = "num_local_experts" if text.get("num_local_experts") else "num_experts"
+    return replace(
+        read_experts(text, count),
+        normalised=text.flag("norm_topk_prob"),
+        shared_size=text.integer("shared_expert_intermediate_size", 0, minimum=0),
+    )
+
+
+def _moe_layers(text: Settings) -> list[LayerConfig]:
+    alike = Settings({**text.values, "max_window_layers": 0, "layer_types": None})
+    return with_experts(text, _layers(alike))
 
 
 _DEFAULTS = {
@@ -17,6 +43,16 @@ _DEFAULTS = {
     "max_window_layers": 28,
 }
 _FEATURES = SLIDING_KEYS | {"use_sliding_window"}
+_MOE = {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
 
 FAMILIES = {
     "qwen2": Family(
@@ -31,6 +67,13 @@ FAMILIES = {
         _FEATURES | {"attention_bias"},
         read_layers=_layers,
         gguf=GGUFForm("qwen3"),
+        qk_norm=True,
+    ),
+    "qwen3_moe": Family(
+        _DEFAULTS | _MOE,
+        _FEATURES | {"attention_bias", "num_local_experts"},
+        read_layers=_moe_layers,
+        read_experts=experts,
         qk_norm=True,
     ),
 }
