@@ -97,10 +97,16 @@ def build(destination: Path, scratch: Path) -> list[Path]:
 
 
 def _offered_by(prefix: Path, interface: Interface) -> Interface:
-    """Drop the optional functions that this mlx-c does not declare."""
+    """Drop the optional functions that this mlx-c lacks, or declares with other parameters."""
     headers = (path.read_text(encoding="utf-8") for path in prefix.glob("include/mlx/c/*.h"))
-    declared = set(re.findall(r"\w+", "".join(headers)))
-    absent = [function for function in interface.functions if function.name not in declared]
+    text = re.sub(r"/\*.*?\*/", "", "".join(headers), flags=re.DOTALL)
+    commas = {name: rest.count(",") for name, rest in re.findall(r"(_?mlx_\w+)\(([^;]*);", text)}
+    absent = [
+        f
+        for f in interface.functions
+        if f.name not in commas
+        or ("optional" in f.flags and commas[f.name] != f.declaration().count(","))
+    ]
     if needed := [function.name for function in absent if "optional" not in function.flags]:
         target.stop(
             f"the mlx-c in {prefix} lacks {', '.join(needed[:3])}. "

@@ -13,7 +13,7 @@ def header(interface: Interface) -> str:
     for handle in interface.handles:
         name = f"mlx_{handle.name}"
         lines.append(f"typedef struct {name}_ {{ void* ctx; }} {name};")
-        lines.append(f"int {name}_free({name} handle);")
+        lines.append(f"{handle.free_returns} {name}_free({name} handle);")
     lines += [function.declaration() + ";" for function in interface.functions]
     lines += ["#pragma GCC visibility pop", "#ifdef __cplusplus", "}", "#endif", ""]
     return "\n".join(lines)
@@ -29,8 +29,8 @@ def forwarding(interface: Interface, includes: list[str]) -> str:
     """The definition of every function that has a one-line body."""
     lines = [NOTICE, *(f'#include "{name}"' for name in includes), "using namespace mlxc;"]
     for handle in interface.handles:
-        name = f"mlx_{handle.name}"
-        lines.append(f"int {name}_free({name} handle) {{ return release(handle); }}")
+        name, result = f"mlx_{handle.name}", handle.free_returns
+        lines.append(f"{result} {name}_free({name} handle) {{ return {result}(release(handle)); }}")
     lines += [_definition(function) for function in interface.functions if function.body != "..."]
     return "\n".join(lines) + "\n"
 

@@ -13,6 +13,7 @@ from interface import SEQUENCE_TYPES, Function, Interface, Parameter
 _SCALARS = {
     "dtype": ("int", "mlx_dtype({})"),
     "device_type": ("int", "mlx_device_type({})"),
+    "fft_norm": ("int", "mlx_fft_norm({})"),
     "optional_int": ("int", "mlx_optional_int{{{0}, {0} > 0}}"),
     "optional_float": ("float", "mlx_optional_float{{{0}, !std::isnan({0})}}"),
     "optional_dtype": ("int", "mlx_optional_dtype{{mlx_dtype({0} < 0 ? 0 : {0}), {0} >= 0}}"),

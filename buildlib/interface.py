@@ -15,6 +15,7 @@ PLAIN_TYPES = {
     "byte_pointer": "const uint8_t* {}",
     "dtype": "mlx_dtype {}",
     "device_type": "mlx_device_type {}",
+    "fft_norm": "mlx_fft_norm {}",
     "optional_int": "mlx_optional_int {}",
     "optional_float": "mlx_optional_float {}",
     "optional_dtype": "mlx_optional_dtype {}",
@@ -40,7 +41,7 @@ SEQUENCE_TYPES = {
     "strides": "Strides",
 }
 
-_HANDLE = re.compile(r"(optional )?handle (\w+) = (.+)")
+_HANDLE = re.compile(r"(void )?handle (\w+) = (.+)")
 _FUNCTION = re.compile(r"((?:\w+ )*)(\w+)\((.*?)\)(?: -> (\w+))?(?: = (.+))?")
 _PARAMETER = re.compile(r"(\w+)([*?]?) (\w+)")
 
@@ -49,7 +50,7 @@ _PARAMETER = re.compile(r"(\w+)([*?]?) (\w+)")
 class Handle:
     name: str
     cpp_type: str
-    optional: bool
+    free_returns: str
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def read_interface(*paths: Path) -> Interface:
             if not line or line.startswith("#"):
                 continue
             if match := _HANDLE.fullmatch(line):
-                interface.handles.append(Handle(match[2], match[3], bool(match[1])))
+                interface.handles.append(Handle(match[2], match[3], "void" if match[1] else "int"))
             elif match := _FUNCTION.fullmatch(line):
                 interface.functions.append(_function(match))
             else:

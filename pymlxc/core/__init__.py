@@ -7,6 +7,15 @@ from pymlxc.core.compiled import (
     CompiledFunc as CompiledFunc,
     compile_shapeless as compile_shapeless,
 )
+from pymlxc.core.convolution import (
+    conv1d as conv1d,
+    conv2d as conv2d,
+    conv3d as conv3d,
+    conv_general as conv_general,
+    conv_transpose1d as conv_transpose1d,
+    conv_transpose2d as conv_transpose2d,
+    conv_transpose3d as conv_transpose3d,
+)
 from pymlxc.core.creation import (
     arange as arange,
     eye as eye,
@@ -166,7 +175,6 @@ from pymlxc.core.memory import (
 from pymlxc.core.native import live_handles as live_handles, version as version
 from pymlxc.core.products import (
     addmm as addmm,
-    conv2d as conv2d,
     einsum as einsum,
     gather_mm as gather_mm,
     matmul as matmul,
@@ -174,9 +182,11 @@ from pymlxc.core.products import (
 )
 from pymlxc.core.quantized import (
     dequantize as dequantize,
+    from_fp8 as from_fp8,
     gather_qmm as gather_qmm,
     quantize as quantize,
     quantized_matmul as quantized_matmul,
+    to_fp8 as to_fp8,
 )
 from pymlxc.core.random import (
     random_bernoulli as random_bernoulli,

@@ -41,10 +41,13 @@ def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float) -
     return ops.mlx_fast_layer_norm(x, weight, bias, eps)
 
 
-def rope(x: Array, dims: int, traditional: bool, base: float, scale: float, offset: int) -> Array:
+def rope(
+    x: Array, dims: int, traditional: bool, base: float, scale: float, offset: int | Array
+) -> Array:
     """Rotate the first `dims` features of x [B, ..., L, D] by position, counted from `offset`.
 
-    `traditional` pairs neighbouring features; otherwise the two halves are paired.
+    `traditional` pairs neighbouring features; otherwise the two halves are paired. An Array of
+    offsets holds one, or one for each of the B rows.
     """
     return rope_with_freqs(x, dims, traditional, base, scale, offset, None)
 
@@ -55,7 +58,7 @@ def rope_with_freqs(
     traditional: bool,
     base: float,
     scale: float,
-    offset: int,
+    offset: int | Array,
     freqs: Array | None,
 ) -> Array:
     """`rope` with angles `position / freqs`, for `freqs` [dims / 2] and a `base` of 0."""
@@ -63,7 +66,8 @@ def rope_with_freqs(
     if x.ndim < 3 or not x.size or dims % 2 or not 0 < dims <= x.shape[-1]:
         raise ValueError(f"cannot rotate {dims} features of an array of shape {x.shape}")
     options = dims, traditional, base or math.nan, scale, offset
-    return ops.mlx_fast_rope(x, *options, freqs)
+    rotate = ops.mlx_fast_rope_dynamic if isinstance(offset, Array) else ops.mlx_fast_rope
+    return rotate(x, *options, freqs)
 
 
 def check_heads(query: Array, key: Array, value: Array) -> None:
@@ -77,11 +81,21 @@ def check_heads(query: Array, key: Array, value: Array) -> None:
         )
 
 
-def _attend(arrays: tuple[Array, ...], scale: float, causal: bool, mask: Array | None) -> Array:
+def _attend(
+    arrays: tuple[Array, ...],
+    scale: float,
+    causal: bool,
+    mask: Array | None,
+    sinks: Array | None = None,
+) -> Array:
+    if sinks is not None and live(sinks).shape != arrays[0].shape[1:2]:
+        raise ValueError(f"sinks {sinks.shape} must have one value for each of the query's heads")
+
     def attend(q: Array, k: Array, v: Array) -> Array:
         fitted = fitted_mask(mask, q.dtype) if mask is not None else None
         mode = b"causal" if causal else b"" if mask is None else b"array"
-        return ops.mlx_fast_scaled_dot_product_attention(q, k, v, scale, mode, fitted, None)
+        logits = sinks.astype(q.dtype) if sinks is not None else None
+        return ops.mlx_fast_scaled_dot_product_attention(q, k, v, scale, mode, fitted, logits)
 
     return widened(attend, *arrays)
 
@@ -94,16 +108,23 @@ def fitted_mask(mask: Array, dtype: DType) -> Array:
 
 
 def scaled_dot_product_attention(
-    query: Array, key: Array, value: Array, scale: float, causal: bool = False
+    query: Array,
+    key: Array,
+    value: Array,
+    scale: float,
+    causal: bool = False,
+    *,
+    sinks: Array | None = None,
 ) -> Array:
     """`softmax(scale * query @ key.T) @ value`; see `check_heads` for the shapes.
 
     With `causal`, the queries are the last L of the S positions and see no later one.
+    `sinks` [H] gives each head one more score, which joins the softmax and has no value.
     """
     check_heads(query, key, value)
-    if causal:
+    if causal and sinks is None:
         return _causal(query, key, value, scale)
-    return _attend((query, key, value), scale, False, None)
+    return _attend((query, key, value), scale, causal, None, sinks)
 
 
 @kernels.op("causal")
@@ -112,9 +133,9 @@ def _causal(query: Array, key: Array, value: Array, scale: float, /) -> Array:
 
 
 def scaled_dot_product_attention_with_mask(
-    query: Array, key: Array, value: Array, mask: Array, scale: float
+    query: Array, key: Array, value: Array, mask: Array, scale: float, *, sinks: Array | None = None
 ) -> Array:
     """Attention under a boolean or additive mask that broadcasts to [B, H, L, S]."""
     check_heads(query, key, value)
     live(mask)
-    return _attend((query, key, value), scale, False, mask)
+    return _attend((query, key, value), scale, False, mask, sinks)

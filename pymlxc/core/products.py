@@ -1,4 +1,4 @@
-"""Matrix products and convolution.
+"""Matrix products.
 
 On a CPU, MLX sends only float32 products to BLAS, so 16-bit ones are widened on the way.
 """
@@ -9,9 +9,8 @@ from collections.abc import Callable
 from pymlxc.core import indexing, kernels, trace
 from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.elementwise import mapped_together
-from pymlxc.core.native import IS_MLX_0_31, c_string
-from pymlxc.core.shaping import checked_shape, pad, unless_empty
+from pymlxc.core.native import c_string
+from pymlxc.core.shaping import unless_empty
 
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
@@ -73,38 +72,13 @@ def gather_mm(
     lhs_indices: Array | None = None,
     rhs_indices: Array | None = None,
     sorted: bool = False,
+    *,
+    sorted_indices: bool = False,
 ) -> Array:
-    """`a[lhs_indices] @ b[rhs_indices]` over stacks of matrices, without copying them out."""
+    """`a[lhs_indices] @ b[rhs_indices]` over stacks of matrices, without copying them out.
+
+    `sorted`, or `sorted_indices` as mlx.core calls it, promises ascending indices, for speed.
+    """
+    sorted = sorted or sorted_indices
     indices = matrix_indices(a, lhs_indices), matrix_indices(b, rhs_indices)
     return unless_empty(widened(lambda *both: ops.mlx_gather_mm(*both, *indices, sorted), a, b))
-
-
-def conv2d(
-    input: Array,
-    weight: Array,
-    stride_h: int = 1,
-    stride_w: int = 1,
-    pad_h: int = 0,
-    pad_w: int = 0,
-    dilation_h: int = 1,
-    dilation_w: int = 1,
-    groups: int = 1,
-) -> Array:
-    """Convolve input [N, H, W, C] with weight [out, KH, KW, C / groups]."""
-    if min(stride_h, stride_w, dilation_h, dilation_w, groups) < 1 or min(pad_h, pad_w) < 0:
-        raise ValueError("strides, dilations and groups must be positive, and padding at least 0")
-    if live(input).ndim != 4 or live(weight).ndim != 4 or not (input.size and weight.size):
-        raise ValueError(f"conv2d needs two filled 4-D arrays, got {input.shape}, {weight.shape}")
-    if DType.FLOAT64 in (input.dtype, weight.dtype):
-        raise TypeError("MLX has no convolution in float64")
-    padded = checked_shape((input.shape[1] + 2 * pad_h, input.shape[2] + 2 * pad_w))
-    reach = (dilation_h * (weight.shape[1] - 1) + 1, dilation_w * (weight.shape[2] - 1) + 1)
-    if reach[0] > padded[0] or reach[1] > padded[1]:
-        raise ValueError(f"a kernel that spans {reach} does not fit a padded input of {padded}")
-    if IS_MLX_0_31 and (pad_h or pad_w) and trace.is_differentiating():
-        # Its gradient writes out of bounds when the padding is wider than the kernel.
-        input, pad_h, pad_w = pad(input, [(0, 0), (pad_h, pad_h), (pad_w, pad_w), (0, 0)]), 0, 0
-    options = stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w, groups
-    if groups > 1:
-        input, weight = mapped_together(input, weight)
-    return ops.mlx_conv2d(input, weight, *options)

@@ -1,7 +1,8 @@
-"""MLX's affine quantisation: each group of weights is `scale * code + bias`.
+"""MLX's quantisation. Codes are packed into uint32 along the last axis, in groups.
 
-Codes are packed into uint32 along the last axis. A group size or width of 0 or less means MLX's
-default: 64 weights of 4 bits.
+In mode "affine" each weight is `scale * code + bias`. In "mxfp4", "mxfp8" and "nvfp4" the codes are
+small floats, each group has a uint8 scale, and there are no biases. A group size or width of 0 or
+less means the mode's default.
 """
 
 from pymlxc.core import kernels, trace
@@ -11,42 +12,77 @@ from pymlxc.core.dtype import DType, code
 from pymlxc.core.products import matmul, matrix_indices
 from pymlxc.core.shaping import unless_empty
 
-_AFFINE = b"affine"
-_MODES = ("affine", "mxfp4", "mxfp8", "nvfp4")
-_GROUP_SIZES = (32, 64, 128)
-_WIDTHS = (2, 3, 4, 5, 6, 8)
+# Each mode's group sizes and widths, the default first.
+_MODES = {
+    "affine": ((64, 32, 128), (4, 2, 3, 5, 6, 8)),
+    "mxfp4": ((32,), (4,)),
+    "mxfp8": ((32,), (8,)),
+    "nvfp4": ((16,), (4,)),
+}
 
 
-def _refuse_float64(*arrays: Array | None) -> None:
-    """MLX 0.31 would notice only on its worker thread, and abort."""
-    if any(array is not None and live(array).dtype is DType.FLOAT64 for array in arrays):
-        raise TypeError("MLX's quantised ops do not take float64")
+class _Default(int):
+    """An argument that was left out: this in mode "affine", and their own in the others."""
 
 
-def quantize(w: Array, group_size: int = 64, bits: int = 4) -> tuple[Array, Array, Array]:
-    """The packed codes, scales and biases of `w`."""
-    _refuse_float64(w)
-    codes, scales, biases = list_ops.mlx_quantize(w, group_size, bits, _AFFINE, None)
-    return codes, scales, biases
+_GROUP_SIZE, _BITS = _Default(64), _Default(4)
+
+
+def _given(number: int | None, default: int) -> int:
+    return default if number is None or number <= 0 or type(number) is _Default else number
+
+
+def _check_floats(*arrays: Array) -> None:
+    """MLX 0.31 would notice float64 only on its worker thread, and abort."""
+    for array in arrays:
+        if not live(array).dtype.is_floating or array.dtype is DType.FLOAT64:
+            raise TypeError(f"MLX's quantised ops take floats of 16 or 32 bits, not {array.dtype}")
+
+
+def _format(group_size: int | None, bits: int | None, mode: str) -> tuple[int, int]:
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
+    sizes, widths = _MODES[mode]
+    group_size, bits = _given(group_size, sizes[0]), _given(bits, widths[0])
+    if group_size not in sizes or bits not in widths:
+        raise ValueError(
+            f"in mode {mode} the group size must be one of {sorted(sizes)} and bits one of "
+            f"{sorted(widths)}, got {group_size} and {bits}"
+        )
+    return group_size, bits
+
+
+def quantize(
+    w: Array, group_size: int | None = _GROUP_SIZE, bits: int | None = _BITS, mode: str = "affine"
+) -> tuple[Array, ...]:
+    """The packed codes and the scales of `w`, and in mode "affine" its biases."""
+    _check_floats(w)
+    if not w.size:
+        raise ValueError(f"an empty array of shape {w.shape} cannot be quantised")
+    return tuple(list_ops.mlx_quantize(w, *_format(group_size, bits, mode), mode.encode(), None))
 
 
 def checked_layout(
-    w: Array, scales: Array, biases: Array, group_size: int, bits: int
+    w: Array,
+    scales: Array,
+    biases: Array | None,
+    group_size: int | None,
+    bits: int | None,
+    mode: str = "affine",
 ) -> tuple[int, int]:
-    """The group size and width, once the three arrays are known to fit them and each other."""
-    codes, groups, offsets = live(w).shape, live(scales).shape, live(biases).shape
-    group_size, bits = group_size if group_size > 0 else 64, bits if bits > 0 else 4
-    if group_size not in _GROUP_SIZES or bits not in _WIDTHS:
+    """The group size and width, once the arrays are known to fit them and each other."""
+    group_size, bits = _format(group_size, bits, mode)
+    codes, groups = live(w).shape, live(scales).shape
+    offsets = None if biases is None else live(biases).shape
+    if mode == "affine":
+        fits = offsets == groups and scales.dtype.is_floating
+    else:
+        fits = offsets is None and scales.dtype is DType.UINT8
+    fits = fits and len(codes) == len(groups) > 1 and 0 not in codes and w.dtype is DType.UINT32
+    if not (fits and codes == (*groups[:-1], groups[-1] * group_size * bits // 32)):
         raise ValueError(
-            f"the group size must be one of {_GROUP_SIZES} and bits one of {_WIDTHS}, "
-            f"got {group_size} and {bits}"
-        )
-    fits = len(codes) == len(groups) > 1 and groups == offsets and 0 not in codes
-    fits = fits and codes == (*groups[:-1], groups[-1] * group_size * bits // 32)
-    if not (fits and w.dtype is DType.UINT32 and scales.dtype.is_floating):
-        raise ValueError(
-            f"{w.dtype} codes {w.shape} with {scales.dtype} scales {scales.shape} and biases "
-            f"{biases.shape} are not {bits}-bit weights in groups of {group_size}"
+            f"{w.dtype} codes {codes} with {scales.dtype} scales {groups} and biases {offsets} "
+            f"are not {bits}-bit weights in groups of {group_size}, in mode {mode}"
         )
     return group_size, bits
 
@@ -54,50 +90,69 @@ def checked_layout(
 def dequantize(
     w: Array,
     scales: Array,
-    biases: Array,
-    group_size: int = 0,
-    bits: int = 0,
+    biases: Array | None = None,
+    group_size: int | None = 0,
+    bits: int | None = 0,
     dtype: DType | None = None,
+    mode: str = "affine",
 ) -> Array:
-    """The weights that the codes stand for, in `dtype` or else that of the scales."""
-    layout = checked_layout(w, scales, biases, group_size, bits)
-    dtype = scales.dtype if dtype is None else dtype
-    # MLX computes in the dtype of the scales, so widen those rather than the rounded result.
-    arrays = w, scales.astype(dtype), biases.astype(dtype)
-    return ops.mlx_dequantize(*arrays, *layout, _AFFINE, None, code(dtype))
+    """The weights that the codes stand for, in `dtype`, or that of affine scales, or bfloat16."""
+    layout = checked_layout(w, scales, biases, group_size, bits, mode)
+    if biases is None:
+        dtype = DType.BFLOAT16 if dtype is None else dtype
+    else:
+        dtype = scales.dtype if dtype is None else dtype
+        # MLX computes in the dtype of the scales, so widen those rather than the rounded result.
+        scales, biases = scales.astype(dtype), biases.astype(dtype)
+    return ops.mlx_dequantize(w, scales, biases, *layout, mode.encode(), None, code(dtype))
 
 
 def quantized_matmul(
     x: Array,
     w: Array,
     scales: Array,
-    biases: Array,
+    biases: Array | None = None,
     transpose: bool = True,
-    group_size: int = 0,
-    bits: int = 0,
+    group_size: int | None = 0,
+    bits: int | None = 0,
+    mode: str = "affine",
 ) -> Array:
     """`x @ dequantize(w).T`, or without `transpose`, `x @ dequantize(w)`, in x's dtype."""
     live(x)
-    group_size, bits = checked_layout(w, scales, biases, group_size, bits)
+    group_size, bits = checked_layout(w, scales, biases, group_size, bits, mode)
     inner = scales.shape[-1] * group_size if transpose else w.shape[-2]
     if x.shape[-1:] != (inner,) or not x.dtype.is_floating:
         raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
+    if biases is None:  # The kernels read affine codes only.
+        return _plain_product(x, w, scales, None, bits, group_size, transpose, mode)
     return _product(x, w, scales, biases, bits, group_size, transpose)
 
 
-@kernels.op("quantized")
-def _product(
-    x: Array, w: Array, scales: Array, biases: Array, bits: int, group_size: int, transpose: bool, /
+def _plain_product(
+    x: Array,
+    w: Array,
+    scales: Array,
+    biases: Array | None,
+    bits: int,
+    group_size: int,
+    transpose: bool,
+    mode: str = "affine",
+    /,
 ) -> Array:
     choices = kernels.choices()
     if trace.is_first_order() and choices.multiplies_codes(x, scales):
-        parts = w, scales.astype(x.dtype), biases.astype(x.dtype)
-        return ops.mlx_quantized_matmul(x, *parts, transpose, group_size, bits, _AFFINE)
+        if biases is not None:
+            scales, biases = scales.astype(x.dtype), biases.astype(x.dtype)
+        options = transpose, group_size, bits, mode.encode()
+        return ops.mlx_quantized_matmul(x, w, scales, biases, *options)
     dtype = DType.FLOAT32 if choices.widens else x.dtype
-    dense = dequantize(w, scales, biases, group_size, bits, dtype)
+    dense = dequantize(w, scales, biases, group_size, bits, dtype, mode)
     if transpose:
         dense = dense.transpose(*range(w.ndim - 2), -1, -2)
     return matmul(x, dense).astype(x.dtype)
+
+
+_product = kernels.op("quantized")(_plain_product)
 
 
 def gather_qmm(
@@ -108,22 +163,33 @@ def gather_qmm(
     lhs_indices: Array | None = None,
     rhs_indices: Array | None = None,
     transpose: bool = True,
-    group_size: int = 0,
-    bits: int = 0,
+    group_size: int | None = 0,
+    bits: int | None = 0,
     mode: str = "affine",
     sorted: bool = False,
+    *,
+    sorted_indices: bool = False,
 ) -> Array:
     """`gather_mm` with a stack of quantised matrices on the right."""
     mode = mode or "affine"
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
-    if mode == "affine" and biases is not None:
-        checked_layout(w, scales, biases, group_size, bits)
+    layout = checked_layout(w, scales, biases, group_size, bits, mode)
+    if biases is not None:
         # Mixed dtypes crash MLX 0.31, so they are promoted here.
         dtype = (zeros((), live(x).dtype) + zeros((), scales.dtype)).dtype
         x, scales, biases = (array.astype(dtype) for array in (x, scales, biases))
-    arrays = x, w, scales, biases
-    _refuse_float64(*arrays)
+    _check_floats(x)
     indices = matrix_indices(x, lhs_indices), matrix_indices(w, rhs_indices)
-    options = transpose, group_size, bits, mode.encode(), sorted
-    return unless_empty(ops.mlx_gather_qmm(*arrays, *indices, *options))
+    options = transpose, *layout, mode.encode(), sorted or sorted_indices
+    return unless_empty(ops.mlx_gather_qmm(x, w, scales, biases, *indices, *options))
+
+
+def to_fp8(x: Array) -> Array:
+    """The nearest E4M3 floats, as uint8. Values beyond 448 become 448."""
+    _check_floats(x)
+    return unless_empty(ops.mlx_to_fp8(x))
+
+
+def from_fp8(x: Array, dtype: DType = DType.BFLOAT16) -> Array:
+    """The values of E4M3 floats that are stored as uint8."""
+    _check_floats(zeros((), dtype))
+    return unless_empty(ops.mlx_from_fp8(x, code(dtype)))

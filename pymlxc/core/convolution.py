@@ -1,0 +1,173 @@
+"""Convolutions of input [N, ..., C] with weight [out, ..., C / groups].
+
+A stride, padding or dilation is one number, or one for each spatial axis.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from pymlxc.core import trace
+from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.dtype import DType
+from pymlxc.core.elementwise import mapped_together
+from pymlxc.core.native import IS_MLX_0_31, ints
+from pymlxc.core.shaping import checked_shape, pad
+
+PerAxis: TypeAlias = int | Sequence[int]
+
+
+def _per_axis(value: PerAxis, count: int, least: int) -> list[int]:
+    values = list(map(operator.index, value if isinstance(value, Sequence) else [value] * count))
+    if len(values) != count:
+        raise ValueError(f"expected one number, or {count} for the spatial axes, got {value}")
+    if min(values) < least:
+        raise ValueError("strides, dilations and groups must be positive, and padding at least 0")
+    return values
+
+
+def _checked(input: Array, weight: Array, count: int, groups: int) -> tuple[Array, Array]:
+    shapes = live(input).shape, live(weight).shape
+    if any(len(shape) != count + 2 or 0 in shape for shape in shapes):
+        raise ValueError(f"the convolution needs two filled {count + 2}-D arrays, got {shapes}")
+    if {DType.FLOAT64, DType.COMPLEX64} & {input.dtype, weight.dtype}:
+        raise TypeError("MLX has no convolution in float64 or complex64")
+    _per_axis(groups, 1, 1)
+    if weight.shape[0] % groups:
+        raise ValueError(f"{groups} groups do not divide {weight.shape[0]} output channels")
+    return mapped_together(input, weight) if groups > 1 else (input, weight)
+
+
+def _spans(array: Array, dilations: list[int]) -> tuple[int, ...]:
+    return checked_shape(d * (n - 1) + 1 for n, d in zip(array.shape[1:-1], dilations, strict=True))
+
+
+def _check_fit(spans: Sequence[int], reach: Sequence[int], *paddings: list[int]) -> None:
+    padded = checked_shape(map(sum, zip(spans, *paddings, strict=True)))
+    if any(map(operator.gt, reach, padded)):
+        raise ValueError(f"a kernel that spans {reach} does not fit a padded input of {padded}")
+
+
+def _convolve(
+    function: Callable[..., Array],
+    count: int,
+    arrays: tuple[Array, Array],
+    options: tuple[PerAxis, PerAxis, PerAxis],
+    groups: int,
+) -> Array:
+    input, weight = _checked(*arrays, count, groups)
+    stride, padding, dilation = map(_per_axis, options, [count] * 3, (1, 0, 1))
+    _check_fit(input.shape[1:-1], _spans(weight, dilation), padding, padding)
+    if IS_MLX_0_31 and any(padding) and trace.is_differentiating():
+        # Its gradient writes out of bounds when the padding is wider than the kernel.
+        input, padding = pad(input, [(p, p) for p in (0, *padding, 0)]), [0] * count
+    return function(input, weight, *stride, *padding, *dilation, groups)
+
+
+def conv1d(
+    input: Array,
+    weight: Array,
+    stride: int = 1,
+    padding: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+) -> Array:
+    """Convolve input [N, L, C] with weight [out, K, C / groups]."""
+    return _convolve(ops.mlx_conv1d, 1, (input, weight), (stride, padding, dilation), groups)
+
+
+def conv2d(
+    input: Array,
+    weight: Array,
+    stride_h: int = 1,
+    stride_w: int = 1,
+    pad_h: int = 0,
+    pad_w: int = 0,
+    dilation_h: int = 1,
+    dilation_w: int = 1,
+    groups: int = 1,
+    *,
+    stride: PerAxis | None = None,
+    padding: PerAxis | None = None,
+    dilation: PerAxis | None = None,
+) -> Array:
+    """Convolve input [N, H, W, C] with weight [out, KH, KW, C / groups].
+
+    The positional arguments are Go's. mlx.core's `stride`, `padding` and `dilation` are keywords.
+    """
+    options = (
+        _either("stride", stride, (stride_h, stride_w), 1),
+        _either("padding", padding, (pad_h, pad_w), 0),
+        _either("dilation", dilation, (dilation_h, dilation_w), 1),
+    )
+    return _convolve(ops.mlx_conv2d, 2, (input, weight), options, groups)
+
+
+def _either(name: str, keyword: PerAxis | None, pair: tuple[int, int], default: int) -> PerAxis:
+    if keyword is not None and pair != (default, default):
+        raise TypeError(f"the {name} was given twice, as {keyword} and as {pair}")
+    return pair if keyword is None else keyword
+
+
+def conv3d(
+    input: Array,
+    weight: Array,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+) -> Array:
+    """Convolve input [N, D, H, W, C] with weight [out, KD, KH, KW, C]."""
+    return _convolve(ops.mlx_conv3d, 3, (input, weight), (stride, padding, dilation), groups)
+
+
+def _transposed(count: int) -> Callable[..., Array]:
+    name = f"conv_transpose{count}d"
+
+    def convolve(
+        input: Array,
+        weight: Array,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        output_padding: PerAxis = 0,
+        groups: int = 1,
+    ) -> Array:
+        """The transposed convolution, which lengthens each spatial axis by its stride."""
+        input, weight = _checked(input, weight, count, groups)
+        options = stride, padding, dilation, output_padding
+        steps, cut, gaps, extra = map(_per_axis, options, [count] * 4, (1, 0, 1, 0))
+        parts = zip(_spans(input, steps), _spans(weight, gaps), cut, extra, strict=True)
+        lengths = [span + reach - 1 - 2 * p + e for span, reach, p, e in parts]
+        if min(lengths) < 1:
+            raise ValueError(f"a padding of {padding} leaves no output")
+        checked_shape(lengths)
+        return getattr(ops, f"mlx_{name}")(input, weight, *steps, *cut, *gaps, *extra, groups)  # type: ignore[no-any-return]
+
+    convolve.__name__ = convolve.__qualname__ = name
+    return convolve
+
+
+conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))
+
+
+def conv_general(
+    input: Array,
+    weight: Array,
+    stride: PerAxis = 1,
+    padding: PerAxis | tuple[Sequence[int], Sequence[int]] = 0,
+    kernel_dilation: PerAxis = 1,
+    input_dilation: PerAxis = 1,
+    groups: int = 1,
+    flip: bool = False,
+) -> Array:
+    """A convolution over 1 to 3 axes. `padding` may be a pair of lists: before, and after."""
+    count = min(max(live(input).ndim - 2, 1), 3)
+    input, weight = _checked(input, weight, count, groups)
+    is_pair = isinstance(padding, Sequence) and all(isinstance(p, Sequence) for p in padding)
+    before, after = padding if is_pair else (padding, padding)  # type: ignore[misc]
+    options = stride, before, after, kernel_dilation, input_dilation
+    lists = list(map(_per_axis, options, [count] * 5, (1, 0, 0, 1, 1)))  # type: ignore[arg-type]
+    _check_fit(_spans(input, lists[4]), _spans(weight, lists[3]), lists[1], lists[2])
+    arguments = [part for values in lists for part in ints(values)]
+    return ops.mlx_conv_general(input, weight, *arguments, groups, flip)
