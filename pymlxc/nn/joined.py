@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType
@@ -37,22 +38,39 @@ def part(runs: Sequence[Array], shapes: Shapes) -> list[Array]:
     return [piece.reshape(shape) for piece, shape in zip(parts, shapes, strict=True)]
 
 
-class Joiner:
-    """`join` and `part` for parameters, which mostly come back just as they were parted."""
+def is_narrow(param: Array) -> bool:
+    """Whether a parameter needs a float32 master: 16 bits would round small updates away."""
+    return param.dtype.itemsize < DType.FLOAT32.itemsize
 
-    def __init__(self) -> None:
-        self._identities: list[int] = []
-        self._runs: list[Array] = []
 
-    def join(self, params: Sequence[Array]) -> list[Array]:
-        if list(map(identity, params)) == self._identities:
-            return self._runs
-        return join(params)
+def widened(param: Array, master: Array) -> Array:
+    """`master` wherever `param` is still its rounding, and `param` wherever it was changed."""
+    if not is_narrow(param):
+        return param
+    return mx.where(master.astype(param.dtype) == param, master, param.astype(DType.FLOAT32))
 
-    def part(self, runs: list[Array], like: Sequence[Array]) -> list[Array]:
-        """The runs in the shapes and dtypes of `like`."""
-        parts = part(runs, [array.shape for array in like])
-        self._identities, self._runs = list(map(identity, parts)), runs
-        # A narrower array is a new one, so next time its rounded values are joined.
-        pairs = zip(parts, like, strict=True)
-        return [new if new.dtype is old.dtype else new.astype(old.dtype) for new, old in pairs]
+
+class Masters(NamedTuple):
+    """The float32 values of some parameters, as runs. Narrower parameters are their roundings."""
+
+    runs: list[Array]
+    identities: list[int]
+
+    @classmethod
+    def parted(cls, runs: list[Array], like: Sequence[Array]) -> tuple["Masters", list[Array]]:
+        """The runs as masters, and as parameters with the shapes and dtypes of `like`.
+
+        A rounding takes no memory until something reads it.
+        """
+        pairs = zip(part(runs, [array.shape for array in like]), like, strict=True)
+        params = [new if new.dtype is old.dtype else new.astype(old.dtype) for new, old in pairs]
+        return cls(runs, list(map(identity, params))), params
+
+    def of(self, params: Sequence[Array]) -> "Masters":
+        """Those of `params`, which mostly come back just as they were parted."""
+        identities = list(map(identity, params))
+        if identities == self.identities:
+            return self
+        if self.runs:
+            params = list(map(widened, params, part(self.runs, [p.shape for p in params])))
+        return Masters(join(params), identities)

@@ -1,69 +1,31 @@
-"""AdamW (Loshchilov and Hutter, 2019) with bias correction, as in go-mlx and PyTorch."""
+"""go-mlx's AdamW: an object that keeps its own state."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from pymlxc import core as mx
 from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.common.settings import check_settings
 from pymlxc.core import Array, trace
 from pymlxc.core.closure import array_list
-from pymlxc.nn.joined import Joiner, Shapes, join, part
+from pymlxc.nn.adamw import Moments, advance, norm_of
+from pymlxc.nn.joined import Masters, Shapes, is_narrow, join, part
 
 __all__ = ["AdamW", "AdamWConfig", "AdamWState", "default_adamw_config", "new_adamw"]
 
 
 @dataclasses.dataclass(eq=False)
 class AdamWState:
-    """The number of steps taken, and both float32 moments of each parameter."""
+    """The number of steps taken, and both float32 moments of each parameter.
+
+    If any parameter has 16 bits, `master` holds the float32 value of each.
+    """
 
     step: int
     m: list[Array]
     v: list[Array]
-
-
-class Moments(NamedTuple):
-    """AdamW's state as plain values: its count of updates, and both float32 moments."""
-
-    updates: Array | int  # an array, where the update is to be traced
-    m: list[Array]
-    v: list[Array]
-
-    @classmethod
-    def of(
-        cls, params: list[Array], updates: int = 0, m: Sequence[Array] = (), v: Sequence[Array] = ()
-    ) -> "Moments":
-        """The state of float32 `params`, with zeros for moments that are not given."""
-        return cls(updates, *(list(each or map(mx.zeros_like, params)) for each in (m, v)))
-
-
-def adamw_update(
-    params: list[Array],
-    state: Moments,
-    grads: list[Array],
-    rate: Array | float,
-    config: AdamWConfig,
-) -> tuple[list[Array], Moments]:
-    """One update of float32 arrays at `rate`, as a pure function."""
-    new = Moments(state.updates + 1, [], [])
-    mean_bias, square_bias = (_bias(beta, new.updates) for beta in (config.beta1, config.beta2))
-    updated, pace, kept = [], rate / mean_bias, 1 - rate * config.weight_decay
-    for p, g, m, v in zip(params, grads, state.m, state.v, strict=True):
-        new.m.append(m * config.beta1 + g * (1 - config.beta1))
-        new.v.append(v * config.beta2 + mx.square(g) * (1 - config.beta2))
-        spread = mx.sqrt(new.v[-1] / square_bias) + config.eps
-        updated.append(p * kept - new.m[-1] * pace / spread)
-    return updated, new
-
-
-def _bias(beta: float, updates: Array | int) -> Array | float:
-    """`1 - beta^updates`; for an array, in a form that float32 holds to its last digits."""
-    if isinstance(updates, Array):
-        return -mx.expm1(updates * (math.log(beta) if beta else -math.inf))
-    return 1 - beta**updates
+    master: list[Array] = dataclasses.field(default_factory=list)
 
 
 def default_adamw_config() -> AdamWConfig:
@@ -86,9 +48,10 @@ class AdamW:
         self.reset()
 
     def reset(self) -> None:
-        """Forget the moments and the step count."""
+        """Forget the moments, the master values and the step count."""
         self._step = 0
-        self._joiner = Joiner()
+        self._masters = Masters([], [])
+        self._narrow = False
         self._shapes: Shapes = []
         self._m: list[Array] = []
         self._v: list[Array] = []
@@ -102,7 +65,8 @@ class AdamW:
         """The updated parameters, each in its own dtype. Moments are matched by position.
 
         Gradients are multiplied by `grad_scale` first. The results start computing at once, so a
-        loop that never reads them does not grow.
+        loop that never reads them does not grow. A 16-bit parameter is updated in a float32 master
+        copy, so that small updates add up.
         """
         params, grads = array_list(parameters, "parameters"), array_list(gradients, "gradients")
         config, shapes = self._config(), self._checked_shapes(params, grads)
@@ -113,29 +77,30 @@ class AdamW:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        runs, slopes = self._joiner.join(params), join(grads)
-        if not (isinstance(grad_scale, float) and grad_scale == 1):
-            slopes = [slope * grad_scale for slope in slopes]
+        runs = self._masters.of(params).runs
         state = Moments.of(runs, self._step, self._m, self._v)
-        runs, state = adamw_update(runs, state, slopes, self.lr, config)
-        results = self._joiner.part(runs, params)
+        runs, state = advance(runs, state, join(grads), self.lr, config, grad_scale)
+        masters, results = Masters.parted(runs, params)
         if not trace.is_tracing():
             mx.eval_async(*results, *state.m, *state.v)
         self._step, self._shapes, self._m, self._v = self._step + 1, shapes, state.m, state.v
+        self._masters, self._narrow = masters, any(map(is_narrow, params))
         return results
 
     def state(self) -> AdamWState:
         """What `load_state` needs to go on exactly from here."""
-        return AdamWState(
-            self._step, *(part(moments, self._shapes) for moments in (self._m, self._v))
-        )
+        groups = [self._m, self._v, self._masters.runs] if self._narrow else [self._m, self._v]
+        return AdamWState(self._step, *(part(runs, self._shapes) for runs in groups))
 
     def load_state(self, state: AdamWState) -> None:
         """Go on from a saved `state`."""
         shapes = [moment.shape for moment in state.m]
         if state.step < 0 or shapes != [moment.shape for moment in state.v]:
             raise ValueError("the optimiser state has a negative step or mismatched moments")
+        if state.master and shapes != [master.shape for master in state.master]:
+            raise ValueError("the optimiser state's master values do not match its moments")
         self._step, self._shapes = state.step, shapes
+        self._masters, self._narrow = Masters(join(state.master), []), bool(state.master)
         self._m, self._v = join(state.m), join(state.v)
 
     def _config(self) -> AdamWConfig:
@@ -165,7 +130,7 @@ class AdamW:
 
 def global_norm(grads: Sequence[Array]) -> Array:
     """The float32 L2 norm of all the gradients together."""
-    return mx.sqrt(sum((mx.sum(mx.square(run)) for run in join(grads)), mx.zeros(())))
+    return norm_of(join(grads))
 
 
 def new_adamw(config: float | AdamWConfig | None = None) -> AdamW:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pymlxc import core as mx
 from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.core import Array
+from pymlxc.nn.adamw import Moments, advance, norm_of
 from pymlxc.nn.joined import Shapes, join, part
-from pymlxc.nn.optim import Moments, adamw_update, global_norm
 
 
 class Outcome(NamedTuple):
@@ -17,7 +17,6 @@ class Outcome(NamedTuple):
     params: list[Array]
     state: Moments
     norm: Array
-    finite: Array
     penalty: Array
 
 
@@ -38,23 +37,16 @@ class Step:
         rate: Array | float,
         weight: Array,
     ) -> Outcome:
-        """Update by `grads / weight`. If that is not finite, `params` and `state` come back."""
+        """Update by `grads / weight`. Keep the outcome only if its norm is finite."""
         cost = mx.zeros(())
         if self.penalty:
             cost, slopes = penalty(part(params, self.shapes), self.penalty)
             grads = [g + slope * weight for g, slope in zip(grads, join(slopes), strict=True)]
-        length, scale = global_norm(grads), 1 / weight
+        length, scale = norm_of(grads), 1 / weight
         norm = length * scale
         if self.max_grad_norm:
             scale = mx.minimum(self.max_grad_norm / length, scale)
-        updated, after = adamw_update(params, state, [g * scale for g in grads], rate, self.adamw)
-        finite = mx.is_finite(norm)
-
-        def chosen(new: list[Array], old: list[Array]) -> list[Array]:
-            return [mx.where(finite, *pair) for pair in zip(new, old, strict=True)]
-
-        after = Moments(state.updates + finite, chosen(after.m, state.m), chosen(after.v, state.v))
-        return Outcome(chosen(updated, params), after, norm, finite, cost)
+        return Outcome(*advance(params, state, grads, rate, self.adamw, scale), norm, cost)
 
 
 def penalty(params: Sequence[Array], strength: float) -> tuple[Array, list[Array]]:

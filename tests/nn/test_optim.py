@@ -45,6 +45,24 @@ def test_narrow_parameters_stay_narrow_with_float32_moments(dtype):
     assert {m.dtype for m in optimizer.state().m + optimizer.state().v} == {DType.FLOAT32}
 
 
+@pytest.mark.parametrize("dtype", [DType.FLOAT16, DType.BFLOAT16], ids=str)
+@pytest.mark.parametrize("between", ["nothing", "copies", "a reload"])
+def test_updates_below_a_narrow_parameters_last_place_add_up(dtype, between):
+    optimizer, params = nn.AdamW(1e-4, weight_decay=0), [mx.ones(2, dtype)]
+    for _ in range(80):
+        params = optimizer.step(params, [mx.ones(2, dtype)])
+        if between == "copies":
+            params = [params[0] * 1]
+        if between == "a reload":
+            state, optimizer = optimizer.state(), nn.AdamW(1e-4, weight_decay=0)
+            optimizer.load_state(state)
+    close(optimizer.state().master, [[0.992, 0.992]], 1e-5)
+    assert params[0].bytes() == mx.full((2,), 0.992).astype(dtype).bytes()
+    params[0][0] = 0.5  # An element that the caller changes loses its master.
+    optimizer.step(params, [mx.ones(2, dtype)])
+    close(optimizer.state().master, [[0.4999, 0.9919]], 1e-5)
+
+
 def test_a_saved_state_goes_on_exactly_and_scaling_is_multiplying():
     optimizer, resumed, grads = nn.new_adamw(0.1), nn.new_adamw(0.1), [rand(2, 3), rand(4)]
     params = optimizer.step([mx.ones((2, 3)), mx.ones(4)], grads)

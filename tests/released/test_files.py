@@ -17,7 +17,8 @@ each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: f
 
 # Other vector widths and BLAS kernels move the results by about 4e-6.
 TOLERANCE = 2e-5
-# That can tip the rounding of a bfloat16 weight, whose last place is 1/128 of its value at most.
+# 0.1.0 rounded bfloat16 weights after each update, where float32 masters are now kept. So these
+# results differ by a weight's last place, which is 1/128 of its value at most.
 BFLOAT16_TOLERANCE = 1e-2
 
 

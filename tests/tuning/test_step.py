@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
-from pymlxc.nn.optim import AdamW, AdamWConfig, Moments
+from pymlxc.nn.adamw import Moments
+from pymlxc.nn.optim import AdamW, AdamWConfig
 from pymlxc.tuning.step import Step
 
 STEP = Step(AdamWConfig(weight_decay=0.1), max_grad_norm=2.0, penalty=0.3, shapes=[(2, 3), (4,)])
@@ -15,15 +16,16 @@ GRADS[4][7] = np.inf
 
 def flat_step(arrays):
     p, updates, m, v, g, rate = arrays
-    (p,), state, norm, finite, _ = STEP([p], Moments(updates, [m], [v]), [g], rate, mx.array(3.0))
-    return [p, state.updates, *state.m, *state.v, norm, finite]
+    (p,), state, norm, _ = STEP([p], Moments(updates, [m], [v]), [g], rate, mx.array(3.0))
+    return [p, state.updates, *state.m, *state.v, norm]
 
 
 def ten_steps(step):
     state, finite = [mx.array(START), mx.array(0), mx.zeros(10), mx.zeros(10)], []
     for grad, rate in zip(GRADS, RATES, strict=True):
-        *state, _, is_finite = step([*state, mx.array(grad), mx.array(rate)])
-        finite.append(is_finite.item())
+        *new, norm = step([*state, mx.array(grad), mx.array(rate)])
+        finite.append(math.isfinite(norm.item()))
+        state = new if finite[-1] else state
     assert finite == [step != 4 for step in range(10)] and state[1].item() == 9
     return state[0].numpy()
 

@@ -7,7 +7,7 @@ from typing import Any
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
-from pymlxc.nn.joined import Joiner, part
+from pymlxc.nn.joined import Masters, part
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.report import Totals
 from pymlxc.tuning.trainable import Trainable
@@ -24,24 +24,22 @@ class Gradients:
         self._trainable = trainable
         self._objective = objective
         self._compiled = compiled
-        self._joiner = Joiner()
+        self.masters = Masters([], [])
         self._calls: dict[Presence, ArrayFunction] = {}
 
     def weights(self) -> list[Array]:
-        """The parameters as the flat runs of `join`, which is the form of the gradients."""
-        return self._joiner.join(self._trainable.values())
-
-    def parted(self, runs: list[Array]) -> list[Array]:
-        """Flat runs as the parameters' own arrays."""
-        return self._joiner.part(runs, self._trainable.values())
+        """The parameters' float32 values as flat runs, which is the form of the gradients."""
+        self.masters = self.masters.of(self._trainable.values())
+        return self.masters.runs
 
     def accumulate(
         self, micro_batches: Iterable[MicroBatch], next_key: Callable[[], Array]
     ) -> tuple[Totals, list[Array], Wait]:
-        """Sum the losses and their float32 gradients. Nothing is divided by the weight yet.
+        """Sum the losses and their gradients. Nothing is divided by the weight yet.
 
         The last micro-batch is still being computed. The totals have its counts, and gain its
-        sums when the returned function has waited for it.
+        sums when the returned function has waited for it. Gradients are added in float32, and a
+        lone micro-batch's stay in the working dtype.
         """
         runs = self.weights()
         totals = self._no_totals()
@@ -53,7 +51,7 @@ class Gradients:
             if micro.batch is not None:
                 outputs = self._call(micro.batch, runs, next_key(), micro.extras)
                 values, grads = outputs[: -len(runs)], outputs[-len(runs) :]
-                summed = [a + b for a, b in zip(summed, grads, strict=True)] if summed else grads
+                summed = list(map(_add_wide, summed, grads)) if summed else grads
                 mx.eval_async(*values, *summed)
             self._count_in(totals, micro)
             wait = cache(partial(self._sum_in, totals, micro, values, *summed))
@@ -100,6 +98,10 @@ class Gradients:
         totals.samples += micro.samples
 
 
+def _add_wide(total: Array, grad: Array) -> Array:
+    return total.astype(mx.DTYPE_FLOAT32) + grad
+
+
 def _gradient_call(
     trainable: Trainable, objective: Objective[Any], presence: Presence, count: int
 ) -> ArrayFunction:
@@ -115,7 +117,9 @@ def _gradient_call(
         dtype = trainable.working_dtype()
         own = trainable.values()
         with trainable.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
-            values, grads = grad.apply(*arrays)
+            # One cast for all the weights, in place of one in each layer.
+            runs = [run.astype(dtype) for run in arrays[:count]]
+            values, grads = grad.apply(*runs, *arrays[count:])
         return [*values, *grads]
 
     return call
@@ -131,9 +135,7 @@ def _loss(
     key, *others = arrays[count:]
     remaining = iter(others)
     parts: list[Any] = [next(remaining) if present else None for present in presence]
-    # One cast for all the weights, in place of one in each layer.
-    runs = [run.astype(trainable.working_dtype()) for run in arrays[:count]]
-    params = part(runs, [param.shape for param in trainable.values()])
+    params = part(arrays[:count], [param.shape for param in trainable.values()])
     with trainable.using(params), mx.random_stream(key):
         return objective.loss(TokenBatch(*parts), list(remaining))
 

@@ -48,10 +48,10 @@ class Ranks:
         return items if self.size == 1 else items[self.rank :: self.size]
 
     def sum_arrays(self, arrays: list[Array]) -> list[Array]:
-        """Float32 arrays summed over the ranks, in one message."""
+        """Arrays summed over the ranks in float32, in one message."""
         if self._group is None or not arrays:
             return arrays
-        total = self._all_sum(mx.concatenate([array.reshape(-1) for array in arrays], 0))
+        total = self._all_sum(mx.concatenate([a.astype(mx.DTYPE_FLOAT32) for a in arrays], None))
         pieces = mx.split(total, np.cumsum([array.size for array in arrays[:-1]]).tolist())
         return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
@@ -74,7 +74,7 @@ class Ranks:
         if self._group is None:
             return arrays
         mine = arrays if self.rank == 0 else [mx.zeros_like(array) for array in arrays]
-        shared = self.sum_arrays([array.astype(mx.DTYPE_FLOAT32) for array in mine])
+        shared = self.sum_arrays(mine)
         return [new.astype(old.dtype) for new, old in zip(shared, arrays, strict=True)]
 
     def leader_value(self, compute: Callable[[], Any]) -> Any:

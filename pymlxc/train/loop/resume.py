@@ -56,7 +56,7 @@ def find_start(
     found = ranks.leader_value(decide)
     arrays = {}
     for group, count in found["counts"].items():
-        like = [p.astype(mx.DTYPE_FLOAT32) for p in params] if group in ("m", "v") else params
+        like = params if group == "best" else [p.astype(mx.DTYPE_FLOAT32) for p in params]
         arrays[group] = ranks.leader_arrays(state.arrays.get(group, like[:count]))
     source = Path(found["source"]) if found["source"] else None
     return source, SavedState(found["values"], arrays)

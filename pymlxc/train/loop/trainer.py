@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Generic
 
 from pymlxc import core as mx
@@ -13,8 +13,9 @@ from pymlxc.common.moved import forwarder
 from pymlxc.common.records import from_json
 from pymlxc.common.settings import without_zeros
 from pymlxc.core import Array
-from pymlxc.nn.joined import join, part
-from pymlxc.nn.optim import Moments, global_norm
+from pymlxc.nn.adamw import Moments
+from pymlxc.nn.joined import Masters, join, part
+from pymlxc.nn.optim import global_norm
 from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
@@ -114,10 +115,13 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._best_params = arrays["best"]
         report = self.report
         report.rank, report.peak_memory = self._ranks.rank, mx.get_peak_memory()
-        self.trainable.assign(arrays["params"])
-        mx.eval(*arrays["params"])
-        moments = (join(arrays.get(name, ())) for name in ("m", "v"))
-        self._state = Moments.of(self._gradients.weights(), report.updates, *moments)
+        runs, m, v = (_joined_now(arrays.pop(name, [])) for name in ("params", "m", "v"))
+        masters, params = Masters.parted(runs, self.trainable.values())
+        self._take(masters, params, Moments.of(runs, report.updates, m, v))
+
+    def _take(self, masters: Masters, params: list[Array], state: Moments) -> None:
+        self._gradients.masters, self._state = masters, state
+        self.trainable.assign(params)
 
     # The loop's parts
 
@@ -130,6 +134,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._outputs.opened(self.step),
         ):
             yield
+            mx.eval(*self.trainable.values())  # Lazy roundings would keep their masters alive.
 
     def _windows(self, epoch: int) -> list[Sequence[Sequence[Item]]]:
         micro_batches = self._data.epoch(epoch)
@@ -163,7 +168,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if self._objective.passes > 1:
             prepared = list(prepared)
         next_key = self._keys(DROPOUT, self.step)
-        with self._undone_on_error():
+        with self._undone_on_error() if self._objective.passes > 1 else nullcontext():
             totals, norm, skipped = self._update(prepared, next_key, rate)
             if skipped:
                 self._tolerate_skip(totals, norm)
@@ -238,13 +243,14 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
         """A step that raises is tried again on resuming, so its earlier passes must not stand."""
-        state, updates, params = self._state, self.report.updates, self.trainable.values()
+        before = self._gradients.masters, self.trainable.values(), self._state
+        updates = self.report.updates
         try:
             yield
         except BaseException:
-            if self._state is not state:
-                self._state, self.report.updates = state, updates
-                self.trainable.assign(params)
+            if self.report.updates != updates:
+                self._take(*before)
+                self.report.updates = updates
             raise
 
     def _update(
@@ -255,24 +261,20 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if self._ranks.size > 1:
             wait()
             totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
-        # The update is queued behind the gradient, so a GPU does not idle while it is built.
-        runs, state, length, finite, penalty = self._apply(
-            self._gradients.weights(),
-            # As numbers, the count and the rate cost no kernels.
-            self._state._replace(updates=self.report.updates),
-            grads,
-            rate,
-            mx.array(totals.weight),
+        # The update is built while the gradient is computed, so that a GPU does not idle.
+        runs, state, length, penalty = self._apply(
+            self._gradients.weights(), self._state, grads, rate, mx.array(totals.weight)
         )
-        params = self._gradients.parted(runs)
-        mx.eval_async(length, finite, penalty, *params, *state.m, *state.v)
+        masters, params = Masters.parted(runs, self.trainable.values())
+        mx.eval_async(length, penalty)
         wait()
         norm = length.float()
         totals.add("loss", penalty.float() * totals.weight, 0.0)
-        if not (finite.item() and math.isfinite(totals.sums["loss"])):
+        if not (math.isfinite(norm) and math.isfinite(totals.sums["loss"])):
             return totals, norm, True
-        self._state = state
-        self.trainable.assign(params)
+        # It runs only once nothing holds the old values, and so overwrites them in place.
+        self._take(masters, params, state)
+        mx.eval_async(*runs, *state.m, *state.v)
         self.report.updates += 1
         return totals, norm, False
 
@@ -314,6 +316,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self.report.add_validation(validation, self._objective.monitor, self._objective.maximise)
         if self.settings.keep_best and self.report.best is validation:
             self._best_params = self.trainable.values()
+            mx.eval(*self._best_params)
         self._outputs.log_validation(validation)
         self._saved_step = None
 
@@ -323,13 +326,23 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         params = self.trainable.values()
         if not math.isfinite(float(global_norm(params).item())):
             raise NonFiniteError(f"the weights are not finite after step {self.step}; not saved")
-        m, v = (part(runs, self._apply.shapes) for runs in (self._state.m, self._state.v))
+        groups = {"params": self._gradients.weights(), "m": self._state.m, "v": self._state.v}
+        arrays = {name: part(runs, self._apply.shapes) for name, runs in groups.items()}
         state = SavedState(
             {"identity": self._identity, "position": self.position, "report": self.report},
-            {"params": params, "m": m, "v": v, "best": self._best_params},
+            arrays | {"best": self._best_params},
         )
         self.report.last_checkpoint = self._outputs.write_checkpoint(
             self.step, self.trainable, state, self.settings.keep_checkpoints
         )
         self._outputs.write_results(self.trainable, self._best_params or params)
         self._saved_step = self.step
+
+
+def _joined_now(arrays: list[Array]) -> list[Array]:
+    """`join`, a run at a time. It empties the list, so that each run's parts can be freed."""
+    runs = join(arrays)
+    arrays.clear()
+    for run in runs:
+        mx.eval(run)
+    return runs

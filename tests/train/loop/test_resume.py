@@ -176,9 +176,13 @@ def test_a_damaged_or_newer_checkpoint_is_refused(model, stopped, tmp_path):
     state = shutil.copytree(stopped, tmp_path / "run") / "step-000003" / "resume.state"
     whole = state.read_bytes()
     header = json.loads(whole[8 : 8 + int.from_bytes(whole[:8], "little")])
-    assert header["__metadata__"]["version"] == "1"
-    newer = whole.replace(b'"version":"1"', b'"version":"2"')
-    for content, reason in ((whole[:-9], "resume.state"), (newer, "format version 2")):
+    assert header["__metadata__"]["version"] == "2"
+    for content, reason in (
+        (whole[:-9], "resume.state"),
+        (whole[:-64] + bytes(64), "checksum"),
+        (whole.replace(b'steps\\": 3', b'steps\\": 2'), "checksum"),
+        (whole.replace(b'"version":"2"', b'"version":"3"'), "format version 3"),
+    ):
         state.write_bytes(content)
         with pytest.raises(ValueError, match=reason):
             make_trainer(model, resume_path=state.parent, **RUN)

@@ -108,6 +108,21 @@ def test_the_scheduled_rate_is_the_one_applied(model):
     np.testing.assert_allclose(trainer.adapter.all_trainable_params()[1].numpy(), -0.3, rtol=1e-5)
 
 
+def test_bfloat16_parameters_take_small_updates_and_resume_exactly(model, tmp_path):
+    def run(steps, **settings):
+        adamw, lora = AdamWConfig(1e-3, weight_decay=0), LoRAConfig(rank=2, dtype="bfloat16")
+        settings |= {"learning_rate": 0, "adamw": adamw, "lora": lora, "max_steps": steps}
+        trainer = scripted(model, [(1, 1, 1)], **settings)
+        if not settings.get("resume"):
+            trainer.adapter.assign([mx.ones_like(p) for p in trainer.adapter.values()])
+        return trainer.run().adapter.values()[1]
+
+    run(7, checkpoint_dir=tmp_path)
+    expected = mx.array(1 - 20 * 1e-3).astype(mx.DTYPE_BFLOAT16).item()
+    for found in (run(20), run(20, checkpoint_dir=tmp_path, resume=True)):
+        assert found.dtype is mx.DTYPE_BFLOAT16 and set(found.floats()) == {expected}
+
+
 @pytest.mark.parametrize("bad", [(1, 1, math.inf), (1, math.nan, 1)])
 def test_a_non_finite_step_changes_nothing_and_is_reported(model, tmp_path, bad):
     good = [(1, 1, 1), (1, 1, -3), (1, 1, 2)]
