@@ -1,5 +1,7 @@
 """Turn messages into a prompt: with a model's own Jinja template, or with go-mlx's fixed ones."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +10,22 @@ from typing import Any
 from pymlxc.common.extras import require
 from pymlxc.common.records import read_json, read_text
 from pymlxc.packs.layout import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE
+
+EXTRA_TEMPLATES = "additional_chat_templates"
+LEGACY_TEMPLATE_FILE = "chat_template.json"
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_FIXED_HEAD = "{#- One of pymlxc's fixed chat formats. -#}\n"
+_FIXED_SOURCE = """{{- START -}}
+{%- for message in messages -%}
+    {%- if tools or message.tool_calls or message.content is not string -%}
+        {{- raise_exception("this chat format holds only text, and has no form for tools") -}}
+    {%- endif -%}
+    {{- HEADER + message.content + END -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- CUE -}}
+{%- endif -%}
+"""
 
 
 @dataclass(frozen=True)
@@ -62,6 +80,20 @@ def native_chat(messages: Iterable[Any], name: str, add_generation_prompt: bool 
     return "".join(parts)
 
 
+def native_source(name: str, bos: str = "") -> str:
+    """A Jinja template that writes what `native_chat` does, after one `bos`."""
+    template = _NATIVE.get(native_template_name(name), _PLAIN)
+    before, has_role, after = template.header.partition("{}")
+    role = f"{json.dumps(template.roles)}.get(message.role, message.role)"
+    parts = {
+        "START": json.dumps(bos + template.start.removeprefix(bos)),
+        "HEADER": f"{json.dumps(before)} + {role} + {json.dumps(after)}" if has_role else '""',
+        "END": json.dumps(template.end_of_turn + template.separator),
+        "CUE": json.dumps(template.header.format(template.roles.get("assistant", "assistant"))),
+    }
+    return _FIXED_HEAD + re.sub("|".join(parts), lambda word: parts[word[0]], _FIXED_SOURCE)
+
+
 def format_gemma_prompt(prompt: str) -> str:
     """Wrap a prompt in Gemma's user turn, followed by the cue for the model's."""
     return native_chat([{"role": "user", "content": prompt}], "gemma")
@@ -72,7 +104,7 @@ def as_dicts(messages: Iterable[Any]) -> list[dict[str, Any]]:
     result = []
     for message in messages:
         if isinstance(message, Mapping) and isinstance(message.get("role"), str):
-            result.append(dict(message))
+            result.append(_as_transformers_has_it(message))
         elif hasattr(message, "role") and hasattr(message, "content"):
             result.append({"role": message.role, "content": message.content})
         else:
@@ -80,10 +112,19 @@ def as_dicts(messages: Iterable[Any]) -> list[dict[str, Any]]:
     return result
 
 
+def _as_transformers_has_it(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Without null values, and with a thought under both of the names that templates read."""
+    result = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in result:
+            return {"thinking": result[key], **result, "reasoning_content": result[key]}
+    return result
+
+
 class ChatTemplate:
     """A model's Jinja templates by name: `default`, and perhaps `tool_use`."""
 
-    def __init__(self, sources: Mapping[str, str], origin: Path) -> None:
+    def __init__(self, sources: Mapping[str, str], origin: Path | str) -> None:
         self.sources = dict(sources)
         self.origin = origin
 
@@ -91,6 +132,27 @@ class ChatTemplate:
     def text(self) -> str:
         """The source of the default template."""
         return self.sources.get("default") or next(iter(self.sources.values()))
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it came from `native_source`."""
+        return self.text.startswith(_FIXED_HEAD)
+
+    def files(self) -> dict[str, str]:
+        """Each template's text, by the path at which transformers keeps it in a folder."""
+        if odd := [name for name in self.sources if not re.fullmatch(r"[\w -][\w .-]*", str(name))]:
+            raise ValueError(f"a chat template in {self.origin} has the unusable name {odd[0]!r}")
+        others = (name for name in self.sources if name != "default")
+        named = {f"{EXTRA_TEMPLATES}/{name}.jinja": self.sources[name] for name in others}
+        return {CHAT_TEMPLATE_FILE: self.text, **named}
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, str], origin: str) -> "ChatTemplate | None":
+        """The reverse of `files`. Other files are passed over."""
+        if CHAT_TEMPLATE_FILE not in files:
+            return None
+        named = {Path(name).stem: files[name] for name in files if name.startswith(EXTRA_TEMPLATES)}
+        return cls({**named, "default": files[CHAT_TEMPLATE_FILE]}, origin)
 
     def render(
         self,
@@ -120,12 +182,12 @@ class ChatTemplate:
 def read_chat_template(root: Path) -> ChatTemplate | None:
     """Find a model's template where transformers looks for it, in the same order."""
     if (root / CHAT_TEMPLATE_FILE).exists():
-        extra = sorted((root / "additional_chat_templates").glob("*.jinja"))
+        extra = sorted((root / EXTRA_TEMPLATES).glob("*.jinja"))
         sources = {path.stem: read_text(path) for path in extra}
         sources["default"] = read_text(root / CHAT_TEMPLATE_FILE)
         if sources["default"].strip():
             return ChatTemplate(sources, root / CHAT_TEMPLATE_FILE)
-    for path in (root / TOKENIZER_CONFIG_FILE, root / "chat_template.json"):
+    for path in (root / TOKENIZER_CONFIG_FILE, root / LEGACY_TEMPLATE_FILE):
         if path.exists() and (value := read_json(path).get("chat_template")):
             return ChatTemplate(_named_sources(value, path), path)
     return None

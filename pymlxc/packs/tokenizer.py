@@ -10,15 +10,25 @@ from typing import Any
 
 from pymlxc.common.extras import require
 from pymlxc.common.records import StrPath, read_json, read_text
-from pymlxc.packs.chat_template import NATIVE_END_OF_TURN, native_chat, read_chat_template
+from pymlxc.packs.chat_template import (
+    NATIVE_END_OF_TURN,
+    ChatTemplate,
+    native_chat,
+    native_source,
+    read_chat_template,
+)
 from pymlxc.packs.layout import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
 )
+from pymlxc.packs.tokenizer_files import (
+    MAX_TOKENIZER_BYTES as MAX_TOKENIZER_BYTES,
+    SETTINGS_FILES,
+    TokenizerFiles,
+)
 
-MAX_TOKENIZER_BYTES = 256 << 20
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # For a tokenizer.json that comes alone.
@@ -31,15 +41,18 @@ _USUAL_TOKENS = {
 class Tokenizer:
     """`tokenizer.json`, with the special tokens and chat template from the files beside it."""
 
-    def __init__(self, path: StrPath) -> None:
-        """`path` is a `tokenizer.json` or the folder that holds one."""
+    def __init__(self, path: StrPath, carried: TokenizerFiles | None = None) -> None:
+        """`path` is a `tokenizer.json` or its folder. An adapter's `carried` files come first."""
+        carried = carried or {}
         path = Path(path).expanduser()
         self.path = path / TOKENIZER_FILE if path.is_dir() else path
-        self._backend = _load_backend(self.path)
-        self._settings = self._beside("special_tokens_map.json")
-        self._settings.update(self._beside(TOKENIZER_CONFIG_FILE))
+        self._backend = _load_backend(self.path, carried.get(TOKENIZER_FILE))
+        self._settings: dict[str, Any] = {}
+        for name in SETTINGS_FILES:
+            self._settings |= self._beside(name) | json.loads(carried.get(name, "{}"))
         self._add_configured_tokens()
-        self.chat_template = read_chat_template(self.path.parent)
+        adapters = ChatTemplate.from_files(carried, "the adapter")
+        self.chat_template = adapters or read_chat_template(self.path.parent)
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
@@ -146,10 +159,21 @@ class Tokenizer:
             return self.chat_template.render(messages, add_generation_prompt, tools, **variables)
         if tools:
             raise ValueError(f"tools need a chat template, and {self.path.parent} has none")
+        name, bos = self._fallback
+        return bos + native_chat(messages, name, add_generation_prompt).removeprefix(bos)
+
+    def template_named(self, fixed: str = "") -> ChatTemplate:
+        """One of go-mlx's fixed templates, or with "" the one that `render_chat` follows."""
+        if self.chat_template is not None and not fixed:
+            return self.chat_template
+        source = native_source(fixed) if fixed else native_source(*self._fallback)
+        return ChatTemplate({"default": source}, "go-mlx's fixed form")
+
+    @cached_property
+    def _fallback(self) -> tuple[str, str]:
+        """The fixed template whose markers are in the vocabulary, and the BOS to go before it."""
         families = (name for name, end in NATIVE_END_OF_TURN.items() if self.token_id(end)[1])
-        text = native_chat(messages, next(families, ""), add_generation_prompt)
-        bos = self.id_token(self.bos()) if self.adds_bos else ""
-        return bos + text.removeprefix(bos)
+        return next(families, ""), self.id_token(self.bos()) if self.adds_bos else ""
 
     @cached_property
     def adds_bos(self) -> bool:
@@ -265,15 +289,16 @@ def load_tokenizer(path: StrPath) -> Tokenizer:
     return Tokenizer(path)
 
 
-def _load_backend(path: Path) -> Any:
-    if not path.exists():
+def _load_backend(path: Path, carried: str | None) -> Any:
+    if carried is None and not path.exists():
         raise FileNotFoundError(f"there is no tokenizer at {path}; text needs a {TOKENIZER_FILE}")
     tokenizers = require("tokenizers", "llm")
-    text = read_text(path, MAX_TOKENIZER_BYTES)
+    text = read_text(path, MAX_TOKENIZER_BYTES) if carried is None else carried
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises nothing more specific
-        raise ValueError(f"{path} is not a valid tokenizer: {error}") from None
+        file = path if carried is None else f"the adapter's {TOKENIZER_FILE}"
+        raise ValueError(f"{file} is not a valid tokenizer: {error}") from None
     # Settings left over from someone's training run would cut or pad every text.
     backend.no_truncation()
     backend.no_padding()
