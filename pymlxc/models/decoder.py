@@ -31,7 +31,8 @@ from pymlxc.nn.loss import linear_cross_entropy, linear_token_cross_entropy
 from pymlxc.nn.rotary import Rotary
 from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig, generation_eos_ids
-from pymlxc.packs.tokenizer import Tokenizer, load_tokenizer
+from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.packs.tokenizer_files import TokenizerFiles
 
 
 class Decoder:
@@ -45,6 +46,8 @@ class Decoder:
         self.device, self.dtype = mx.default_device(), weights.dtype
         self.context_limit = context_limit  # above 0, generation sees only this many positions
         self.logit_softcap = config.logit_softcap
+        self.carried: TokenizerFiles = {}
+        self.merged_carried: TokenizerFiles = {}  # what an adapter left when it was merged
 
         hidden = config.hidden_size
         self.embedding = weights.embedding("model.embed_tokens", config.vocab_size, hidden)
@@ -98,6 +101,13 @@ class Decoder:
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer, loaded on first use."""
         return self._tokenizer
+
+    def use_carried(self, files: TokenizerFiles) -> None:
+        """Put an adapter's chat template and tokenizer in place of the model's own."""
+        if files != self.carried:
+            self.carried = files
+            for cached in ("_tokenizer", "has_tokenizer", "stop_ids"):
+                vars(self).pop(cached, None)
 
     def model_type(self) -> str:
         """The architecture, such as `llama` or `gemma3`."""
@@ -248,7 +258,7 @@ class Decoder:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.root)
+        return Tokenizer(self.root, self.carried)
 
     def _is_random(self) -> bool:
         """Whether equal tokens may come to differ. An update that does not say is taken to."""

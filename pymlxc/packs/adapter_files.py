@@ -33,6 +33,7 @@ from pymlxc.packs.layout import (
     is_other_modality,
     listed,
 )
+from pymlxc.packs.tokenizer_files import carriable, read_carried, write_carried
 
 _PEFT_PREFIX = "base_model.model."
 _TENSOR_NAME = re.compile(r"(?P<module>.+)\.lora_(?P<half>[abAB])(\.default)?(\.weight)?")
@@ -74,9 +75,10 @@ def read_adapter(path: StrPath) -> AdapterWeights:
 
     Whatever would make it act differently from how it was trained raises ValueError.
     """
-    _, config, files = _locate(path)
+    config_path, config, files = _locate(path)
     with errors_about(f"cannot use the adapter at {path}"):
-        return _assemble(config, _read_halves(files))
+        weights = _assemble(config, _read_halves(files))
+        return replace(weights, carried=read_carried(config_path.parent))
 
 
 def write_adapter(
@@ -121,7 +123,9 @@ def write_adapter(
         tensors, config = _as_mlx_lm(weights, num_layers)
     else:
         tensors, config = _as_go_mlx(weights)
-    with atomic_folder(file.parent, obsolete) as staging:
+    carried, outdated = carriable(file.parent, weights.carried)
+    with atomic_folder(file.parent, [*obsolete, *outdated]) as staging:
+        write_carried(staging, carried)
         metadata = {"format": "pt"} if format == PEFT else None
         mx.save_safetensors(staging / file.name, tensors, metadata)
         write_json(staging / ADAPTER_CONFIG_FILE, config)

@@ -14,6 +14,7 @@ from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.merge import ModelMergeSource, source_weights
 from pymlxc.packs.output import check_output
 from pymlxc.packs.source import SourceModel
+from pymlxc.packs.tokenizer_files import carried_by_all
 
 
 def convert_lora_adapter(
@@ -79,6 +80,7 @@ def _concatenated(adapters: list[AdapterWeights], weights: list[float]) -> Adapt
     rank = max(a.shape[0] for a, _ in pairs.values())
     multimodal = any(adapter.multimodal for adapter in adapters)
     scales = dict.fromkeys(pairs, scale)
+    carried = carried_by_all(adapter.carried for adapter in adapters)
     return AdapterWeights(
-        pairs, scales, rank, scale * rank, first.dropout, multimodal, first.base_model
+        pairs, scales, rank, scale * rank, first.dropout, multimodal, first.base_model, carried
     )

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.packs.layout import listed
+from pymlxc.packs.tokenizer_files import TokenizerFiles
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class AdapterWeights:
     dropout: float = 0.0
     multimodal: bool = False  # mlx-lm and PEFT name the layers of such a model differently
     base_model: str = ""
+    carried: TokenizerFiles = field(default_factory=dict)
 
     def check_fits(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """Raise ValueError unless each pair has a layer of its `(out, in)` shape in `shapes`."""

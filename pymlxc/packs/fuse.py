@@ -102,7 +102,7 @@ def fuse_lora_into_model_pack(
     fusion = _Fusion(source, adapter, dtype, options)
     pieces = fusion.pieces()
 
-    with output.new_pack(target, source, output.total_bytes(pieces)) as staging:
+    with output.new_pack(target, source, output.total_bytes(pieces), adapter.carried) as staging:
         had_index = (source.root / INDEX_FILE).exists()
         files = output.write_weights(
             staging, pieces, "fusing", index=had_index, cancel=cancel, progress=progress

@@ -23,7 +23,8 @@ from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec, write_tensors
 from pymlxc.packs import layout
 from pymlxc.packs.source import QUANTIZATION_KEYS, DenseTensor, Floats, SourceModel
-from pymlxc.packs.tokenizer import load_tokenizer
+from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.packs.tokenizer_files import TokenizerFiles, write_carried
 
 LORA_FUSE_PROVENANCE_FILE = "adapter_provenance.json"
 MODEL_MERGE_PROVENANCE_FILE = "model_merge_provenance.json"
@@ -75,7 +76,9 @@ def check_output(output_path: StrPath, *sources: StrPath) -> Path:
 
 
 @contextmanager
-def new_pack(output: Path, source: SourceModel, num_bytes: int) -> Iterator[Path]:
+def new_pack(
+    output: Path, source: SourceModel, num_bytes: int, carried: TokenizerFiles | None = None
+) -> Iterator[Path]:
     """Give a folder with the source's metadata, to be published as `output` once it is whole."""
     stale = (*_NOT_INHERITED, layout.CHAT_TEMPLATE_FILE, layout.GENERATION_CONFIG_FILE)
     with atomic_folder(output, stale) as staging:
@@ -84,7 +87,8 @@ def new_pack(output: Path, source: SourceModel, num_bytes: int) -> Iterator[Path
             message = f"No space left on device: {num_bytes:,} bytes needed, {free:,} free"
             raise OSError(errno.ENOSPC, message, str(output))
         _copy_metadata(source.root, staging)
-        _record_stop_tokens(source.root, staging)
+        write_carried(staging, carried or {})
+        _record_stop_tokens(source.root, staging, carried)
         yield staging
 
 
@@ -243,12 +247,12 @@ def _copy_metadata(root: Path, staging: Path) -> None:
         shutil.copyfile(path, target)
 
 
-def _record_stop_tokens(root: Path, staging: Path) -> None:
+def _record_stop_tokens(root: Path, staging: Path, carried: TokenizerFiles | None) -> None:
     """Tell other runtimes to stop on the token that ends a turn, as we do."""
     if not (staging / layout.TOKENIZER_FILE).exists():
         return
     with suppress(MissingExtraError):
-        stops = load_tokenizer(root).stop_ids()
+        stops = Tokenizer(root, carried).stop_ids()
         path = staging / layout.GENERATION_CONFIG_FILE
         settings = read_json(path) if path.exists() else {}
         stated = (settings or read_json(staging / layout.CONFIG_FILE)).get("eos_token_id")

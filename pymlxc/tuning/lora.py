@@ -30,6 +30,7 @@ class LoRA(Trainable):
     ) -> None:
         self.layers, self.model, self._settings = layers, model, settings
         self._attached = False
+        self.carried = model.merged_carried  # the tokenizer files that go with it
 
     def settings(self) -> LoRASettings:
         """The adapter's shape."""
@@ -61,11 +62,13 @@ class LoRA(Trainable):
         """Put the layers on the model."""
         self._switch(True)
         self._attached = True
+        self.model.use_carried(self.carried)
 
     def unload(self) -> None:
         """Take the adapter off its model, which is then as it was before."""
         self._switch(False)
         self._attached = False
+        self.model.use_carried(self.model.merged_carried)
 
     @contextmanager
     def reference(self) -> Iterator[None]:
@@ -92,6 +95,7 @@ class LoRA(Trainable):
             for name, layer in list(self.layers.items()):
                 layer.base.merge(dtype)
                 del self.layers[name]
+        self.model.merged_carried = self.carried
         self.unload()
 
     def weights(self) -> AdapterWeights:
@@ -107,6 +111,7 @@ class LoRA(Trainable):
             dropout=settings.dropout,
             multimodal=bool(self.model.config.raw.get("text_config")),
             base_model=self.model.name,
+            carried=self.carried,
         )
 
     def save(self, path: StrPath, format: str = "go-mlx") -> None:

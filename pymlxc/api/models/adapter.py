@@ -162,6 +162,7 @@ def load_adapter(model: AdaptableDecoder, path: StrPath) -> LoRAAdapter:
         dropout=weights.dropout,
     )
     adapter = LoRAAdapter(layers, config, model, inspect_lora_adapter(path))
+    adapter.carried = {**adapter.carried, **weights.carried}
     adapter.attach()
     return adapter
 
