@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.api.models.lora_config import LoRAConfig, implied_config
 from pymlxc.common.checks import check_type
 from pymlxc.common.options import configured
 from pymlxc.common.probe import ProbeSink
@@ -21,7 +21,7 @@ _Class = TypeVar("_Class", bound=type[Any])
 class RunConfig(RunSettings):
     """`RunSettings`, with the adapter to train and a probe."""
 
-    lora: LoRAConfig = field(default_factory=LoRAConfig, metadata=SKIP)
+    lora: LoRAConfig = field(default_factory=implied_config, metadata=SKIP)
     learning_rate: float = Setting(0.0).means("above 0, takes the place of `adamw.learning_rate`")
     probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
 

@@ -1,21 +1,19 @@
 """The engine's trainer as go-mlx's trainers see it: an adapter on a model, and a growing result."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from pymlxc import core as mx
 from pymlxc.api.config import RunConfig
 from pymlxc.api.metadata import MetadataFile, Record, Result
 from pymlxc.api.models.adapter import AdaptableDecoder, LoRAAdapter
-from pymlxc.api.models.lora_config import LoRAConfig
+from pymlxc.api.trainables import trainable_for
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.objective import Item, Objective, TrainingData
 from pymlxc.train.loop.process import CheckpointHook, Hooks
-from pymlxc.train.loop.randomness import INIT, derive_key
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.loop.trainer import Trainer
 
@@ -53,9 +51,15 @@ def adapter_trainer(
 
     own = {"batchEnd": catch_up, "stop": catch_up, "end": catch_up}
     hooks = replace(hooks, events=[own, _probe(config), *hooks.events], on_checkpoint=checkpoint)
-    with _adapter(model, config) as adapter:
+    with trainable_for(model, config) as adapter:
         trainer = Trainer(adapter, objective(adapter), data, config, hooks)
         file.note_resume(result, trainer.resumed_from)
+    if config.resume_path and trainer.step >= trainer.total_steps:
+        warnings.warn(
+            f"{trainer.resumed_from} is at step {trainer.step}, this run's last, so nothing is "
+            "left to train; raise epochs or max_steps, or load it with adapter_path for a new run",
+            stacklevel=3,
+        )
     result.adapter, result.run = adapter, trainer.report
     return trainer
 
@@ -77,24 +81,8 @@ class LoRATrainer(Trainer[Item]):
     ) -> None:
         settings.check()
         hooks = Hooks([_probe(settings), events], cancel, progress, on_checkpoint)
-        with _adapter(decoder, settings) as adapter:
+        with trainable_for(decoder, settings) as adapter:
             super().__init__(adapter, objective, data, settings, hooks)
-
-
-@contextmanager
-def _adapter(model: AdaptableDecoder, config: RunConfig) -> Iterator[LoRAAdapter]:
-    """Yield the adapter to train. A new one is taken off again if the start is refused."""
-    if model.adapter is not None:
-        _check_same_adapter(config.lora, model.adapter)
-        yield model.adapter
-        return
-    with mx.using_device(model.device), mx.random_stream(derive_key(config.seed, INIT)):
-        adapter = model.apply_lora(config.lora)
-    try:
-        yield adapter
-    except BaseException:
-        adapter.unload()
-        raise
 
 
 def _probe(config: RunConfig) -> Handlers:
@@ -107,24 +95,3 @@ def _probe(config: RunConfig) -> Handlers:
         )
 
     return {"batchEnd": emit}
-
-
-def _check_same_adapter(wanted: LoRAConfig, existing: LoRAAdapter) -> None:
-    """Refuse LoRA settings that the adapter already on the model would leave without effect."""
-    asked, default, found = map(_lora_values, (wanted, LoRAConfig(), existing.config))
-    for name, value in asked.items():
-        if value not in (default[name], found[name]):
-            raise ValueError(
-                f"the model already has an adapter of {name} {found[name]}, not {value}; "
-                "train it as it is, or unload or merge it first"
-            )
-
-
-def _lora_values(config: LoRAConfig) -> dict[str, object]:
-    return {
-        "rank": config.rank,
-        "alpha": round(config.alpha, 6),
-        "targets": sorted({target.rpartition(".")[2] for target in config.target_keys}),
-        "dropout": config.dropout,
-        "lambda": config.lambda_,
-    }

@@ -30,6 +30,14 @@ def of_kind(kind: Kind) -> Callable[[str], Any]:
     return path if kind is PATH else str if kind.choices else convert
 
 
+class _Given(argparse.Action):
+    """Stores a value, and notes that it was given, which one equal to the default cannot show."""
+
+    def __call__(self, _: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
+        setattr(args, self.dest, value)
+        args.given = {*getattr(args, "given", ()), self.dest}
+
+
 def add_settings(group: argparse._ArgumentGroup, config: type, *without: type) -> None:
     """Add the flag of each setting in a config class, but for those of the classes `without`."""
     flags = {name: setting.flag for _, name, setting in declared(config) if setting.flag}
@@ -47,7 +55,7 @@ def _form(setting: Setting, text: str) -> dict[str, Any]:
     if kind is SWITCH:
         action = {None: argparse.BooleanOptionalAction, True: "store_false", False: "store_true"}
         return {"action": action[default], "help": f"do not {text}" if default else text}
-    form: dict[str, Any] = {"action": "append"} if kind.item else {}
+    form: dict[str, Any] = {"action": "append" if kind.item else _Given}
     kind = kind.item or kind
     # argparse cannot tell a flag that is given its default from one that is left out.
     if setting.one_of or setting.required:
@@ -72,6 +80,12 @@ def values(args: argparse.Namespace, config: type) -> dict[str, Any]:
         elif setting and setting.flag and (value := getattr(args, each.name)) is not None:
             found[each.name] = value if setting.unit == 1 else value * setting.unit
     return found
+
+
+def given_values(args: argparse.Namespace, config: type) -> dict[str, Any]:
+    """Those of `values` whose flags are on the command line."""
+    given = getattr(args, "given", ())
+    return {name: v for name, v in values(args, config).items() if name in given or v is True}
 
 
 def path(text: str) -> str:

@@ -28,13 +28,13 @@ def run_config(args: argparse.Namespace, settings: type) -> dict[str, Any]:
     """The keywords for a method's config, whose own flags come from the class `settings`."""
     from pymlxc.api.models import LoRAConfig
 
-    lora = flags.values(args, LoRASettings)
+    lora = flags.given_values(args, LoRASettings)
     if args.adapter and LoRASettings(**lora) != LoRASettings():
         raise ValueError(
             "--adapter goes on training that adapter as it is, so --rank, --alpha, --targets "
             "and --dropout do not apply"
         )
-    return {"lora": LoRAConfig(**lora), **flags.values(args, settings)}
+    return ({"lora": LoRAConfig(**lora)} if lora else {}) | flags.values(args, settings)
 
 
 @contextmanager

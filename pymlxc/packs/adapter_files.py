@@ -193,10 +193,26 @@ def _locate(path: StrPath) -> tuple[Path, AdapterConfig, list[Path]]:
     if given.is_file() and given.suffix.lower() == ".safetensors":
         return config_path, config, [given]
     usual = folder / ADAPTER_WEIGHT_FILES[config.format]
-    files = [usual] if usual.exists() else files_ending(folder, ".safetensors")
+    files = files_ending(folder, ".safetensors")
+    if usual.exists():
+        files = _parts_of(usual, files) if config.format == GO_MLX else [usual]
     if not files:
         raise FileNotFoundError(f"{folder} has no {usual.name}; only safetensors weights are read")
     return config_path, config, files
+
+
+def _parts_of(usual: Path, files: list[Path]) -> list[Path]:
+    """go-mlx lets an adapter span files. One that repeats a tensor is another version of it."""
+    own = set(TensorFile(usual).specs)
+    others = [file for file in files if file != usual and not _holds_other_weights(file)]
+    versions = [file for file in others if own & set(TensorFile(file).specs)]
+    if versions:
+        warnings.warn(
+            f"reading {usual} and not {listed([file.name for file in versions])}, with other "
+            "values for the same layers; to use one of those, give its path",
+            stacklevel=4,
+        )
+    return sorted({usual, *others} - set(versions))
 
 
 def _stored_layers(files: Iterable[Path]) -> list[str]:

@@ -20,8 +20,8 @@ from pymlxc.nn import AdamW, LoRALinear
 from pymlxc.nn.optim import global_norm
 from pymlxc.packs.adapter_files import LoRAAdapterInfo, inspect_lora_adapter, read_adapter
 from pymlxc.tuning.lora import LoRA, new_layers, saved_layers
-from pymlxc.tuning.settings import LoRASettings
-from pymlxc.tuning.targets import layer_paths
+from pymlxc.tuning.settings import LoRASettings, are_given
+from pymlxc.tuning.targets import layer_paths, targets_for
 
 
 class AdaptableDecoder(Decoder):
@@ -35,6 +35,8 @@ class AdaptableDecoder(Decoder):
             cfg = cfg.concrete()
         check_type("the config", cfg := cfg or LoRAConfig(), LoRAConfig)
         cfg = replace(cfg)  # a checked copy: fields may have been set since it was made
+        if not are_given(cfg.target_keys):
+            cfg.target_keys = targets_for(self, lora_settings(cfg))
         adapter = LoRAAdapter(new_layers(self, lora_settings(cfg)), cfg, self)
         if self.adapter is not None:
             warnings.warn(

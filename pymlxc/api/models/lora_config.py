@@ -1,7 +1,9 @@
 """go-mlx's two LoRA configs, and its settings for a loop of one's own."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.checks import AMOUNT, POSITIVE_COUNT
@@ -10,9 +12,19 @@ from pymlxc.common.records import SKIP
 from pymlxc.common.settings import check_settings
 from pymlxc.core import DType
 from pymlxc.models.weights import float_dtype
-from pymlxc.tuning.settings import NAMES, LoRASettings
+from pymlxc.tuning.settings import FAMILY_TARGETS, NAMES, LoRASettings, are_given
 
 _DEFAULT = LoRASettings()
+_SECOND_NAMES = {
+    "alpha": "scale",
+    "scale": "alpha",
+    "target_keys": "target_layers",
+    "target_layers": "target_keys",
+}
+
+
+class _Derived(float):
+    """An alpha or a scale that was not given, and so yields to one that is, also in a copy."""
 
 
 @dataclass
@@ -22,6 +34,8 @@ class LoRAConfig:
     The update is scaled by `alpha / rank`. Give `alpha` or `scale`, and the other follows;
     `alpha` wins over `scale`. `target_layers` is another name for `target_keys`. A target is the
     end of a layer's name: `q_proj`, `self_attn.q_proj` or `layers.3.self_attn.q_proj`.
+    `all-linear` is every linear layer of the blocks. Without targets, the model's family chooses.
+    A field that is assigned later takes its other name along.
     """
 
     rank: int = _DEFAULT.rank
@@ -39,11 +53,45 @@ class LoRAConfig:
             AMOUNT.check(f"lora {name}", getattr(self, name))
         POSITIVE_COUNT.check("lora rank", self.rank)
         self.dtype = float_dtype("lora dtype", self.dtype)
-        self.alpha = self.alpha or self.scale * self.rank or _DEFAULT.alpha
-        self.scale = self.alpha / self.rank
-        self.target_keys = _names(self.target_keys or self.target_layers or _DEFAULT.target_keys)
-        self.target_layers = _names(self.target_layers or self.target_keys)
+        self._settle_scale()
+        given = [n for n in (self.target_keys, self.target_layers) if n and are_given(n)]
+        keys = _names(given[0]) if given else FAMILY_TARGETS.copy()
+        layers = _names(given[1]) if given[1:] and given[1] is not given[0] else keys
+        # One list under both names, so that a change in place reaches both.
+        vars(self).update(target_keys=keys, target_layers=keys if layers == keys else layers)
         check_settings(lora_settings(self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        values = vars(self)
+        is_change = name in values and values[name] is not value
+        values[name] = value
+        values.pop("_is_implied", None)
+        if is_change and name in _SECOND_NAMES:
+            values[_SECOND_NAMES[name]] = value if name.startswith("target") else 0.0
+        if is_change and name in ("rank", "alpha", "scale"):
+            with suppress(TypeError, ArithmeticError):  # a bad value is refused when it is used
+                self._settle_scale()
+
+    def _settle_scale(self) -> None:
+        alpha, scale, divisor = self.alpha, self.scale, self.rank
+        if _is_given(scale) and not _is_given(alpha):
+            alpha = _Derived(scale * divisor)
+        else:
+            alpha = alpha or _Derived(scale * divisor or _DEFAULT.alpha)
+            scale = _Derived(alpha / divisor)
+        vars(self).update(alpha=alpha, scale=scale)
+
+
+def implied_config() -> LoRAConfig:
+    """The config of a caller who gave none, which asks nothing of an adapter that exists."""
+    config = LoRAConfig()
+    vars(config)["_is_implied"] = True
+    return config
+
+
+def is_implied(config: LoRAConfig) -> bool:
+    """Whether it came from `implied_config`, and no field was assigned since."""
+    return "_is_implied" in vars(config)
 
 
 def lora_settings(config: LoRAConfig) -> LoRASettings:
@@ -89,6 +137,10 @@ def default_lora_config() -> LoRAConfig:
 def default_inference_lora_config() -> InferenceLoRAConfig:
     """Rank 8, alpha 16, float32, on `q_proj` and `v_proj`."""
     return InferenceLoRAConfig()
+
+
+def _is_given(number: float) -> bool:
+    return bool(number) and not isinstance(number, _Derived)
 
 
 def _names(names: Iterable[str]) -> list[str]:

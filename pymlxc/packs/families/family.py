@@ -35,6 +35,7 @@ class Family:
     aliases: tuple[str, ...] = ()  # other values of model_type
     read_layers: Callable[[Settings], Sequence[LayerConfig]] = attention_layers
     read_experts: Callable[[Settings], ExpertsConfig | None] = lambda _: None
+    default_targets: tuple[str, ...] = ("q_proj", "v_proj")  # of an adapter that names none
     gguf: GGUFForm | None = None
     renamed_by_mlx_lm: bool = False  # fusing and merging restore transformers' tensor names
     qkv_bias: bool = False
