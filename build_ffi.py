@@ -133,8 +133,9 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
         "mlx/c/mlx.h": emit_provider.header(interface),
         "handle_types.h": emit_provider.handle_types(interface),
         "forwarding.cpp": emit_provider.forwarding(interface, [f"{p}/{p}.h" for p in parts]),
-        "cuda_kernels.h": f'R"cuda({(VENDOR / "cuda/kernels.cuh").read_text("utf-8")})cuda"',
     }
+    for kernels in VENDOR.glob("cuda/*.cuh"):
+        generated[f"cuda_{kernels.stem}.h"] = f'R"cuda({kernels.read_text("utf-8")})cuda"'
     for name, text in generated.items():
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         (scratch / name).write_text(text, encoding="utf-8")

@@ -1,7 +1,7 @@
 """Stand-ins that let a CPU take the Python paths of other backends."""
 
 from pymlxc import core as mx
-from pymlxc.core.kernels import cpu, cuda, gpu, table
+from pymlxc.core.kernels import cpu, cuda, delta_rule, gpu, table
 
 
 def stack_projections(monkeypatch):
@@ -12,10 +12,11 @@ def stack_projections(monkeypatch):
 
 
 def pretend_cuda(monkeypatch):
-    """Use the CUDA entries, with plain ops in place of vendor/cuda/kernels.cuh."""
+    """Use the CUDA entries, with plain ops in place of the kernels in vendor/cuda/."""
     stack_projections(monkeypatch)
     monkeypatch.setattr(cuda, "in_use", lambda: table.enabled)
     monkeypatch.setattr(cuda, "_rows", _rows)
+    monkeypatch.setattr(delta_rule, "_scan", _scan)
 
 
 def _gated(both, gelu):
@@ -50,3 +51,36 @@ def _rows(name, setting, matrices, widths):
         results = [mx.concatenate(results, 1)] if name == "join_heads" else results
     assert [result.dim(1) for result in results] == list(widths)
     return results
+
+
+def _scan(name, inputs, like):
+    """The kernels of scans.cuh. Each token's vectors are rows [B, H, 1, D]."""
+    decay, beta, state, *vectors = (x.astype(mx.DTYPE_FLOAT32) for x in inputs)
+    backward = name in ("corrections_backward", "writes_backward")
+    keys = vectors[0 if name == "reads_backward" else 1]
+    s, found = state.reshape(state.dim(0), state.dim(2), -1, keys.dim(3)), {}
+    for t in range(decay.dim(1))[:: -1 if backward else 1]:
+        g, b, *token = (x[:, t, :, None] for x in (decay, beta, *vectors))
+        if name == "delta_rule":
+            q, k, v = token
+            error = v - k @ _t(g * s)
+            s = g * s + _t(b * error) * k
+            found[t] = q @ _t(s), error
+        elif name == "reads_backward":
+            k, d_out, error, slope = token
+            read, s = -b * slope @ (g * s), g * s + _t(b * error) * k
+            found[t] = d_out @ s, read
+        else:
+            q, k, d_out, *known = token
+            s = s + _t(d_out) * q
+            slope = k @ _t(s)
+            found[t] = (b * known[0] @ s if known else slope,)
+            s = g * (s - _t(b * slope) * k)
+    results = [mx.stack(x, 1)[:, :, :, 0] for x in zip(*map(found.get, sorted(found)), strict=True)]
+    results = [*results, s.reshape(state.shape)][: len(like)]
+    assert [result.shape for result in results] == [inputs[place].shape for place in like]
+    return results
+
+
+def _t(x):
+    return mx.swapaxes(x, -1, -2)

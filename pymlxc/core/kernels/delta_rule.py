@@ -16,7 +16,9 @@ _METAL_HEADS = (16, 24, 32)  # For others MLX loops over the tokens in plain ops
 
 
 def _metal_takes(q: Array, _: Array, v: Array, *rest: object) -> bool:
-    if not (gpu.in_use() and device.metal_available() and hasattr(lib, "pymlxc_gated_delta_update")):
+    if not (
+        gpu.in_use() and device.metal_available() and hasattr(lib, "pymlxc_gated_delta_update")
+    ):
         return False
     # It lets a little of the state through a decay of 0, so it cannot restart.
     fits = q.dim(2) in _METAL_HEADS and q.dim(3) == v.dim(3) == _WIDTH
@@ -47,7 +49,7 @@ def _scanned(
 ) -> list[Array]:
     flat_state = state.reshape(state.dim(0), 1, state.dim(1), -1)
     inputs = [log_decay[..., None], beta[..., None], flat_state, q, k, v]
-    out, _, last = custom_vjp(_forward, _backward)(inputs)
+    out, _error, last = custom_vjp(_forward, _backward)(inputs)
     return [out, last.reshape(state.shape)]
 
 
@@ -64,7 +66,7 @@ def _backward(inputs: list[Array], seeds: list[Array], outputs: list[Array]) -> 
     (written,) = _scan("writes_backward", [*going_back, error, d_correction], (4,))
     d_q, read = _scan("reads_backward", [*rates, first, k, d_out, error, d_correction], (3, 3))
     # A token's decay scales all later reads of what was written before it.
-    changes = (q * d_q + k * (read - written)).sum(-1, keepdims=True)
-    d_log_decay = cumsum(changes, 1, reverse=True) + (d_last * last).sum(-1, keepdims=True)
-    d_beta = (d_correction * error).sum(-1, keepdims=True)
+    changes = (q * d_q + k * (read - written)).sum(-1, keep_dims=True)
+    d_log_decay = cumsum(changes, 1, reverse=True) + (d_last * last).sum(-1, keep_dims=True)
+    d_beta = (d_correction * error).sum(-1, keep_dims=True)
     return [d_log_decay, d_beta, d_first, d_q, read + written, beta * d_correction]
