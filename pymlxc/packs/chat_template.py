@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pymlxc.common.extras import require
@@ -154,6 +155,11 @@ class ChatTemplate:
         named = {Path(name).stem: files[name] for name in files if name.startswith(EXTRA_TEMPLATES)}
         return cls({**named, "default": files[CHAT_TEMPLATE_FILE]}, origin)
 
+    def tested_strings(self) -> tuple[set[str], set[str]]:
+        """The strings that the default template may look for in a text, and compare a text to."""
+        parts, wholes = _sandbox().tested_strings(self.text)
+        return parts, wholes
+
     def render(
         self,
         messages: Iterable[Any],
@@ -162,9 +168,7 @@ class ChatTemplate:
         **variables: Any,
     ) -> str:
         """Run the template in a sandbox. Whatever goes wrong in it raises ValueError."""
-        require("jinja2", "llm")
-        from pymlxc.packs import jinja_sandbox
-
+        sandbox = _sandbox()
         source = self.sources.get("tool_use", self.text) if tools else self.text
         context = {
             "documents": None,
@@ -174,9 +178,16 @@ class ChatTemplate:
             "add_generation_prompt": add_generation_prompt,
         }
         try:
-            return jinja_sandbox.render(source, context)
+            return str(sandbox.render(source, context))
         except Exception as error:
             raise ValueError(f"the chat template in {self.origin} failed: {error}") from error
+
+
+def _sandbox() -> ModuleType:
+    require("jinja2", "llm")
+    from pymlxc.packs import jinja_sandbox
+
+    return jinja_sandbox
 
 
 def read_chat_template(root: Path) -> ChatTemplate | None:

@@ -20,6 +20,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_STEPS = 2_000_000
 _MAX_PRODUCT_SIZE = 1 << 20
+_TAKE_NO_PATTERN = (
+    *("raise_exception", "strftime_now", "namespace", "get", "default", "join", "tojson"),
+    *("selectattr", "rejectattr", "map", "trim", "strip", "lstrip", "rstrip"),
+)
 _steps_left: ContextVar[int] = ContextVar("steps_left")
 
 
@@ -27,6 +31,40 @@ def render(source: str, context: Mapping[str, Any]) -> str:
     """Render a template, stopping it after MAX_STEPS loop turns and calls."""
     _steps_left.set(MAX_STEPS)
     return _compile(source).render(context)
+
+
+def tested_strings(source: str) -> tuple[set[str], set[str]]:
+    """A template's strings that it may look for in a text, and those that it compares one to."""
+    parts: set[str] = set()
+    wholes: set[str] = set()
+
+    def visit(node: nodes.Node, use: set[str] | None) -> None:
+        if isinstance(node, nodes.Const) and isinstance(node.value, str) and use is not None:
+            use.add(node.value)
+        for child in node.iter_child_nodes():
+            visit(child, use_of(child, node, use))
+
+    def use_of(child: nodes.Node, node: nodes.Node, use: set[str] | None) -> set[str] | None:
+        if isinstance(node, nodes.Output | nodes.Getitem) or _name_of(node) in _TAKE_NO_PATTERN:
+            return None
+        if isinstance(node, nodes.Compare):
+            return parts if child is node.expr and node.ops[0].op in ("in", "notin") else wholes
+        if isinstance(node, nodes.Assign):  # a variable may be looked for later
+            return parts if isinstance(child, nodes.Const | nodes.List | nodes.Tuple) else None
+        return (
+            parts if isinstance(node, nodes.Call | nodes.Filter | nodes.Test | nodes.For) else use
+        )
+
+    try:
+        visit(_environment().parse(source), None)
+    except (jinja2.TemplateError, RecursionError):
+        return set(), set()  # rendering reports it
+    return parts - {""}, wholes
+
+
+def _name_of(node: nodes.Node) -> str:
+    called = node.node if isinstance(node, nodes.Call) else node
+    return str(getattr(called, "attr", getattr(called, "name", "")))
 
 
 def _spend_step(steps: int = 1) -> None:
@@ -82,8 +120,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def _environment() -> _Sandbox:
     sandbox = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
     )
@@ -92,6 +129,12 @@ def _compile(source: str) -> jinja2.Template:
         raise_exception=_raise_exception,
         strftime_now=lambda pattern: datetime.now().strftime(pattern),
     )
+    return sandbox
+
+
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    sandbox = _environment()
     tree = sandbox.parse(source)
     for loop in list(tree.find_all(nodes.For)):
         loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from pymlxc.common.extras import require
 from pymlxc.common.records import StrPath, read_json, read_text
 from pymlxc.packs.chat_template import (
     NATIVE_END_OF_TURN,
@@ -20,9 +21,9 @@ from pymlxc.packs.chat_template import (
 from pymlxc.packs.layout import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
-    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
 )
+from pymlxc.packs.tokenizer_backend import make_backend, named_tokens, token_text
 from pymlxc.packs.tokenizer_files import (
     MAX_TOKENIZER_BYTES as MAX_TOKENIZER_BYTES,
     SETTINGS_FILES,
@@ -30,7 +31,18 @@ from pymlxc.packs.tokenizer_files import (
 )
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_LONGEST_TOKEN = 64
+_CHARACTERS_A_TOKEN = 6  # more than most text has
+# No token holds this character, so what follows it is tokenised as the rest of a text.
+_BREAK = "\ue000"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 # For a tokenizer.json that comes alone.
 _USUAL_TOKENS = {
     "bos": ("<|begin_of_text|>", "<bos>", "<s>"),
@@ -46,11 +58,18 @@ class Tokenizer:
         carried = carried or {}
         path = Path(path).expanduser()
         self.path = path / TOKENIZER_FILE if path.is_dir() else path
-        self._backend = _load_backend(self.path, carried.get(TOKENIZER_FILE))
         self._settings: dict[str, Any] = {}
         for name in SETTINGS_FILES:
             self._settings |= self._beside(name) | json.loads(carried.get(name, "{}"))
-        self._add_configured_tokens()
+        if TOKENIZER_FILE in carried:
+            text, name = carried[TOKENIZER_FILE], f"the adapter's {TOKENIZER_FILE}"
+        elif self.path.exists():
+            text, name = read_text(self.path, MAX_TOKENIZER_BYTES), str(self.path)
+        else:
+            raise FileNotFoundError(
+                f"there is no tokenizer at {self.path}; text needs a {TOKENIZER_FILE}"
+            )
+        self._backend = make_backend(text, self._settings, name)
         adapters = ChatTemplate.from_files(carried, "the adapter")
         self.chat_template = adapters or read_chat_template(self.path.parent)
         added = self._backend.get_added_tokens_decoder()
@@ -67,6 +86,35 @@ class Tokenizer:
         """Token ids without added special tokens, and each one's span of characters in `text`."""
         encoding = self._encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
+
+    def encode_pieces(self, texts: Sequence[Sequence[str]]) -> list[list[list[int]]]:
+        """For texts that are given in pieces, each piece's ids, without added special tokens.
+
+        No token spans two pieces, and a piece gains no space for being tokenised apart.
+        """
+        if not self._minds_context:
+            ids = self._encode_all(piece for pieces in texts for piece in pieces)
+            return [[ids[piece] for piece in pieces] for pieces in texts]
+        pairs = [list(zip(_contexts(pieces), pieces, strict=False)) for pieces in texts]
+        ids = self._encode_all(
+            text for row in pairs for lead, piece in row for text in (lead, lead + piece)
+        )
+
+        def continued(lead: str, piece: str) -> list[int]:
+            head, both = ids[lead], ids[lead + piece]
+            return both[len(head) :] if both[: len(head)] == head else self._after_break(piece)
+
+        return [[continued(*pair) for pair in row] for row in pairs]
+
+    def start_of(self, text: str, count: int) -> str:
+        """A start of `text` whose first `count` + 1 tokens are the text's. 0 gives all of it."""
+        wanted = count + _LONGEST_TOKEN  # the last few may differ, being cut
+        size = wanted * _CHARACTERS_A_TOKEN
+        while count and 2 * size < len(text):
+            if len(self._encode(text[:size], add_special_tokens=False)) > wanted:
+                return text[:size]
+            size *= 2
+        return text
 
     def decode(self, tokens: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of token ids. Ids in the padding at the end of a model's head have none."""
@@ -132,10 +180,7 @@ class Tokenizer:
         """The named tokens, such as `{"eos_token": "</s>"}`, which chat templates refer to."""
         found = {"bos_token": self._bos, "eos_token": self._eos}
         texts = {name: self.id_token(index) for name, index in found.items() if index is not None}
-        for name, value in self._settings.items():
-            if name.endswith("_token") and (text := _token_text(value)):
-                texts[name] = text
-        return texts
+        return texts | named_tokens(self._settings)
 
     @property
     def has_chat_template(self) -> bool:
@@ -183,15 +228,14 @@ class Tokenizer:
     @cached_property
     def end_of_turn_id(self) -> int | None:
         """The added token with which the chat format ends the assistant's turn, if it does."""
-        reply = "Reply7f3a"
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}]
-        try:
-            ending = self.render_chat(chat, add_generation_prompt=False).partition(reply)[2]
-        except ValueError:
-            # A template that cannot run says so when it is used; plain text does not need it.
-            return None
+        ending = self._text_after(["user", "assistant"], add_generation_prompt=False)
         first = self.encode(ending.lstrip(), add_special_tokens=False)[:1]
         return first[0] if first and first[0] in self.added_ids else None
+
+    @cached_property
+    def cue(self) -> str:
+        """What the chat format writes between a user's text and the reply."""
+        return self._text_after(["user"], add_generation_prompt=True)
 
     def stop_ids(self) -> list[int]:
         """The ids that end generation: EOS, those in the model's configs, and the end of a turn."""
@@ -200,6 +244,34 @@ class Tokenizer:
             ids += self._configured_ids(name, "eos_token_id")
         ids.append(self.end_of_turn_id)
         return [index for index in dict.fromkeys(ids) if index is not None]
+
+    def _text_after(self, roles: list[str], add_generation_prompt: bool) -> str:
+        """What follows the last message's text. Some templates write nothing without tools."""
+        chat = [{"role": role, "content": f"Text7f3a{role}"} for role in roles]
+        for tools in (None, [_PROBE_TOOL]):
+            # A template that cannot run says so when it is used; plain text does not need it.
+            with suppress(ValueError):
+                text = self.render_chat(chat, add_generation_prompt, tools)
+                return text.partition(chat[-1]["content"])[2]
+        return ""
+
+    @cached_property
+    def _minds_context(self) -> bool:
+        """Whether a text's start gains a space, or an added token swallows the one after it."""
+        swallows = any(token.rstrip for token in self._backend.get_added_tokens_decoder().values())
+        return swallows or self.encode("a", add_special_tokens=False) != self._after_break("a")
+
+    def _after_break(self, text: str) -> list[int]:
+        head, both = (self.encode(t, add_special_tokens=False) for t in (_BREAK, _BREAK + text))
+        return both[len(head) :] if both[: len(head)] == head else self.encode(text, False)
+
+    def _encode_all(self, texts: Iterable[str]) -> dict[str, list[int]]:
+        distinct = list(dict.fromkeys(texts))
+        try:
+            encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
+        except TypeError:  # one at a time, the error names its cause
+            encodings = [self._encode(text, add_special_tokens=False) for text in distinct]
+        return {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         if not isinstance(text, str):
@@ -224,25 +296,9 @@ class Tokenizer:
             raise ValueError(f"{key} in {self.path.parent / name} must hold ids, got {value!r}")
         return [index for index in values if index is not None and index >= 0]
 
-    def _add_configured_tokens(self) -> None:
-        """Some models list added tokens only in tokenizer_config.json; transformers adds them."""
-        make_token = require("tokenizers", "llm").AddedToken
-        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        try:
-            entries = self._settings.get("added_tokens_decoder") or {}
-            for index in sorted(entries, key=int):
-                entry = entries[index]
-                if entry["content"] not in known:
-                    flags = {flag: entry[flag] for flag in _ADDED_TOKEN_FLAGS if flag in entry}
-                    self._backend.add_tokens([make_token(entry["content"], **flags)])
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"added_tokens_decoder in {self.path.parent / TOKENIZER_CONFIG_FILE} is malformed"
-            ) from error
-
     def _special_id(self, role: str) -> int | None:
         if f"{role}_token" in self._settings:
-            names: Sequence[str] = [_token_text(self._settings[f"{role}_token"])]
+            names: Sequence[str] = [token_text(self._settings[f"{role}_token"])]
         elif configured := self._configured_ids(CONFIG_FILE, f"{role}_token_id"):
             return configured[0]
         else:
@@ -284,27 +340,11 @@ class StreamDecoder:
         return text
 
 
+def _contexts(pieces: Iterable[str]) -> Iterator[str]:
+    """The end of the text before each piece."""
+    return accumulate(pieces, lambda lead, piece: (lead + piece)[-_LONGEST_TOKEN:], initial="")
+
+
 def load_tokenizer(path: StrPath) -> Tokenizer:
     """Load a `tokenizer.json`, given as the file or as its folder."""
     return Tokenizer(path)
-
-
-def _load_backend(path: Path, carried: str | None) -> Any:
-    if carried is None and not path.exists():
-        raise FileNotFoundError(f"there is no tokenizer at {path}; text needs a {TOKENIZER_FILE}")
-    tokenizers = require("tokenizers", "llm")
-    text = read_text(path, MAX_TOKENIZER_BYTES) if carried is None else carried
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing more specific
-        file = path if carried is None else f"the adapter's {TOKENIZER_FILE}"
-        raise ValueError(f"{file} is not a valid tokenizer: {error}") from None
-    # Settings left over from someone's training run would cut or pad every text.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
-
-
-def _token_text(value: Any) -> str:
-    text = value.get("content") if isinstance(value, dict) else value
-    return text if isinstance(text, str) else ""

@@ -1,17 +1,28 @@
-"""From a sample to token ids and the weight of each in the loss."""
+"""From samples to token ids and the weight of each in the loss."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pymlxc.models.batch import TokenRow
-from pymlxc.packs.chat_template import native_chat
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.masking import MarkedText, ReplyFinder, Tools
-from pymlxc.train.data.messages import ChatMessage, read_messages
+from pymlxc.train.data.chat_rows import ChatWriter, TextRow
 from pymlxc.train.data.record import DataError
 from pymlxc.train.data.sample import SFTSample
+
+_PLAIN_PAIRS = (
+    "join a prompt to its response as plain text, although the model has a chat template; "
+    "pass --as-chat, or DatasetConfig(as_chat=True), to use it"
+)
+
+
+class Encoded(NamedTuple):
+    """A sample's rows, and phrases that complete "3 of 10 samples ..." for what it lost."""
+
+    rows: list[TokenRow]
+    notices: tuple[str, ...] = ()
 
 
 class SampleEncoder:
@@ -20,22 +31,36 @@ class SampleEncoder:
     def __init__(self, tokenizer: Tokenizer | None, no_eos: bool = False) -> None:
         self._given_tokenizer = tokenizer
         self._no_eos = no_eos
-        self._finders: dict[str, ReplyFinder] = {}
+        self._writers: dict[str, ChatWriter] = {}
 
-    def encode(self, sample: SFTSample) -> Iterator[TokenRow]:
-        """The sample's rows: one, or ever longer ones if its template rewrites earlier turns."""
-        if len(sample.ids):
-            yield _row(sample.ids, sample.weights if len(sample.weights) else None)
-        elif sample.messages:
-            finder = self._finder(sample.template)
-            # A sample that was built by hand has not been through the reader.
-            messages = sample.messages if sample.origin else read_messages(sample.messages, "chat")
-            for text in finder.find(messages, sample.tools or None):
-                yield self._chat_row(text, finder.ends_turns)
-        elif sample.text:
-            yield self._pair_row("", sample.text)
-        elif sample.response:
-            yield self._pair_row(sample.prompt, sample.response)
+    @property
+    def chat_formats(self) -> list[str]:
+        """The fixed templates in which chats have been written, and "" for the model's own."""
+        return list(self._writers)
+
+    def encode(self, sample: SFTSample) -> list[TokenRow]:
+        """The sample's rows: one, or several if its template rewrites earlier turns."""
+        return self.encode_many([sample])[0].rows
+
+    def encode_many(self, samples: Sequence[SFTSample], limit: int = 0) -> list[Encoded]:
+        """Each sample's rows, from one call of the tokenizer.
+
+        Text far beyond `limit` tokens is not tokenised. Its row then ends in one more target,
+        beyond the limit, which stands for those that were dropped.
+        """
+        written = [self._write(sample, limit) for sample in samples]
+        texts = [
+            (self._shortened(row, limit) if limit else row, not sample.messages)
+            for sample, (rows, _) in zip(samples, written, strict=True)
+            for row in rows
+        ]
+        tokenised = self._tokenise(texts)
+        return [
+            Encoded([_given(sample)])
+            if len(sample.ids)
+            else Encoded([next(tokenised) for _ in rows], notices)
+            for sample, (rows, notices) in zip(samples, written, strict=True)
+        ]
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -43,41 +68,64 @@ class SampleEncoder:
             raise DataError("without a tokenizer, rows must be token ids")
         return self._given_tokenizer
 
-    def _with_eos(self, ids: list[int]) -> list[int]:
-        if self._no_eos or not self._tokenizer.has_eos_token():
-            return ids
-        eos = self._tokenizer.eos_token()
-        return ids if ids[-1:] == [eos] else [*ids, eos]
+    def _write(self, sample: SFTSample, limit: int) -> tuple[list[TextRow], tuple[str, ...]]:
+        if len(sample.ids) or not (sample.messages or sample.text or sample.response):
+            return [], ()
+        if sample.messages:
+            fixed = sample.template
+            if fixed not in self._writers:
+                self._writers[fixed] = ChatWriter(self._tokenizer, fixed, self._no_eos)
+            return self._writers[fixed].write(sample, limit)
+        if sample.text:
+            return [TextRow(["", sample.text], not self._no_eos)], ()
+        row = TextRow([sample.prompt, sample.response], not self._no_eos)
+        return [row], (_PLAIN_PAIRS,) if self._skips_template(sample.prompt) else ()
 
-    def _pair_row(self, prompt: str, response: str) -> TokenRow:
-        head = self._tokenizer.encode(prompt, add_special_tokens=False)
-        tail = self._with_eos(self._tokenizer.encode(response, add_special_tokens=False))
-        ids = with_bos(self._tokenizer, head + tail)
-        return _row(ids, [0.0] * (len(ids) - len(tail)) + [1.0] * len(tail))
+    def _skips_template(self, prompt: str) -> bool:
+        """Whether a chat model is given a prompt that its user has not written in its format."""
+        tokenizer = self._tokenizer
+        if not (prompt and tokenizer.has_chat_template):
+            return False
+        cue = tokenizer.cue.strip()
+        return not (cue and cue in prompt)
 
-    def _chat_row(self, marked: MarkedText, ends_turn: bool) -> TokenRow:
-        ids, offsets = self._tokenizer.encode_with_offsets(marked.text)
-        starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-        if not ends_turn:
-            ids = self._with_eos(ids)
-        weights = np.zeros(len(ids), np.float32)
-        weights[len(offsets) :] = 1
-        for start, end in marked.spans:
-            # Some tokenizers give a token of spaces no width, so either edge may place it.
-            inside = ((ends > start) | (starts >= start)) & (starts < end)
-            weights[np.flatnonzero(inside)] = 1
-        return _row(ids, weights)
+    def _shortened(self, row: TextRow, limit: int) -> TextRow:
+        text = "".join(row.pieces)
+        room = len(self._tokenizer.start_of(text, limit))
+        if room == len(text):
+            return row
+        starts = accumulate(map(len, row.pieces), initial=0)
+        pieces = [piece[: max(room - start, 0)] for piece, start in zip(row.pieces, starts)]  # noqa: B905
+        pieces[-1] += "."
+        return TextRow(pieces, row.eos)
 
-    def _finder(self, template: str) -> ReplyFinder:
-        """The finder for one of go-mlx's fixed templates, or with "" for the model's own."""
+    def _tokenise(self, texts: list[tuple[TextRow, bool]]) -> Iterator[TokenRow]:
+        """Rows of ids from rows of text, each with whether it is plain text, which may need BOS.
 
-        def fixed(messages: list[ChatMessage], cue: bool, tools: Tools) -> str:
-            return native_chat(messages, template, cue)
-
-        if template not in self._finders:
-            render = fixed if template else self._tokenizer.render_chat
-            self._finders[template] = ReplyFinder(render, self._tokenizer)
-        return self._finders[template]
+        Pieces are tokenised apart, so that a prompt has the ids that it will have when it is sent.
+        """
+        tokenizer = self._tokenizer
+        encoded = tokenizer.encode_pieces([row.pieces for row, _ in texts])
+        bos = [tokenizer.bos_token()] if tokenizer.adds_bos else []
+        eos = [tokenizer.eos_token()] if tokenizer.has_eos_token() else []
+        ids: list[int] = []
+        runs: list[int] = []  # lengths, by turns out of the loss and in it
+        bounds = [0]
+        for (row, is_plain), pieces in zip(texts, encoded, strict=True):
+            if is_plain and (pieces[0] or pieces[1])[:1] != bos:
+                pieces[0] = bos + pieces[0]
+            if row.eos and pieces[-1][-1:] != eos:
+                pieces[-1] = pieces[-1] + eos
+            for piece in pieces:
+                ids += piece
+            runs += map(len, pieces)
+            bounds.append(len(ids))
+        tokens = np.array(ids, np.int32)
+        weights = np.repeat(np.resize(np.array([0, 1], np.float32), len(runs)), runs)
+        # Nothing comes before a row's first token to predict it from.
+        weights[[start for start in bounds if start < len(ids)]] = 0
+        for start, end in pairwise(bounds):
+            yield TokenRow(tokens[start:end], weights[start:end])
 
 
 def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
@@ -86,9 +134,10 @@ def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return [bos, *ids] if tokenizer.adds_bos and ids[:1] != [bos] else ids
 
 
-def _row(ids: list[int], weights: list[float] | NDArray[np.float32] | None) -> TokenRow:
-    values = np.ones(len(ids), np.float32) if weights is None else np.array(weights, np.float32)
-    if len(values) != len(ids):
-        raise DataError(f"the sample has {len(values)} weights for {len(ids)} token ids")
-    values[:1] = 0  # nothing comes before the first token to predict it from
-    return TokenRow(np.array(ids, np.int32), values)
+def _given(sample: SFTSample) -> TokenRow:
+    count = len(sample.ids)
+    weights = np.array(sample.weights if len(sample.weights) else np.ones(count), np.float32)
+    if len(weights) != count:
+        raise DataError(f"the sample has {len(weights)} weights for {count} token ids")
+    weights[:1] = 0
+    return TokenRow(np.array(sample.ids, np.int32), weights)

@@ -1,124 +1,240 @@
-"""Finds the assistant's turns in a chat as the model's own template writes it.
+"""Finds each reply of a chat, and the prompt that generation would send before it.
 
-Templates do not mark those turns, so they are found by comparing renderings. A reply starts where
-the generation prompt ends and stops after its end-of-turn token, which is exactly the text that
-the model will have to produce. Nothing is searched for, so a reply may repeat the user's words.
+Templates do not mark the assistant's turns, so they are found by comparing renderings: of the real
+chat, and of one with marks for its texts. No text is searched for, so a reply may repeat the user's
+words, and a user may write the template's markers.
 """
 
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
+from pymlxc.packs.chat_template import ChatTemplate
 from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.train.data import marks
+from pymlxc.train.data.marks import MARK, mark
 from pymlxc.train.data.messages import ChatMessage, is_reply
-from pymlxc.train.data.record import DataError, DataWarning
+from pymlxc.train.data.record import DataError
 
-Tools = list[dict[str, Any]] | None
-#: (messages, add_generation_prompt, tools) -> text
-Render = Callable[[list[ChatMessage], bool, Tools], str]
+#: (messages, add_generation_prompt) -> text
+Render = Callable[[list[ChatMessage], bool], str]
 
-# A stand-in for a reply's text, made of private-use characters so that no template alters it.
-_MARK = "\ue000reply\ue001"
-_MARKED_REPLY = {"role": "assistant", "content": _MARK}
+# A tag, a word or a sign. Two renderings are compared by these, so that no marker is cut in two.
+_ATOM = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]|\w+|\S")
 _NOT_FOUND = "the chat template does not write the assistant's reply, so there is nothing to train"
+_OTHER_PROMPT = (
+    "have a reply that cannot follow the template's generation prompt, so it is trained after "
+    "another prompt than chat sends; set the template's switch, such as enable_thinking, in "
+    "the rows' 'chat_template_kwargs'"
+)
 
 
-@dataclass
-class MarkedText:
-    """A rendered chat that ends with a reply, and the (start, end) of each reply in it."""
+class Turn(NamedTuple):
+    """A reply, all that comes before it, and what the user must be told about them."""
 
-    text: str
-    spans: list[tuple[int, int]]
+    prompt: str
+    reply: str
+    stops: bool  # whether the reply ends with a token that stops generation
+    notices: tuple[str, ...] = ()
 
 
 class ReplyFinder:
     """Locates replies in one template's output."""
 
-    def __init__(self, render: Render, tokenizer: Tokenizer) -> None:
-        self._render = render
-        self._warned = False
-        question = [{"role": "user", "content": "Hello"}]
-        _, found, ending = render([*question, _MARKED_REPLY], False, None).rpartition(_MARK)
-        if not found:
-            raise DataError(_NOT_FOUND)
-        self._has_cue = render(question, True, None) != render(question, False, None)
-        ids, offsets = tokenizer.encode_with_offsets(ending)
-        stop_ids = set(tokenizer.stop_ids())
-        ends = [end for token, (_, end) in zip(ids, offsets, strict=True) if token in stop_ids]
-        #: False for a template that closes a turn with no token that stops generation.
-        self.ends_turns = bool(ends)
-        # A stop token may swallow the space after it, which belongs to no reply.
-        self._after_turn = ending[len(ending[: ends[0] if ends else None].rstrip()) :]
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self.template, self._tokens = template, tokenizer.special_tokens
+        stops = [tokenizer.id_token(i) for i in tokenizer.stop_ids() if i in tokenizer.added_ids]
+        self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+        # Chats of one shape have the same marks, and so the same rendering.
+        self._render_shape = lru_cache(maxsize=256)(lambda shape: self._render(*json.loads(shape)))
 
-    def find(self, messages: list[ChatMessage], tools: Tools = None) -> Iterator[MarkedText]:
-        """Texts that together hold every reply once, each after the prompt that it answers.
+    def turns(
+        self,
+        messages: list[ChatMessage],
+        tools: Sequence[dict[str, Any]],
+        variables: Mapping[str, Any],
+    ) -> Iterator[Turn]:
+        """The chat's replies in order. Each is rendered only when it is asked for."""
+        stand_ins = [marks.marked(message, place) for place, message in enumerate(messages)]
+        tool_stand_ins = marks.marked_tools(tools)
+        real = partial(self._render, tools, variables)
 
-        That is one text, unless the template rewrites earlier turns (say, drops their reasoning).
-        A reply that is rewritten gets a text of its own, in which it is the last turn.
-        """
-        earlier = None
-        for index, message in enumerate(messages):
-            if not is_reply(message):
+        def shaped(chat: list[ChatMessage], cue: bool) -> str:
+            shape = json.dumps([tool_stand_ins, variables, chat, cue], default=repr)
+            return self._render_shape(shape)
+
+        checked = 0
+        for place, reply in enumerate(messages):
+            if not is_reply(reply):
                 continue
-            current = self._up_to(messages[:index], message, tools)
-            if earlier and current.text.startswith(earlier.text):
-                current.spans[:0] = earlier.spans
-            elif earlier:
-                yield earlier
-            earlier = current
-        if earlier:
-            yield earlier
+            frame = _Frame(shaped, stand_ins[:place], stand_ins[place], self._stop)
+            outline, turn = frame.outline(), frame.turn(real, messages[:place], reply)
+            _check(outline, place, reply)
+            notices = [
+                *turn.notices,
+                *marks.losses(reply, place, frame.cue + turn.reply, outline.reply),
+            ]
+            for earlier in range(checked, place):
+                notices += marks.losses(messages[earlier], earlier, turn.prompt, outline.prompt)
+            if not checked:
+                notices += marks.tool_losses(tool_stand_ins, outline.prompt)
+                notices += self._unread(variables)
+            checked = place + 1
+            yield turn._replace(notices=tuple(notices))
 
-    def _up_to(self, before: list[ChatMessage], reply: ChatMessage, tools: Tools) -> MarkedText:
-        whole = self._with_reasoning(before, reply, tools)
-        ends_as_usual = whole.endswith(self._after_turn)
-        text = whole.removesuffix(self._after_turn) if ends_as_usual else whole.rstrip()
-        start = self._start(text, before, tools)
-        if start >= len(text):
-            raise DataError(_NOT_FOUND)
-        if "tool_calls" in reply:
-            self._check_calls_are_written(reply["tool_calls"], text[start:])
-        return MarkedText(text, [(start, len(text))])
+    def _unread(self, variables: Mapping[str, Any]) -> Iterator[str]:
+        source = "\n".join(self.template.sources.values())
+        for name in variables:
+            if not re.search(rf"\b{re.escape(name)}\b", source):
+                yield f"set {name!r}, which the chat template does not read"
 
-    def _with_reasoning(self, before: list[ChatMessage], reply: ChatMessage, tools: Tools) -> str:
-        whole = self._render([*before, reply], False, tools)
-        thought, closed, _ = reply["content"].partition("</think>")
-        if closed and thought.removeprefix("<think>").strip() not in whole:
-            # Some templates cut <think> blocks out of every turn, although the model writes them.
-            marked = self._render([*before, {**reply, "content": _MARK}], False, tools)
-            return marked.replace(_MARK, reply["content"])
-        if reply.get("reasoning_content", "") not in whole and not self._warned:
-            self._warned = True
-            warnings.warn(
-                "the chat template does not write 'reasoning_content', so it is not trained; "
-                "put the reasoning in 'content' to train it",
-                DataWarning,
-                stacklevel=2,
+    def _render(
+        self, tools: Any, variables: Mapping[str, Any], messages: list[ChatMessage], cue: bool
+    ) -> str:
+        variables = {**self._tokens, **variables}
+        try:
+            return self.template.render(messages, cue, tools, **variables)
+        except ValueError as error:
+            # Some templates take a call's arguments only as JSON text, and add them to a string.
+            if not isinstance(error.__cause__, TypeError):
+                raise
+            return self.template.render(
+                map(_with_json_arguments, messages), cue, tools, **variables
             )
-        return whole
 
-    def _start(self, text: str, before: list[ChatMessage], tools: Tools) -> int:
-        if before and self._has_cue:
-            prompt = self._render(before, True, tools)
-            if text.startswith(prompt):
-                return len(prompt)
-        # The generation prompt is not how a finished turn begins, so see where its text would go.
-        header, found, _ = self._render([*before, _MARKED_REPLY], False, tools).rpartition(_MARK)
+
+@dataclass
+class _Frame:
+    """What a template writes around one reply, learnt from marks. It then cuts out real replies."""
+
+    shaped: Render
+    before: list[ChatMessage]
+    reply: ChatMessage
+    stop: re.Pattern[str]
+
+    def __post_init__(self) -> None:
+        prompt = self.shaped(self.before, True) if self.before else ""
+        # The last text of the prompt, from which the cue leads to the reply.
+        self._anchor = next((found[0] for found in [*MARK.finditer(prompt)][-1:]), "")
+        self.cue = self._past_anchor(prompt)
+        self._own_mark = mark(len(self.before), "text")
+        plain = self.shaped([*self.before, {"role": "assistant", "content": self._own_mark}], False)
+        self._header, found, _ = self._past_anchor(plain).partition(self._own_mark)
         if not found:
             raise DataError(_NOT_FOUND)
-        start = len(commonprefix([header, text]))  # noqa: RUF071 (these are not paths)
-        asked = before[-1]["content"] if before else ""
-        if asked in header[start:] and asked not in header[:start]:
-            raise DataError("the chat template writes the prompt differently for different replies")
-        return start
+        self._has_cue = bool(self.before) and prompt != self.shaped(self.before, False)
+        whole = self.shaped([*self.before, self.reply], False)
+        own = [found for found in MARK.finditer(whole) if int(found["place"]) == len(self.before)]
+        self._ending = whole[own[-1].end() :] if own else plain.partition(self._own_mark)[2]
 
-    @staticmethod
-    def _check_calls_are_written(calls: Sequence[dict[str, Any]], turn: str) -> None:
-        for call in calls:
-            if (name := call["function"]["name"]) not in turn:
-                raise DataError(
-                    f"the chat template does not write tool calls, so the call to {name!r} would "
-                    "be lost; use a model that supports tools, or put the call in 'content'"
-                )
+    def outline(self) -> Turn:
+        """The turn with marks for its texts."""
+        return self._cut(self.shaped, self.before, self.reply)
+
+    def turn(self, render: Render, before: list[ChatMessage], reply: ChatMessage) -> Turn:
+        """The real turn. Text that the template cuts out of the reply is put back."""
+        turn, content = self._cut(render, before, reply), reply["content"]
+        if marks.holds(self.cue + turn.reply, content):
+            return turn
+
+        def restoring(chat: list[ChatMessage], cue: bool) -> str:
+            return render(chat, cue).replace(self._own_mark, content)
+
+        return self._cut(restoring, before, {**reply, "content": self._own_mark})
+
+    def _cut(self, render: Render, before: list[ChatMessage], reply: ChatMessage) -> Turn:
+        prompt = render(before, True) if before else ""
+        whole = render([*before, reply], False)
+        notices: tuple[str, ...] = ()
+        if whole.startswith(prompt):
+            text = whole[len(prompt) :]
+        else:
+            # With marks for the earlier turns, none of their text can get into the reply.
+            tail = self._past_anchor(render([*self.before, reply], False))
+            cue, text = self._aligned(tail)
+            if cue != self.cue:
+                prompt, notices = prompt.removesuffix(self.cue) + cue, (_OTHER_PROMPT,)
+        if not self._has_cue:  # the turn's own header stands for one
+            header = self._header.removeprefix(self.cue).rstrip(" ")
+            header = text[: _agreement(header, text).in_second] if header else ""
+            prompt, text = prompt + header, text[len(header) :]
+        return Turn(prompt, *self._ended(text), notices)
+
+    def _aligned(self, tail: str) -> tuple[str, str]:
+        """Part `tail`, which runs from the prompt's last text, into a cue and the reply after it."""
+        with_cue, with_header = _agreement(self.cue, tail), _agreement(self._header, tail)
+        if with_cue.whole:
+            return self.cue, tail[with_cue.in_second :]
+        if with_header.whole and with_cue.in_second <= with_header.in_second:
+            return self.cue, tail[with_header.in_second :]  # the cue has more than a finished turn
+        start = min(with_cue.in_second, with_header.in_second)
+        return tail[:start], tail[start:]
+
+    def _ended(self, text: str) -> tuple[str, bool]:
+        """The text through the token that stops it, and whether there is one."""
+        count = len(self.stop.findall(self._ending))
+        stops = list(self.stop.finditer(text))
+        if 0 < count <= len(stops):
+            return text[: stops[-count].end()], True
+        text = text.removesuffix(self._ending[len(self._ending.rstrip()) :])
+        opener = self._next_opener()
+        return text + opener, bool(opener)
+
+    def _next_opener(self) -> str:
+        """The stop token that opens the next turn, where a template has none to close this one."""
+        role = "tool" if "tool_calls" in self.reply else "user"
+        place = len(self.before) + 1
+        chat = [*self.before, self.reply, {"role": role, "content": mark(place, "text")}]
+        try:
+            text = self.shaped(chat, False).partition(mark(place, "text"))[0]
+        except ValueError:
+            return ""
+        between = MARK.split(text)[-1].removeprefix(self._ending.rstrip())
+        found = self.stop.match(between)
+        return found[0] if found else ""
+
+    def _past_anchor(self, text: str) -> str:
+        return text.partition(self._anchor)[2].rpartition(self._anchor)[2] if self._anchor else text
+
+
+class _Agreement(NamedTuple):
+    whole: bool  # whether all of the first text was matched
+    in_second: int  # where the match ends in the second
+
+
+def _agreement(first: str, second: str) -> _Agreement:
+    """How far `second` begins as `first` does, whatever white space lies between their words."""
+    end, end_in_first = 0, 0
+    for ours, theirs in zip(_ATOM.finditer(first), _ATOM.finditer(second), strict=False):
+        if ours[0] != theirs[0]:
+            break
+        end, end_in_first = theirs.end(), ours.end()
+    rest = first[end_in_first:]
+    space = commonprefix([rest[: len(rest) - len(rest.lstrip())], second[end:]])  # noqa: RUF071
+    return _Agreement(not rest.strip(), end + len(space))
+
+
+def _check(outline: Turn, place: int, reply: ChatMessage) -> None:
+    if any(int(found["place"]) != place for found in MARK.finditer(outline.reply)):
+        raise DataError("the chat template writes text of the prompt inside the assistant's turn")
+    for number, call in enumerate(reply.get("tool_calls", ())):
+        if mark(place, "call", number) not in outline.reply:
+            calls = "several tool calls in one turn" if number else "tool calls"
+            raise DataError(
+                f"the chat template does not write {calls}, so the call to "
+                f"{call['function']['name']!r} would be lost; use a model that supports them, or "
+                "put the call in 'content'"
+            )
+
+
+def _with_json_arguments(message: ChatMessage) -> ChatMessage:
+    def written(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(written, calls))} if calls else message

@@ -8,7 +8,6 @@ from pymlxc.api.data import (
     ChatTemplateConfig,
     DataError,
     DatasetConfig,
-    DataWarning,
     SFTSample,
     load_dataset,
 )
@@ -20,6 +19,10 @@ from support.chats import FORGETFUL, TEMPLATES, WITH_TOOLS, chat, make_tokenizer
 def encode(tokenizer, row, no_eos=False, config=None):
     (sample,) = load_dataset([row], config)
     return list(SampleEncoder(tokenizer, no_eos).encode(sample))
+
+
+def notices(tokenizer, row):
+    return SampleEncoder(tokenizer).encode_many(list(load_dataset([row])))[0].notices
 
 
 def text_of(tokenizer, ids):
@@ -82,8 +85,10 @@ def test_reasoning_survives_a_template_that_cuts_it_from_every_turn(tmp_path):
 def test_reasoning_that_the_template_has_no_place_for_is_not_lost_silently(tmp_path):
     row = chat("a", "b")
     row["messages"][1]["thinking"] = "hmm"
-    with pytest.warns(DataWarning, match="does not write 'reasoning_content'"):
-        assert trained(make_tokenizer(tmp_path), row) == ["b<|im_end|>"]
+    tokenizer = make_tokenizer(tmp_path)
+    assert trained(tokenizer, row) == ["b<|im_end|>"]
+    (notice,) = notices(tokenizer, row)
+    assert notice.startswith("lose their reasoning")
 
 
 TOOL_CHAT = {
@@ -137,10 +142,10 @@ def test_the_templates_end_of_turn_is_trained_and_not_the_tokenizers_eos(tmp_pat
     assert trained(tokenizer, {"prompt": "a", "response": "b"}) == ["b<|endoftext|>"]
 
 
-def test_without_an_end_of_turn_token_the_last_reply_gets_eos(tmp_path):
+def test_without_an_end_of_turn_token_each_reply_gets_eos(tmp_path):
     plain = "{% for m in messages %}{{ m.role + ':\n' + m.content + '\n\n' }}{% endfor %}"
     assert trained(make_tokenizer(tmp_path, plain), chat("a", "b", "c", "d")) == [
-        "b",
+        "b<|im_end|>",
         "d<|im_end|>",
     ]
 
