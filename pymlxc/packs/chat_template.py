@@ -125,7 +125,7 @@ def _as_transformers_has_it(message: Mapping[str, Any]) -> dict[str, Any]:
 class ChatTemplate:
     """A model's Jinja templates by name: `default`, and perhaps `tool_use`."""
 
-    def __init__(self, sources: Mapping[str, str], origin: Path | str) -> None:
+    def __init__(self, sources: Mapping[str, str], origin: Path) -> None:
         self.sources = dict(sources)
         self.origin = origin
 
@@ -148,7 +148,7 @@ class ChatTemplate:
         return {CHAT_TEMPLATE_FILE: self.text, **named}
 
     @classmethod
-    def from_files(cls, files: Mapping[str, str], origin: str) -> "ChatTemplate | None":
+    def from_files(cls, files: Mapping[str, str], origin: Path) -> "ChatTemplate | None":
         """The reverse of `files`. Other files are passed over."""
         if CHAT_TEMPLATE_FILE not in files:
             return None

@@ -70,7 +70,7 @@ class Tokenizer:
                 f"there is no tokenizer at {self.path}; text needs a {TOKENIZER_FILE}"
             )
         self._backend = make_backend(text, self._settings, name)
-        adapters = ChatTemplate.from_files(carried, "the adapter")
+        adapters = ChatTemplate.from_files(carried, Path("the adapter"))
         self.chat_template = adapters or read_chat_template(self.path.parent)
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
@@ -212,7 +212,7 @@ class Tokenizer:
         if self.chat_template is not None and not fixed:
             return self.chat_template
         source = native_source(fixed) if fixed else native_source(*self._fallback)
-        return ChatTemplate({"default": source}, "go-mlx's fixed form")
+        return ChatTemplate({"default": source}, self.path.parent)
 
     @cached_property
     def _fallback(self) -> tuple[str, str]:

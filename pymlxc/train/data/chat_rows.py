@@ -69,13 +69,14 @@ class ChatWriter:
         return ChatRows(rows, tuple(dict.fromkeys(notices)))
 
     def _filled(self, sample: SFTSample) -> ChatRows | None:
-        """The rows from the stencil for this shape of chat, if it has one and they would be true."""
+        """The rows from the stencil for this shape, if there is one that holds for it."""
         variables = sample.chat_template_kwargs
         if sample.tools or len(sample.messages) > _STENCIL_MESSAGES:
             return None
         if variables and not all(isinstance(value, bool | str) for value in variables.values()):
             return None
-        shape, texts = [], []
+        shape = []
+        texts: list[str] = []
         for message in sample.messages:
             if not message.keys() <= _STENCIL_KEYS:
                 return None

@@ -165,7 +165,7 @@ class _Frame:
         return Turn(prompt, *self._ended(text), notices)
 
     def _aligned(self, tail: str) -> tuple[str, str]:
-        """Part `tail`, which runs from the prompt's last text, into a cue and the reply after it."""
+        """Part `tail`, which runs from the prompt's last text, into a cue and a reply."""
         with_cue, with_header = _agreement(self.cue, tail), _agreement(self._header, tail)
         if with_cue.whole:
             return self.cue, tail[with_cue.in_second :]
