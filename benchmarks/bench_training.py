@@ -1,5 +1,6 @@
 """LoRA training against PyTorch with PEFT and against mlx-lm."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ class Contender(NamedTuple):
     sort: bool = False  # Batches rows of like length, which saves padding.
     tolerance: float | None = 1e-4  # For the first loss, against pymlxc's.
     rounds: int = 3
+    checkpointed: bool = False  # Recomputes each layer in the backward pass.
+    fla: bool = False  # transformers may use the Triton kernels of flash-linear-attention.
 
 
 OURS = Contender("pymlxc", "with_pymlxc")
@@ -31,6 +34,9 @@ TORCH = Contender("PyTorch + PEFT", "with_torch", "peft")
 TORCH_SORTED = TORCH._replace(name="PyTorch + PEFT, length-sorted", sort=True)
 MLX_LM = Contender("mlx-lm", "with_mlx", "mlx-lm", tolerance=BFLOAT16_TOLERANCE)
 MLX_LM_SORTED = MLX_LM._replace(name="mlx-lm, length-sorted (its default)", sort=True)
+OURS_CHECKPOINTED = OURS._replace(name="pymlxc, checkpointed", checkpointed=True)
+MLX_LM_CHECKPOINTED = MLX_LM._replace(name="mlx-lm, checkpointed", checkpointed=True, rounds=1)
+TORCH_FLA = TORCH._replace(name="PyTorch + PEFT + flash-linear-attention", fla=True)
 PRODUCTS = Contender("matrix products alone (the BLAS limit)", "products_alone", tolerance=None)
 
 needs_gpu = pytest.mark.skipif(not mlx.gpu_available(), reason="there is no GPU")
@@ -49,17 +55,26 @@ class Race:
         self._benchmark, self._contest, self._contender = benchmark, contest, contender
         self._folder = folder
 
-    def run(self, name: str, device: str, model: Path, rows: list[workloads.Row]) -> None:
-        contender = self._contender
-        adapter = workloads.adapter(model, contender.adapter_format, self._folder / "adapter")
+    def run(
+        self,
+        name: str,
+        device: str,
+        model: Path,
+        rows: list[workloads.Row],
+        batch_size: int = BATCH_SIZE,
+        targets: tuple[str, ...] = workloads.Q_AND_V,
+    ) -> None:
+        contender, folder = self._contender, self._folder / "adapter"
+        adapter = workloads.adapter(model, contender.adapter_format, folder, targets)
         mlx.clear_cache()
         work = {"name": name, "task": contender.task, "device": device, "sort": contender.sort}
         work |= {"model": str(model), "adapter": str(adapter)}
+        work |= {"checkpointed": contender.checkpointed, "fla": contender.fla}
         self._contest.enter(
             self._benchmark,
             contender.name,
             python(contender.worker),
-            {**work, "rows": rows, "batch_size": BATCH_SIZE, "lr": 1e-4},
+            {**work, "rows": rows, "batch_size": batch_size, "lr": 1e-4},
             BFLOAT16_TOLERANCE if device == "gpu" else contender.tolerance,
             contender.rounds,
         )
@@ -101,3 +116,25 @@ def bench_gpu_chats(race: Race, contest: Contest) -> None:
     race.run(
         "GPU, Llama 3.2 1B, mixed chats", "gpu", workloads.llama_1b_shape(contest.folder), rows
     )
+
+
+def _race_qwen3_5(race: Race, contest: Contest, contender: Contender, length: int) -> None:
+    if contender.fla and not find_spec("fla"):
+        pytest.skip("flash-linear-attention is not installed")
+    steps = 1 if contender.worker == MLX_LM.worker else 10  # One of its steps takes seconds.
+    rows = workloads.random_rows([length] * steps, [1] * steps, workloads.QWEN3_5["vocab_size"])
+    name, model = f"GPU, Qwen3.5-0.8B, 1 x {length}", workloads.qwen3_5_shape(contest.folder)
+    race.run(name, "gpu", model, rows, 1, workloads.EVERY_PROJECTION)
+
+
+@needs_gpu
+@among(OURS, OURS_CHECKPOINTED, MLX_LM_CHECKPOINTED, TORCH, TORCH_FLA)
+def bench_gpu_delta_rule(race: Race, contest: Contest, contender: Contender) -> None:
+    _race_qwen3_5(race, contest, contender, 2048)
+
+
+# Without checkpoints, mlx-lm keeps several states of a megabyte for each token and layer.
+@needs_gpu
+@among(OURS, MLX_LM)
+def bench_gpu_delta_rule_short(race: Race, contest: Contest, contender: Contender) -> None:
+    _race_qwen3_5(race, contest, contender, 512)

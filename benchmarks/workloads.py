@@ -14,6 +14,7 @@ import pytest
 import pymlxc as mlx
 from pymlxc.packs.adapter_files import AdapterWeights, write_adapter
 from pymlxc.packs.hub import resolve_model
+from pymlxc.packs.source import SourceModel
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED = Path(os.environ.get("PYMLXC_SHARED", Path(__file__).resolve().parents[2] / "shared"))
@@ -31,6 +32,25 @@ LLAMA_1B: dict[str, Any] = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": True,
 }
+QWEN3_5: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "vocab_size": 248320,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "tie_word_embeddings": True,
+}
+Q_AND_V = ("q_proj", "v_proj")
+EVERY_PROJECTION = ("_proj", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
+Shapes = dict[str, tuple[int, ...]]
 Row = dict[str, list[int]]
 
 
@@ -55,48 +75,83 @@ def smol_float32(folder: Path) -> Path:
     return pack
 
 
-def _projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
-    """Each projection's name and its weight's shape."""
+def _mlp_and_norms(config: dict[str, Any]) -> Shapes:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    shapes = {f"self_attn.{n}_proj": (hidden if n in "qo" else keys, hidden) for n in "qkvo"}
-    shapes |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
-    shapes |= {"mlp.down_proj": (hidden, inner)}
-    layers = range(config["num_hidden_layers"])
-    return {f"model.layers.{i}.{name}": shape for i in layers for name, shape in shapes.items()}
+    shapes: Shapes = {f"mlp.{part}_proj.weight": (inner, hidden) for part in ("gate", "up")}
+    shapes["mlp.down_proj.weight"] = hidden, inner
+    return shapes | {f"{part}_layernorm.weight": (hidden,) for part in ("input", "post_attention")}
+
+
+def _random_pack(pack: Path, config: dict[str, Any], layers: list[Shapes], gain: float) -> Path:
+    """Random bfloat16 weights, given each layer's. Vectors are all `gain`."""
+    text = config.get("text_config", config)
+    body, hidden = "model" if text is config else "model.language_model", text["hidden_size"]
+    shapes: Shapes = {"embed_tokens.weight": (text["vocab_size"], hidden), "norm.weight": (hidden,)}
+    for index, layer in enumerate(layers):
+        shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+    mlx.seed(0)
+    weights = {
+        f"{body}.{name}": (
+            mlx.random_normal(0, 0.02, shape) if shape[1:] else mlx.full(shape, gain)
+        ).astype(mlx.DTYPE_BFLOAT16)
+        for name, shape in shapes.items()
+    }
+    pack.mkdir()
+    mlx.save_safetensors(pack / "model.safetensors", weights, {"format": "pt"})
+    (pack / "config.json").write_text(json.dumps(config))
+    return pack
 
 
 @functools.cache
 def llama_1b_shape(folder: Path) -> Path:
-    """Random bfloat16 weights in the shape of Llama 3.2 1B."""
-    mlx.seed(0)
-    hidden, layers = LLAMA_1B["hidden_size"], range(LLAMA_1B["num_hidden_layers"])
-    shapes = _projections(LLAMA_1B) | {"model.embed_tokens": (LLAMA_1B["vocab_size"], hidden)}
-    tensors = {name: mlx.random_normal(0, 0.02, shape) for name, shape in shapes.items()}
-    norms = [f"model.layers.{i}.{n}_layernorm" for i in layers for n in ("input", "post_attention")]
-    tensors |= {name: mlx.ones(hidden) for name in (*norms, "model.norm")}
-    pack = folder / "llama-1b"
-    pack.mkdir()
-    weights = {f"{name}.weight": a.astype(mlx.DTYPE_BFLOAT16) for name, a in tensors.items()}
-    mlx.save_safetensors(pack / "model.safetensors", weights, {"format": "pt"})
-    (pack / "config.json").write_text(json.dumps(LLAMA_1B))
-    return pack
+    """Random weights in the shape of Llama 3.2 1B."""
+    hidden = LLAMA_1B["hidden_size"]
+    keys = hidden // LLAMA_1B["num_attention_heads"] * LLAMA_1B["num_key_value_heads"]
+    layer = _mlp_and_norms(LLAMA_1B)
+    layer |= {f"self_attn.{n}_proj.weight": (hidden if n in "qo" else keys, hidden) for n in "qkvo"}
+    return _random_pack(folder / "llama-1b", LLAMA_1B, [layer] * LLAMA_1B["num_hidden_layers"], 1.0)
 
 
-def adapter(model: Path, format: str, folder: Path) -> Path:
-    """The same rank 8 adapter on q_proj and v_proj, with B not zero, in any format."""
-    config = json.loads((model / "config.json").read_bytes())
+@functools.cache
+def qwen3_5_shape(folder: Path) -> Path:
+    """Random weights in the shape of Qwen3.5-0.8B's language model."""
+    text, hidden, size = QWEN3_5, QWEN3_5["hidden_size"], QWEN3_5["head_dim"]
+    queries, keys = text["num_attention_heads"] * size, text["num_key_value_heads"] * size
+    heads, head = text["linear_num_value_heads"], text["linear_value_head_dim"]
+    rows = {"qkv": 3 * heads * head, "z": heads * head, "a": heads, "b": heads}
+    delta: Shapes = {f"in_proj_{part}.weight": (rows[part], hidden) for part in rows}
+    delta |= {"conv1d.weight": (rows["qkv"], 1, 4), "out_proj.weight": (hidden, rows["z"])}
+    delta |= {"A_log": (heads,), "dt_bias": (heads,), "norm.weight": (head,)}
+    full: Shapes = {"q_proj": (2 * queries, hidden), "o_proj": (hidden, queries)}
+    full |= {
+        "k_proj": (keys, hidden),
+        "v_proj": (keys, hidden),
+        "q_norm": (size,),
+        "k_norm": (size,),
+    }
+    period = [{f"linear_attn.{name}": shape for name, shape in delta.items()}] * 3
+    period.append({f"self_attn.{name}.weight": shape for name, shape in full.items()})
+    layers = [mixer | _mlp_and_norms(text) for mixer in period] * (text["num_hidden_layers"] // 4)
+    config = {"model_type": "qwen3_5", "text_config": text, "tie_word_embeddings": True}
+    return _random_pack(folder / "qwen3.5-0.8b", config, layers, 0.5)
+
+
+def adapter(model: Path, format: str, folder: Path, targets: tuple[str, ...]) -> Path:
+    """The same rank 8 adapter on the `targets`, with B not zero, in any format."""
+    source = SourceModel(model)
     mlx.seed(1)
     pairs = {
         name: (
-            mlx.random_normal(0, inner**-0.5, (RANK, inner)),
-            mlx.random_normal(0, 0.01, (out, RANK)),
+            mlx.random_normal(0, shape[1] ** -0.5, (RANK, shape[1])),
+            mlx.random_normal(0, 0.01, (shape[0], RANK)),
         )
-        for name, (out, inner) in _projections(config).items()
-        if name.endswith(("q_proj", "v_proj"))
+        for name, shape in sorted(source.layer_shapes().items())
+        if name.endswith(targets)
     }
     weights = AdapterWeights(pairs, dict.fromkeys(pairs, 2.0), RANK, 2.0 * RANK)
-    write_adapter(folder, weights, format, num_layers=config["num_hidden_layers"])
+    # transformers is asked for the language model alone.
+    nested = source.multimodal and format != "peft"
+    write_adapter(folder, weights, format, source.pack.num_layers, nested)
     return folder
 
 

@@ -23,7 +23,7 @@ def padded(rows: list[Row]) -> tuple[Any, Any]:
 
 def train(work: Work) -> None:
     from mlx import nn, optimizers
-    from mlx_lm.tuner.trainer import default_loss
+    from mlx_lm.tuner.trainer import default_loss, grad_checkpoint
     from mlx_lm.tuner.utils import load_adapters
     from mlx_lm.utils import load_model
 
@@ -32,6 +32,8 @@ def train(work: Work) -> None:
     model, _ = load_model(Path(work["model"]))
     model.freeze()
     load_adapters(model, work["adapter"]).train()
+    if work["checkpointed"]:
+        grad_checkpoint(model.layers[0])
     optimizer = optimizers.AdamW(work["lr"], weight_decay=0.01, bias_correction=True)
     gradient, state = nn.value_and_grad(model, default_loss), [model.state, optimizer.state]
 

@@ -36,7 +36,12 @@ def train(work: Work) -> None:
 
     load(work).train_sft(
         work["rows"],
-        mlx.SFTConfig(batch_size=work["batch_size"], learning_rate=work["lr"], epochs=1000),
+        mlx.SFTConfig(
+            batch_size=work["batch_size"],
+            learning_rate=work["lr"],
+            epochs=1000,
+            gradient_checkpointing=work["checkpointed"],
+        ),
         events={
             "epochStart": lambda _: protocol.await_round(),
             "epochEnd": report,

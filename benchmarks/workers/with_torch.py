@@ -1,5 +1,6 @@
 """The PyTorch contender: transformers and PEFT, in float32 on a CPU and bfloat16 on a GPU."""
 
+import sys
 from typing import Any
 
 import peft
@@ -60,4 +61,6 @@ def decode(work: Work) -> None:
 
 if __name__ == "__main__":
     described = protocol.read_work()
+    if not described.get("fla"):  # transformers uses it whenever it can be imported.
+        sys.modules["fla"] = None  # type: ignore[assignment]
     globals()[described["task"]](described)
