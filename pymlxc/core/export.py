@@ -76,6 +76,8 @@ def _keywords(kwargs: Mapping[str, Array]) -> Handle:
 
 def _export(path: StrPath, write: Callable[[bytes], None]) -> None:
     """Have MLX `write` to a scratch path, and publish that file if all goes well."""
+    if trace.has_stand_ins():  # MLX would write out those that the function captures, and crash.
+        raise RuntimeError("cannot export inside a compiled, exported or mapped function")
     with atomic_file(path) as target, scratch_folder() as folder:
         written = Path(folder, "function.mlxfn")
         trace.run(Transform.EXPORT, write, os.fsencode(written))

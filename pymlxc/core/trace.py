@@ -19,6 +19,8 @@ class Transform(enum.Enum):
     EXPORT = "export"
 
 
+# These call their function with stand-ins, which have a shape and a dtype but no values.
+_WITH_STAND_INS = (Transform.VMAP, Transform.COMPILE, Transform.SHAPELESS, Transform.EXPORT)
 # Inside another transform, a compiled function is not traced, so compile comes only first.
 _FIRST_ORDER = (
     (),
@@ -51,9 +53,11 @@ def run(transform: Transform, call: Callable[..., _Result], *arguments: object) 
             _state.running = (*outer, transform)
             if not outer:
                 lib.set_tracing(True)
+            lib.set_stand_ins(transform in _WITH_STAND_INS)
             return call(*arguments)
         finally:
             _state.running = outer
+            lib.set_stand_ins(bool(outer) and outer[-1] in _WITH_STAND_INS)
             if not outer:
                 lib.set_tracing(False)
                 # Graphs keep their closures but never call them again. Dropping the callables now
@@ -75,6 +79,11 @@ def is_tracing() -> bool:
 def is_differentiating() -> bool:
     """Whether this code runs inside a reverse-mode or forward-mode derivative."""
     return Transform.REVERSE in _state.running or Transform.FORWARD in _state.running
+
+
+def has_stand_ins() -> bool:
+    """Whether this code runs inside a transform whose arrays have no values."""
+    return any(transform in _WITH_STAND_INS for transform in _state.running)
 
 
 def is_mapping() -> bool:

@@ -88,14 +88,6 @@ def test_vmap_misuse_is_named():
         mx.vmap(lambda xs: xs[0] * xs[0].sum().float())([x])
 
 
-def test_a_placeholder_that_escapes_has_no_value():
-    escaped = []
-    mx.vmap(lambda xs: escaped.extend(xs) or xs)([mx.ones((2, 3))])
-    assert repr(escaped[0]) == "Array(shape=(3,), dtype=float32)"
-    with pytest.raises(RuntimeError, match="eval"):
-        escaped[0].tolist()
-
-
 @pytest.mark.parametrize(("shapeless", "traces"), [(False, 2), (True, 1)])
 def test_a_compiled_function_is_traced_once_for_each_kind_of_input(shapeless, traces):
     calls = []

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from pymlxc.core import device, indexing, loader
-from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import table
 from pymlxc.core.kernels.table import Choices, kernel, suit
 from pymlxc.core.native import BUILD, lib, text, version
-from pymlxc.core.shaping import broadcast_to
+from pymlxc.core.shaping import broadcast_to, stack
 
 _BUILT = hasattr(lib, "pymlxc_linear")
 # MLX sends only dense float32 and float64 products to BLAS.
@@ -104,8 +104,14 @@ def _causal(q: Array, k: Array, v: Array, scale: float) -> Array:
     return ops.pymlxc_attention(q, k, v, None, scale, 0, 0.0)
 
 
+@kernel("adamw", lambda p, *_: _takes(p), ())
+def _adamw(p: Array, m: Array, v: Array, g: Array, *terms: Array) -> list[Array]:
+    return list_ops.pymlxc_adamw(p, m, v, g, stack(terms))
+
+
 if _BUILT:  # These take the op's inputs as they are.
     kernel("rms_norm", lambda x, weight, _: _takes(x, weight), (0,))(ops.pymlxc_rms_norm)
+    kernel("square_sum", _takes, ())(ops.pymlxc_square_sum)
     kernel("take_tokens", lambda x, _: _takes(x), (0,))(ops.pymlxc_take_tokens)
     kernel("cross_entropy", lambda logits, _: _takes(logits), (0,))(ops.pymlxc_cross_entropy)
 

@@ -2,12 +2,13 @@
 
 import math
 
-from pymlxc.core import device, trace, unary
+from pymlxc.core import device, random, trace, unary
 from pymlxc.core.arrays import Array, ops
+from pymlxc.core.compiled import CompiledFunc
 from pymlxc.core.custom_grad import custom_vjp
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import depends
-from pymlxc.core.kernels.table import Choices, kernel, suit, training
+from pymlxc.core.kernels.table import TABLE, Choices, kernel, suit, training
 from pymlxc.core.native import lib
 
 _HAS_LOSS = hasattr(lib, "pymlxc_fast_cross_entropy")
@@ -39,6 +40,16 @@ def in_use() -> bool:
 @kernel("cross_entropy", lambda logits, _: _HAS_LOSS and in_use() and suit(logits), (0,))
 def _cross_entropy(logits: Array, targets: Array) -> Array:
     return ops.pymlxc_fast_cross_entropy(logits, targets.astype(DType.INT32))
+
+
+_fused_adamw = CompiledFunc(lambda arrays: TABLE["adamw"][-1].run(*arrays))
+
+
+@kernel("adamw", lambda *_: in_use() and not trace.is_tracing(), ())
+def _adamw(*arrays: Array) -> list[Array]:
+    """The plain ops as one kernel, which needs no temporary arrays."""
+    with random.random_stream(random.random_key(0)):  # A compiled call draws a key.
+        return _fused_adamw(*arrays)
 
 
 def _silu_slope(x: Array) -> Array:

@@ -65,7 +65,7 @@ class Call {
       PyErr_SetNone(PyExc_SystemExit);  // Ends a daemon thread without a traceback.
       throw Raised{};
     }
-    if (mode == Traces) trace_ = thread_.trace;
+    if (mode == Traces) trace_ = thread_.trace, scope_ = thread_.scope;
   }
 
   ~Call() {
@@ -141,7 +141,8 @@ class Call {
       uint64_t trace = thread_.trace && trace_ >= thread_.trace ? trace_ : 0;
       ++process.live;
       Box* box = new Box{std::exchange(result.handle.ctx, nullptr), free_handle,
-                         process.next_serial++, trace, std::min(depth_ + is_array, kDeepest), 1};
+                         process.next_serial++, trace, scope_,
+                         std::min(depth_ + is_array, kDeepest), 1};
       return Object(hold(box, is_array ? process.array_type : process.holder_type));
     }
   }
@@ -171,6 +172,7 @@ class Call {
 
   void inherit(const Box* box) {
     trace_ = std::max(trace_, box->trace);
+    scope_ = std::max(scope_, box->scope);
     depth_ = std::max(depth_, box->depth);
   }
 
@@ -179,6 +181,10 @@ class Call {
     Box* box = open_box(array);
     if (mode_ == Peeks) return retain(box);
     if (box->serial < thread_.watch_below) return substitute(array);
+    if (box->scope && !std::count(process.scopes.begin(), process.scopes.end(), box->scope)) {
+      refuse("this array was made inside a compiled, exported or mapped function, and has no value "
+             "outside it; return it from that function instead of storing it");
+    }
     if (box->depth > kShallow && !box->trace) {
       bool evaluated = false;
       _mlx_array_is_available(&evaluated, {box->ctx});
@@ -210,6 +216,7 @@ class Call {
   Thread& thread_;
   Mode mode_;
   uint64_t trace_ = 0;
+  uint64_t scope_ = 0;
   uint32_t depth_ = 0;
   int count_ = 0;
   Box* kept_[kMostHandles];
@@ -218,6 +225,8 @@ class Call {
 }  // namespace shim
 
 static void set_tracing(bool tracing) { shim::thread.trace = tracing ? next_serial() : 0; }
+
+static void set_stand_ins(bool given) { shim::thread.stand_ins = given; }
 
 // From now on, this thread's ops use `hook(array)` in place of each array with a serial below
 // `below`. The caller keeps the hook alive.

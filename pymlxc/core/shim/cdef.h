@@ -23,6 +23,7 @@ Object shape_of(Object array);
 
 // call.h
 void set_tracing(bool tracing);
+void set_stand_ins(bool given);
 void watch(uint64_t below, Object hook);
 
 // closures.h

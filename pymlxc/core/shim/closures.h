@@ -44,11 +44,26 @@ static uint32_t deepest_graph() {
   return std::min<size_t>(stack / kStackPerOp, UINT32_MAX);
 }
 
+// The span of a callback that is given stand-ins. What depends on them is refused once it has ended.
+class Scope {
+ public:
+  Scope() : outer_(thread.scope) {
+    if (thread.stand_ins) process.scopes.push_back(thread.scope = process.next_serial++);
+  }
+  ~Scope() {
+    if (thread.scope != outer_) std::erase(process.scopes, std::exchange(thread.scope, outer_));
+  }
+
+ private:
+  uint64_t outer_;
+};
+
 // The one trampoline: it calls entry `id` with the arguments that `arguments` makes of what mlx-c
 // lends. An exception stays set while MLX unwinds, and so reaches the caller as it is.
 template <class Arguments> int trampoline(mlx_vector_array* result, void* id, Arguments arguments) {
   int status = 1;
   try {
+    Scope scope;
     Call entering(Call::Traces);
     uint64_t first = process.next_serial;
     Reference function(PyObject_GetItem(registry, Reference(PyLong_FromVoidPtr(id))));

@@ -19,6 +19,7 @@ struct Box {
   void (*free_handle)(void*);
   uint64_t serial;  // Boxes are numbered as they are made.
   uint64_t trace;   // The newest trace whose inputs this depends on, or 0.
+  uint64_t scope;   // The newest callback whose stand-ins this depends on, or 0.
   uint32_t depth;   // The longest chain of ops that leads here.
   uint32_t owners;
 };
@@ -38,6 +39,8 @@ struct Chain {
 struct Thread {
   mlx_stream streams[2];  // By mlx_device_type. Apple's mlx-c has other ones for each thread.
   uint64_t trace;         // The serial at which the outermost running transform began, or 0.
+  bool stand_ins;         // Whether the innermost transform gives its function arrays without values.
+  uint64_t scope;         // The innermost running callback that was given those, or 0.
   uint64_t watch_below;   // Arrays older than this go through `on_capture`.
   PyObject* on_capture;
   Chain traced;  // The longest that the callbacks of the running native call have returned.
@@ -60,6 +63,7 @@ static struct Process {
   Thread* inside = nullptr;  // The thread that closed the gate.
   Thread* exiting = nullptr;
   std::vector<Box*> to_free;  // Dropped by other threads while the gate was closed.
+  std::vector<uint64_t> scopes;  // Those of all threads that have not ended.
   uint64_t next_serial = 1;
   size_t live = 0;
   PyObject* error_type = nullptr;
