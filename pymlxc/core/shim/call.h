@@ -50,6 +50,13 @@ static void check_size(mlx_array array) {
   throw Raised{};
 }
 
+// Refuses an array whose stand-ins are gone. MLX would read through their null data pointers.
+static Box* check_scope(Box* box) {
+  if (!box->scope || std::count(process.scopes.begin(), process.scopes.end(), box->scope)) return box;
+  refuse("this array was made inside a compiled, exported or mapped function, and has no value "
+         "outside it; return it from that function instead of storing it");
+}
+
 class Call {
  public:
   enum Mode { Builds, Traces, Peeks };
@@ -181,10 +188,7 @@ class Call {
     Box* box = open_box(array);
     if (mode_ == Peeks) return retain(box);
     if (box->serial < thread_.watch_below) return substitute(array);
-    if (box->scope && !std::count(process.scopes.begin(), process.scopes.end(), box->scope)) {
-      refuse("this array was made inside a compiled, exported or mapped function, and has no value "
-             "outside it; return it from that function instead of storing it");
-    }
+    check_scope(box);
     if (box->depth > kShallow && !box->trace) {
       bool evaluated = false;
       _mlx_array_is_available(&evaluated, {box->ctx});
@@ -199,7 +203,8 @@ class Call {
         or_sleep([&] { return PyObject_CallFunctionObjArgs(thread_.on_capture, array, nullptr); });
     thread_.watch_below = watched;
     wait_for_gate();
-    return retain(open_box(Reference(chosen)));
+    Reference held(chosen);
+    return retain(check_scope(open_box(held)));
   }
 
   mlx_stream stream_of(mlx_device_type type, mlx_stream (*make)()) {
