@@ -19,8 +19,8 @@ INTRODUCTION = """\
 Every public name, with the first paragraph of its docstring. `help(pymlxc.NAME)` has the rest,
 and the types. `make docs` writes this page from the source.
 
-After `import pymlxc as mlx`, each is `mlx.NAME`, except in the last two sections. A field is shown
-with its default where that is a number or a text other than zero or empty.
+After `import pymlxc as mlx`, each is `mlx.NAME`, except in the sections that name a module. A field
+is shown with its default where that is a number or a text other than zero or empty.
 """
 SECTIONS = {
     "model": "Loading a model",
@@ -34,7 +34,11 @@ SECTIONS = {
     "packs": "Model and adapter files",
     "nn": "Layers, losses, AdamW and caches",
     "core": "Arrays and transforms",
+    "core.extra": "More ops, and custom kernels",
     "common": "Errors and probes",
+    "linalg": "`pymlxc.linalg`",
+    "fft": "`pymlxc.fft`",
+    "distributed": "`pymlxc.distributed`",
     "metal": "`pymlxc.metal`",
     "inference": "`pymlxc.inference`",
 }
@@ -62,7 +66,8 @@ def _section(layer: str) -> Iterator[str]:
         objects = {name: value for name, value in objects.items() if name in in_root}
     else:
         objects = {name: value for name, value in objects.items() if name not in in_root}
-        yield from ["", *_wrapped(f"As in the root package: {_shared(in_root)}. Its own:")]
+        if in_root:
+            yield from ["", *_wrapped(f"As in the root package: {_shared(in_root)}. Its own:")]
 
     classes = {name: value for name, value in objects.items() if _is_our_class(value)}
     functions = {name: value for name, value in objects.items() if _is_function(value)}
@@ -77,9 +82,10 @@ def _section(layer: str) -> Iterator[str]:
 
 
 def _shared(names: set[str]) -> str:
-    binding = {name for layer in (pymlxc.core, pymlxc.nn) for name in vars(layer)["__all__"]}
+    layers = pymlxc.core, pymlxc.core.extra, pymlxc.nn
+    binding = {name for layer in layers for name in vars(layer)["__all__"]}
     listed = _listed(sorted(names - binding))
-    return f"every name under arrays and layers, and {listed}" if names & binding else listed
+    return f"every name under arrays, ops and layers, and {listed}" if names & binding else listed
 
 
 def _class_rows(name: str, cls: Any) -> Iterator[str]:

@@ -16,6 +16,7 @@ _LAYERS = (
     "core",
     "nn",
     "common",
+    "core.extra",
     "model",
     "packs",
     "api.models",
@@ -33,7 +34,10 @@ _SUBMODULES = (
     "cli",
     "common",
     "core",
+    "distributed",
+    "fft",
     "inference",
+    "linalg",
     "metal",
     "model",
     "models",
@@ -54,6 +58,7 @@ if _typing.TYPE_CHECKING:
     from pymlxc.core import *  # type: ignore[assignment]  # noqa: F403
     from pymlxc.nn import *  # noqa: F403
     from pymlxc.common import *  # noqa: F403
+    from pymlxc.core.extra import *  # noqa: F403
     from pymlxc.packs import *  # noqa: F403
     from pymlxc.api.models import *  # noqa: F403
     from pymlxc.api.data import *  # noqa: F403

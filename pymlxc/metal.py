@@ -32,8 +32,10 @@ from pymlxc.api.models.text_model import Model as Model
 from pymlxc.common import ProbeSink as ProbeSink
 from pymlxc.common.exports import publish as _publish
 from pymlxc.core import *  # noqa: F403
+from pymlxc.core import extra as _extra
+from pymlxc.core.extra import *  # noqa: F403
 from pymlxc.nn import *  # noqa: F403
 from pymlxc.packs.chat_template import format_gemma_prompt as format_gemma_prompt
 from pymlxc.packs.tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
 
-_publish(globals(), _core, _nn)
+_publish(globals(), _core, _extra, _nn)

@@ -20,12 +20,12 @@ def full(shape: int | Sequence[int], value: Operand, dtype: DType | None = None)
 
 def zeros(shape: int | Sequence[int], dtype: DType = DType.FLOAT32) -> Array:
     """An array of zeros."""
-    return full(shape, 0, dtype)
+    return ops.mlx_zeros(*ints(checked_shape(shape)), code(dtype))
 
 
 def ones(shape: int | Sequence[int], dtype: DType = DType.FLOAT32) -> Array:
     """An array of ones."""
-    return full(shape, 1, dtype)
+    return ops.mlx_ones(*ints(checked_shape(shape)), code(dtype))
 
 
 def zeros_like(a: Array) -> Array:

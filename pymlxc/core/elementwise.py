@@ -173,9 +173,10 @@ def floor_divide(a: Operand, b: Operand) -> Array:
     if _is_whole(a) and _is_whole(b):
         return _divide_whole(a, b)[0]
     # Rounding `a / b` down alone would make 1 // 0.1 ten, although 1 % 0.1 is nearly 0.1.
-    rest = ops.mlx_remainder(a, b)
-    exact = ops.mlx_round((a - rest) / b, 0)
-    return ops.mlx_stop_gradient(where(ops.mlx_isfinite(rest), exact, ops.mlx_floor(a / b)))
+    rest, ratio = ops.mlx_remainder(a, b), a / b
+    whole = where(ops.mlx_isinf(rest), -1, ops.mlx_round((a - rest) / b, 0))
+    whole = where(equal(whole, 0), ratio * 0, whole)  # A zero has the sign of the ratio.
+    return ops.mlx_stop_gradient(where(equal(b, 0), ratio, whole))
 
 
 def remainder(a: Operand, b: Operand) -> Array:
@@ -184,6 +185,11 @@ def remainder(a: Operand, b: Operand) -> Array:
     if _is_whole(a) and _is_whole(b):
         return _divide_whole(a, b)[1]
     return ops.mlx_remainder(a, b)
+
+
+def divmod(a: Operand, b: Operand) -> tuple[Array, Array]:
+    """`a // b` and `a % b`."""
+    return floor_divide(a, b), remainder(a, b)
 
 
 def power(a: Operand, b: Operand) -> Array:

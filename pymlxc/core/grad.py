@@ -2,10 +2,10 @@
 
 import operator
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
-from pymlxc.core import random, trace
+from pymlxc.core import random, trace, trees
 from pymlxc.core.arrays import Array
 from pymlxc.core.closure import (
     ArrayFunction,
@@ -17,6 +17,7 @@ from pymlxc.core.closure import (
 )
 from pymlxc.core.creation import ones_like, zeros_like
 from pymlxc.core.native import IS_MLX_0_31, Handle, ints, lib
+from pymlxc.core.shaping import spread
 from pymlxc.core.trace import Transform
 from pymlxc.core.unary import copy, stop_gradient
 
@@ -47,9 +48,7 @@ class GradFn:
 
     def apply(self, *inputs: Array) -> Pair:
         """All of the function's outputs, and the first one's gradient for each argnum in order."""
-        fn = self._fn
-        if fn is None:
-            raise ValueError("this GradFn has been freed")
+        fn = self._function()
         arguments = array_list(inputs, "the inputs (spread a list with *)")
         if len(arguments) not in self._plans:
             self._plans[len(arguments)] = _plan(self._argnums, len(arguments))
@@ -74,11 +73,44 @@ class GradFn:
         values, grads = trace.run(Transform.REVERSE, _apply, transform, traced, _shielded(primals))
         return values, grads if len(order) == len(grads) else [grads[i].clone() for i in order]
 
-    __call__ = apply
+    def __call__(self, *inputs: Any, **keywords: Any) -> tuple[Any, Any]:
+        """`apply` if given only Arrays, and otherwise the form for trees; see `value_and_grad`."""
+        if not keywords and all(type(item) is Array for item in inputs):
+            return self.apply(*inputs)
+        return over_trees(self._function(), self._argnums, inputs, keywords)
+
+    def _function(self) -> ArrayFunction:
+        if self._fn is None:
+            raise ValueError("this GradFn has been freed")
+        return self._fn
 
     def free(self) -> None:
         """Let go of the function. Calling this is optional, and safe to repeat."""
         self._fn, self._plans = None, {}
+
+
+def over_trees(
+    fn: Callable[..., Any], argnums: Sequence[int], inputs: Sequence[Any], keywords: dict[str, Any]
+) -> tuple[Any, Any]:
+    """`fn(*inputs, **keywords)` and the gradient of the chosen input, or a tuple of several."""
+    places = [_place(argnum, len(inputs)) for argnum in argnums]
+    chosen = {place: inputs[place] for place in places}
+    primals = array_list(trees.leaves(chosen), "what is differentiated")
+    if not primals:
+        raise ValueError("what is differentiated holds no arrays")
+    results = []
+
+    def flat(tracers: list[Array]) -> list[Array]:
+        traced = trees.rebuilt(chosen, tracers)
+        results.append(fn(*(traced.get(i, given) for i, given in enumerate(inputs)), **keywords))
+        outputs = trees.leaves(results[0])
+        # The loss comes first. What follows it need not be arrays.
+        return outputs[:1] + [output for output in outputs[1:] if isinstance(output, Array)]
+
+    values, grads = GradFn(flat, range(len(primals))).apply(*primals)
+    computed, by_place = iter(values), trees.rebuilt(chosen, grads)
+    value = trees.tree_map(lambda x: next(computed) if isinstance(x, Array) else x, results.pop())
+    return value, by_place[places[0]] if len(places) == 1 else tuple(map(by_place.get, places))
 
 
 def _shielded(primals: list[Array]) -> list[Array]:
@@ -105,23 +137,30 @@ def _call_handed_over(tracers: list[Array]) -> Sequence[Array] | Array:
     return fn(tracers)
 
 
+def _place(argnum: int, count: int) -> int:
+    if not -count <= operator.index(argnum) < count:
+        raise IndexError(f"argnum {argnum} is out of range for {count} inputs")
+    return argnum % count
+
+
 def _plan(argnums: list[int], count: int) -> _Plan:
-    for argnum in argnums:
-        if not -count <= argnum < count:
-            raise IndexError(f"argnum {argnum} is out of range for {count} inputs")
     places: dict[int, int] = {}
-    order = [places.setdefault(argnum % count, len(places)) for argnum in argnums]
+    order = [places.setdefault(_place(argnum, count), len(places)) for argnum in argnums]
     closure = lasting_closure(_call_handed_over)
     return _Plan(list(places), order, lib.mlx_value_and_grad(closure, *ints(range(len(places)))))
 
 
-def value_and_grad(fn: ArrayFunction, *argnums: int) -> GradFn:
+def value_and_grad(
+    fn: Callable[..., Any], *positions: int | Sequence[int], argnums: int | Sequence[int] = ()
+) -> GradFn:
     """Differentiate `fn`, a function from a list of arrays to a list whose first is a scalar.
 
-    `argnums` names the inputs to differentiate; the default is the first alone, and
-    `*range(len(params))` is all of them.
+    `positions` or `argnums` name the inputs to differentiate; the default is the first alone, and
+    `*range(len(params))` is all of them. If the result is called with anything but Arrays, such as
+    a dict of parameters, it follows mlx.core: `fn` gets the arguments as they were given, and the
+    call returns `fn`'s own result and a gradient in the form of the parameters.
     """
-    return GradFn(fn, argnums)
+    return GradFn(fn, [*spread(positions), *spread((argnums,))])
 
 
 def _check_pairs(arrays: list[Array], partners: list[Array], names: tuple[str, str]) -> None:

@@ -12,7 +12,7 @@ from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import clip
 from pymlxc.core.native import lib
-from pymlxc.core.shaping import flatten, normal_axis, unless_empty
+from pymlxc.core.shaping import along, normal_axis
 
 _SIGNED = (DType.INT32, DType.INT64)
 
@@ -60,10 +60,8 @@ def _checked(indices: Array, length: int, lowest: int, what: str) -> Array:
 
 def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) -> Array:
     """The entries of `axis`, or of the flattened array, at `indices`."""
-    if axis is None:
-        a, axis = flatten(a), 0
-    safe = in_range(host.operand(indices, DType.BOOL), live(a).dim(axis))
-    return unless_empty(ops.mlx_take_axis(a, safe, normal_axis(axis, a.ndim)))
+    length = live(a).size if axis is None else live(a).dim(axis)
+    return along("take", a, axis, in_range(host.operand(indices, DType.BOOL), length))
 
 
 def take_rows(a: Array, safe_indices: Array) -> Array:
@@ -95,7 +93,7 @@ def scatter_add_axis(a: Array, indices: Array, values: Operand, axis: int) -> Ar
     return _scatter(lib.mlx_scatter_add_axis, a, indices, values, axis)
 
 
-def _bounds(a: Array, parts: Sequence[builtins.slice]) -> list[object]:
+def slice_bounds(a: Array, parts: Sequence[builtins.slice]) -> list[object]:
     """Start, stop and stride lists for Python slices, one for each axis."""
     starts, stops, steps = [], [], []
     for part, length in zip(parts, a.shape, strict=True):
@@ -109,14 +107,14 @@ def _bounds(a: Array, parts: Sequence[builtins.slice]) -> list[object]:
 
 
 def sliced(a: Array, parts: Sequence[builtins.slice]) -> Array:
-    return ops.mlx_slice(a, *_bounds(a, parts))
+    return ops.mlx_slice(a, *slice_bounds(a, parts))
 
 
 def slice_replaced(a: Array, parts: Sequence[builtins.slice], update: Array) -> Array:
-    return ops.mlx_slice_update(a, update, *_bounds(a, parts))
+    return ops.mlx_slice_update(a, update, *slice_bounds(a, parts))
 
 
-def _ranges(a: Array, starts: Sequence[int], ends: Sequence[int]) -> list[builtins.slice]:
+def ranges(a: Array, starts: Sequence[int], ends: Sequence[int]) -> list[builtins.slice]:
     live(a)
     if not len(starts) == len(ends) == a.ndim:
         raise ValueError(
@@ -128,7 +126,7 @@ def _ranges(a: Array, starts: Sequence[int], ends: Sequence[int]) -> list[builti
 
 def slice(a: Array, starts: Sequence[int], ends: Sequence[int]) -> Array:
     """`a[starts[0]:ends[0], starts[1]:ends[1], ...]`."""
-    return sliced(a, _ranges(a, starts, ends))
+    return sliced(a, ranges(a, starts, ends))
 
 
 def slice_axis(a: Array, axis: int, start: int, end: int) -> Array:
@@ -142,4 +140,4 @@ def slice_update_inplace(
     a: Array, update: Array, starts: Sequence[int], ends: Sequence[int]
 ) -> Array:
     """A new array with that slice replaced. MLX reuses the memory if nothing else holds `a`."""
-    return slice_replaced(a, _ranges(a, starts, ends), update)
+    return slice_replaced(a, ranges(a, starts, ends), update)

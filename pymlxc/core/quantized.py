@@ -43,11 +43,17 @@ def _format(group_size: int | None, bits: int | None, mode: str) -> tuple[int, i
     if mode not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
     sizes, widths = _MODES[mode]
-    group_size, bits = _given(group_size, sizes[0]), _given(bits, widths[0])
+    return _given(group_size, sizes[0]), _given(bits, widths[0])
+
+
+def _checked_format(group_size: int | None, bits: int | None, mode: str) -> tuple[int, int]:
+    """MLX makes this check only as it quantises."""
+    group_size, bits = _format(group_size, bits, mode)
+    sizes, widths = map(sorted, _MODES[mode])
     if group_size not in sizes or bits not in widths:
         raise ValueError(
-            f"in mode {mode} the group size must be one of {sorted(sizes)} and bits one of "
-            f"{sorted(widths)}, got {group_size} and {bits}"
+            f"in mode {mode} the group size must be one of {sizes} and bits one of {widths}, "
+            f"got {group_size} and {bits}"
         )
     return group_size, bits
 
@@ -71,7 +77,7 @@ def checked_layout(
     mode: str = "affine",
 ) -> tuple[int, int]:
     """The group size and width, once the arrays are known to fit them and each other."""
-    group_size, bits = _format(group_size, bits, mode)
+    group_size, bits = _checked_format(group_size, bits, mode)
     codes, groups = live(w).shape, live(scales).shape
     offsets = None if biases is None else live(biases).shape
     if mode == "affine":
@@ -181,6 +187,29 @@ def gather_qmm(
     indices = matrix_indices(x, lhs_indices), matrix_indices(w, rhs_indices)
     options = transpose, *layout, mode.encode(), sorted or sorted_indices
     return unless_empty(ops.mlx_gather_qmm(x, w, scales, biases, *indices, *options))
+
+
+def qqmm(
+    x: Array,
+    w: Array,
+    scales: Array | None = None,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "nvfp4",
+    global_scale_x: Array | None = None,
+    global_scale_w: Array | None = None,
+) -> Array:
+    """`x @ w.T` with both quantised in a float mode. `w` is floats, or codes with `scales`."""
+    _check_floats(x)
+    if scales is None:
+        _check_floats(w)
+        w = w.astype(x.dtype)
+    else:
+        checked_layout(w, scales, None, group_size, bits, mode)
+    layout = _checked_format(group_size, bits, mode)
+    if mode == "affine" or not (x.size and w.size):
+        raise ValueError("qqmm needs filled arrays, and mode mxfp4, mxfp8 or nvfp4")
+    return ops.mlx_qqmm(x, w, scales, *layout, mode.encode(), global_scale_x, global_scale_w)
 
 
 def to_fp8(x: Array) -> Array:

@@ -58,7 +58,7 @@ def random_key(seed: int) -> Array:
 
 def random_split(key: Array, count: int = 2) -> list[Array]:
     """`count` independent keys from one."""
-    return list(ops.mlx_random_split_num(_key(key), *checked_shape([count])))
+    return list(ops.mlx_random_split_num(checked_key(key), *checked_shape([count])))
 
 
 def next_key() -> Array:
@@ -76,7 +76,7 @@ def _drawing_from(stream: _Stream) -> Iterator[None]:
 
 def random_stream(key: Array) -> contextlib.AbstractContextManager[None]:
     """Within the block, keyless draws on this thread are a function of `key`, traced or not."""
-    return _drawing_from(_Stream(_key(key).clone()))
+    return _drawing_from(_Stream(checked_key(key).clone()))
 
 
 @contextlib.contextmanager
@@ -89,7 +89,7 @@ def repeatable() -> Iterator[Callable[[], contextlib.AbstractContextManager[None
     current.drawn = max(current.drawn, own.drawn)
 
 
-def _key(key: Array | None) -> Array:
+def checked_key(key: Array | None) -> Array:
     key = next_key() if key is None else live(key)
     if key.shape != (2,) or key.dtype is not DType.UINT32:
         raise ValueError(f"a key is two uint32 (see random_key), got {key.dtype} {key.shape}")
@@ -106,20 +106,26 @@ def random_uniform(
 ) -> Array:
     """Values drawn evenly from [low, high)."""
     bounds = host.array(float(low)), host.array(float(high))
-    return ops.mlx_random_uniform(*bounds, *ints(checked_shape(shape)), code(dtype), _key(key))
+    return ops.mlx_random_uniform(
+        *bounds, *ints(checked_shape(shape)), code(dtype), checked_key(key)
+    )
 
 
 def random_normal(
-    mean: float = 0.0,
-    stddev: float = 1.0,
+    mean: float | Array = 0.0,
+    stddev: float | Array = 1.0,
     shape: Sequence[int] = (),
     dtype: DType = DType.FLOAT32,
     *,
     key: Array | None = None,
 ) -> Array:
-    """Values drawn from a normal distribution."""
+    """Values drawn from a normal distribution. Arrays of means and deviations broadcast."""
+    if isinstance(mean, Array) or isinstance(stddev, Array):
+        both = host.array(mean), host.array(stddev)
+        dims = ints(np.broadcast_shapes(checked_shape(shape), both[0].shape, both[1].shape))
+        return ops.mlx_random_normal_broadcast(*dims, code(dtype), *both, checked_key(key))
     dims = ints(checked_shape(shape))
-    return ops.mlx_random_normal(*dims, code(dtype), mean, stddev, _key(key))
+    return ops.mlx_random_normal(*dims, code(dtype), mean, stddev, checked_key(key))
 
 
 def random_randint(
@@ -137,7 +143,7 @@ def random_randint(
     host.check_fits(DType.parse(dtype), low, high - 1)
     # MLX's own draws a float32, which leaves out most integers above 2 ** 24.
     dims = checked_shape(shape)
-    halves = ops.mlx_random_bits(*ints((2, *dims)), 4, _key(key)).astype(DType.UINT64)
+    halves = ops.mlx_random_bits(*ints((2, *dims)), 4, checked_key(key)).astype(DType.UINT64)
     drawn = halves[0] << 32 | halves[1]
     if high - low <= _MASK:
         drawn %= high - low
@@ -149,11 +155,36 @@ def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None =
     return random_uniform(shape=shape, key=key) < p
 
 
-def random_permutation(n: int, *, key: Array | None = None) -> Array:
-    """The numbers 0 to n - 1 in a random order."""
-    return unless_empty(ops.mlx_random_permutation_arange(*checked_shape([n]), _key(key)))
+def random_permutation(n: int | Array, axis: int = 0, *, key: Array | None = None) -> Array:
+    """The numbers 0 to n - 1 in a random order, or an array shuffled along `axis`."""
+    if isinstance(n, Array) and (n.ndim or not n.dtype.is_integer):
+        shuffled = ops.mlx_random_permutation(n, normal_axis(axis, n.ndim), checked_key(key))
+        return n.clone() if not n.size else shuffled
+    normal_axis(axis, 1)
+    return unless_empty(
+        ops.mlx_random_permutation_arange(*checked_shape([operator.index(n)]), checked_key(key))
+    )
 
 
-def random_categorical(logprobs: Array, *, key: Array | None = None) -> Array:
-    """A uint32 position on the last axis, drawn with probability `softmax(logprobs)`."""
-    return ops.mlx_random_categorical(logprobs, normal_axis(-1, live(logprobs).ndim), _key(key))
+def random_categorical(
+    logprobs: Array,
+    axis: int = -1,
+    shape: Sequence[int] | None = None,
+    num_samples: int | None = None,
+    *,
+    key: Array | None = None,
+) -> Array:
+    """A uint32 position on `axis`, drawn with probability `softmax(logprobs)`.
+
+    For more draws, give either their `shape`, or `num_samples` for a new last axis.
+    """
+    given, key = (logprobs, normal_axis(axis, live(logprobs).ndim)), checked_key(key)
+    if shape is not None and num_samples is not None:
+        raise ValueError("give shape or num_samples, not both")
+    if shape is not None:
+        drawn = ops.mlx_random_categorical_shape(*given, *ints(checked_shape(shape)), key)
+    elif num_samples is not None:
+        drawn = ops.mlx_random_categorical_num_samples(*given, *checked_shape([num_samples]), key)
+    else:
+        drawn = ops.mlx_random_categorical(*given, key)
+    return unless_empty(drawn)

@@ -2,14 +2,15 @@
 
 import builtins
 import math
+import operator
 from collections.abc import Callable
 
 from pymlxc.core import device, host, shaping, trace
 from pymlxc.core.arrays import Array, Axes, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import is_close
-from pymlxc.core.native import IS_MLX_0_31, ints, lib
-from pymlxc.core.shaping import unless_empty
+from pymlxc.core.native import IS_MLX_0_31, lib
+from pymlxc.core.shaping import over_axes, unless_empty
 
 # MLX accumulates in the array's own dtype, so that a bfloat16 sum of ones can stop at 256.
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
@@ -20,14 +21,6 @@ _ACCUMULATORS = {
 }
 # On a CPU it also adds one element after another: 20 million times 0.1 comes out 5% too large.
 _LONGEST_RUN = 2**14
-
-
-def _reduce(function: Callable[..., Array], a: Array, axis: Axes, *options: object) -> Array:
-    return function(a, *ints(shaping.normal_axes(axis, live(a).ndim)), *options)
-
-
-def _along(function: Callable[..., Array], a: Array, axis: int, *options: object) -> Array:
-    return function(a, shaping.normal_axis(axis, live(a).ndim), *options)
 
 
 def _widely(compute: Callable[[Array], Array], a: Array) -> Array:
@@ -43,7 +36,7 @@ def _inexact(a: Array) -> Array:
     return a.astype(DType.FLOAT32) if live(a).dtype.is_integer else a
 
 
-def _long_count(a: Array, axis: Axes) -> int:
+def long_count(a: Array, axis: Axes) -> int:
     """How many elements make up each result, or 0 if MLX can be left to add them."""
     if a.size <= _LONGEST_RUN or a.dtype is not DType.FLOAT32 or not device.on_cpu():
         return 0
@@ -57,39 +50,43 @@ def _sum_in_runs(a: Array, axis: int) -> Array:
     """The sum along an axis, which is kept."""
     runs, rest = divmod(a.shape[axis], _LONGEST_RUN)
     if runs < 2:
-        return _reduce(lib.mlx_sum_axes, a, axis, True)
+        return over_axes("sum", a, axis, True)
     tail, body = shaping.split(a, [rest], axis)
     body = body.reshape(*a.shape[:axis], runs, _LONGEST_RUN, *a.shape[axis + 1 :])
-    partial = _reduce(lib.mlx_sum_axes, body, axis + 1, False)
+    partial = over_axes("sum", body, axis + 1, False)
     return _sum_in_runs(partial, axis) + _sum_in_runs(tail, axis)
 
 
 def _sum(a: Array, axis: Axes, keep_dims: bool) -> Array:
-    if _long_count(a, axis):
+    if long_count(a, axis):
         for each in sorted(shaping.normal_axes(axis, a.ndim), reverse=True):
             a = _sum_in_runs(a, each)
-    return _reduce(lib.mlx_sum_axes, a, axis, keep_dims)
+    return over_axes("sum", a, axis, keep_dims)
 
 
 def _mean(a: Array, axis: Axes, keep_dims: bool) -> Array:
-    if count := _long_count(a, axis):
+    if count := long_count(a, axis):
         return _sum(a, axis, keep_dims) / count
-    return _reduce(lib.mlx_mean_axes, a, axis, keep_dims)
+    return over_axes("mean", a, axis, keep_dims)
 
 
 def _var(a: Array, axis: Axes, keep_dims: bool, ddof: int) -> Array:
-    if count := _long_count(a, axis):
+    if count := long_count(a, axis):
         squares = ops.mlx_square(a - _mean(a, axis, True))
         return _sum(squares, axis, keep_dims) / builtins.max(count - ddof, 0)
-    return _reduce(lib.mlx_var_axes, a, axis, keep_dims, ddof)
+    return over_axes("var", a, axis, keep_dims, ddof)
+
+
+def _std(a: Array, axis: Axes, keep_dims: bool, ddof: int) -> Array:
+    if long_count(a, axis):
+        return ops.mlx_sqrt(_var(a, axis, keep_dims, ddof))
+    return over_axes("std", a, axis, keep_dims, ddof)
 
 
 def sum(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The sum."""
     if live(a).dtype is DType.FLOAT32 and a.size <= _LONGEST_RUN:
-        if axis is None:
-            return ops.mlx_sum(a, keep_dims)
-        return _reduce(lib.mlx_sum_axes, a, axis, keep_dims)
+        return over_axes("sum", a, axis, keep_dims)
     return _widely(lambda wide: _sum(wide, axis, keep_dims), a)
 
 
@@ -102,17 +99,17 @@ def prod(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The product."""
     if not live(a).size:  # Its gradient is a scan; see `_scan`.
         return sum(a, axis, keep_dims) + 1
-    return _widely(lambda wide: _reduce(lib.mlx_prod_axes, wide, axis, keep_dims), a)
+    return _widely(lambda wide: over_axes("prod", wide, axis, keep_dims), a)
 
 
 def max(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The largest value; NaN wins."""
-    return _reduce(lib.mlx_max_axes, a, axis, keep_dims)
+    return over_axes("max", a, axis, keep_dims)
 
 
 def min(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     """The smallest value; NaN wins."""
-    return _reduce(lib.mlx_min_axes, a, axis, keep_dims)
+    return over_axes("min", a, axis, keep_dims)
 
 
 def logsumexp(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
@@ -120,8 +117,8 @@ def logsumexp(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
     if not live(a).size:  # MLX refuses even a batch of no rows.
         return ops.mlx_log(sum(a, axis, keep_dims))
     # MLX 0.31 drops only the last axis when the others have length 1.
-    kept = _widely(lambda wide: _reduce(lib.mlx_logsumexp_axes, wide, axis, True), a)
-    return kept if keep_dims else _reduce(lib.mlx_squeeze_axes, kept, axis)
+    kept = _widely(lambda wide: over_axes("logsumexp", wide, axis, True), a)
+    return kept if keep_dims else over_axes("squeeze", kept, axis)
 
 
 def var(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> Array:
@@ -131,17 +128,17 @@ def var(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> 
 
 def std(a: Array, axis: Axes = None, keep_dims: bool = False, ddof: int = 0) -> Array:
     """The square root of `var`."""
-    return _widely(lambda wide: ops.mlx_sqrt(_var(wide, axis, keep_dims, ddof)), _inexact(a))
+    return _widely(lambda wide: _std(wide, axis, keep_dims, ddof), _inexact(a))
 
 
 def any(a: Array, keep_dims: bool = False, *, axis: Axes = None) -> Array:
     """Whether any value is non-zero. As in Go, the second argument is not the axis."""
-    return _reduce(lib.mlx_any_axes, a, axis, _flag(keep_dims))
+    return over_axes("any", a, axis, _flag(keep_dims))
 
 
 def all(a: Array, keep_dims: bool = False, *, axis: Axes = None) -> Array:
     """Whether every value is non-zero. The arguments are those of `any`."""
-    return _reduce(lib.mlx_all_axes, a, axis, _flag(keep_dims))
+    return over_axes("all", a, axis, _flag(keep_dims))
 
 
 def _flag(keep_dims: bool) -> bool:
@@ -182,28 +179,27 @@ def array_equal(a: Operand, b: Operand, equal_nan: bool = False) -> Array:
     return ops.mlx_array_equal(*host.operands(a, b), equal_nan)
 
 
-def _position(function: Callable[..., Array], a: Array, axis: int | None, keep_dims: bool) -> Array:
-    if axis is not None:
-        return _along(function, a, axis, keep_dims)
-    position = _along(function, shaping.reshape(a, -1), 0, False)
-    return shaping.reshape(position, [1] * a.ndim) if keep_dims else position
+def _position(name: str, a: Array, axis: int | None, keep_dims: bool) -> Array:
+    if axis is None:
+        shaping.checked_shape([live(a).size])
+    return over_axes(name, a, axis if axis is None else operator.index(axis), keep_dims)
 
 
 def argmax(a: Array, axis: int | None = None, keep_dims: bool = False) -> Array:
     """The uint32 position of the first largest value."""
-    return _position(lib.mlx_argmax_axis, a, axis, keep_dims)
+    return _position("argmax", a, axis, keep_dims)
 
 
 def argmin(a: Array, axis: int | None = None, keep_dims: bool = False) -> Array:
     """The uint32 position of the first smallest value."""
-    return _position(lib.mlx_argmin_axis, a, axis, keep_dims)
+    return _position("argmin", a, axis, keep_dims)
 
 
-def softmax(a: Array, axis: int = -1) -> Array:
+def softmax(a: Array, axis: Axes = -1) -> Array:
     """`exp(a)` normalised to sum to 1, accumulated in float32."""
     if axis == -1:  # Only the last axis has a fused kernel, which widens as it goes.
-        return _along(lib.mlx_softmax_axis, a, axis, True)
-    return _widely(lambda wide: _along(lib.mlx_softmax_axis, wide, axis, True), a)
+        return over_axes("softmax", a, axis, True)
+    return _widely(lambda wide: over_axes("softmax", wide, axis, True), a)
 
 
 def log_softmax(a: Array, axis: int = -1) -> Array:
@@ -218,7 +214,7 @@ def _scan(
     if IS_MLX_0_31 and live(a).dim(axis) == 1:
         doubled = _scan(function, shaping.concatenate([a, a], axis), axis, reverse, inclusive)
         return shaping.split(doubled, 2, axis)[1 if reverse else 0]
-    return unless_empty(_along(function, a, axis, reverse, inclusive))
+    return unless_empty(function(a, shaping.normal_axis(axis, live(a).ndim), reverse, inclusive))
 
 
 def cumsum(a: Array, axis: int = -1, reverse: bool = False, inclusive: bool = True) -> Array:

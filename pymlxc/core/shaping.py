@@ -51,6 +51,30 @@ def normal_axes(axes: Axes, ndim: int) -> list[int]:
     return [normal_axis(axis, ndim) for axis in (axes if isinstance(axes, Sequence) else [axes])]
 
 
+def over_axes(name: str, a: Array, axis: Axes, *options: object) -> Array:
+    """Call the form of an mlx-c op that fits `axis`: for all axes, for one, or for several."""
+    where: tuple[object, ...]
+    if axis is None:
+        form, where = "", ()
+    elif type(axis) is int:
+        form, where = "_axis", (normal_axis(axis, live(a).ndim),)
+    else:
+        form, where = "_axes", ints(normal_axes(axis, live(a).ndim))
+    result: Array = getattr(ops, f"mlx_{name}{form}")(a, *where, *options)
+    return result
+
+
+def along(name: str, a: Array, axis: int | None, *arguments: object) -> Array:
+    """The same for an op that takes its axis last, and without one works on the flattened array."""
+    if axis is None:
+        checked_shape([live(a).size])
+        form = ""
+    else:
+        form, arguments = "_axis", (*arguments, normal_axis(axis, live(a).ndim))
+    result: Array = getattr(ops, f"mlx_{name}{form}")(a, *arguments)
+    return unless_empty(result)
+
+
 def unless_empty(result: Array) -> Array:
     """`result`, but cut from its graph if it is empty, since computing that can crash MLX."""
     return ops.mlx_zeros_like(result) if 0 in result.shape else result
@@ -78,7 +102,8 @@ def flatten(a: Array, start_axis: int = 0, end_axis: int = -1) -> Array:
 
 def transpose(a: Array, *axes: int | Sequence[int]) -> Array:
     """Permute the axes, or with none given, reverse them."""
-    return ops.mlx_transpose_axes(a, *ints(spread(axes) or range(live(a).ndim)[::-1]))
+    order = spread(axes)
+    return ops.mlx_transpose_axes(a, *ints(order)) if order else ops.mlx_transpose(a)
 
 
 def swapaxes(a: Array, axis1: int, axis2: int) -> Array:
@@ -91,16 +116,16 @@ def moveaxis(a: Array, source: int, destination: int) -> Array:
     return ops.mlx_moveaxis(a, *normal_axes((source, destination), live(a).ndim))
 
 
-def expand_dims(a: Array, axis: int) -> Array:
-    """Insert an axis of length 1."""
+def expand_dims(a: Array, axis: int | Sequence[int]) -> Array:
+    """Insert an axis of length 1, or several. Their places are those in the result."""
+    if isinstance(axis, Sequence):
+        return ops.mlx_expand_dims_axes(a, *ints(normal_axes(axis, live(a).ndim + len(axis))))
     return ops.mlx_expand_dims(a, normal_axis(axis, live(a).ndim + 1))
 
 
 def squeeze(a: Array, *axes: int | Sequence[int]) -> Array:
     """Remove the given axes of length 1, or with none given, all of them."""
-    live(a)
-    chosen = spread(axes) or [axis for axis, length in enumerate(a.shape) if length == 1]
-    return ops.mlx_squeeze_axes(a, *ints(normal_axes(chosen, a.ndim)))
+    return over_axes("squeeze", a, spread(axes) or None)
 
 
 def broadcast_to(a: Array, shape: Sequence[int]) -> Array:
@@ -151,19 +176,19 @@ def concatenate(arrays: Iterable[Array], axis: int | None = 0) -> Array:
 def stack(arrays: Iterable[Array], axis: int = 0) -> Array:
     """Join arrays of one shape along a new axis."""
     arrays = _listed(arrays)
-    return ops.mlx_stack_axis(arrays, normal_axis(axis, arrays[0].ndim + 1))
+    axis = normal_axis(axis, arrays[0].ndim + 1)
+    return ops.mlx_stack_axis(arrays, axis) if axis else ops.mlx_stack(arrays)
 
 
 def split(a: Array, sections: int | Sequence[int], axis: int = 0) -> list[Array]:
     """Cut into that many equal parts, or at the given ascending positions."""
     axis = normal_axis(axis, live(a).ndim)
     length = a.shape[axis]
-    if isinstance(sections, Sequence):
-        cuts = ints(sections)[0]
-    elif not 1 <= operator.index(sections) <= max(length, 1) or length % sections:
-        raise ValueError(f"an axis of {length} cannot be cut into {sections} equal parts")
-    else:
-        cuts = [part * length // sections for part in range(1, sections)]
+    if not isinstance(sections, Sequence):
+        if not 1 <= operator.index(sections) <= max(length, 1) or length % sections:
+            raise ValueError(f"an axis of {length} cannot be cut into {sections} equal parts")
+        return list_ops.mlx_split(a, sections, axis)
+    cuts = ints(sections)[0]
     if [0, *cuts, length] != sorted([0, *cuts, length]):
         raise ValueError(f"positions {cuts} must ascend within an axis of {length}")
     return list_ops.mlx_split_sections(a, *ints(cuts), axis)
@@ -171,13 +196,11 @@ def split(a: Array, sections: int | Sequence[int], axis: int = 0) -> list[Array]
 
 def repeat(a: Array, repeats: int, axis: int | None = None) -> Array:
     """Repeat each element along `axis`, or along the flattened array."""
-    if axis is None:
-        a, axis = flatten(a), 0
-    axis = normal_axis(axis, live(a).ndim)
-    checked_shape((operator.index(repeats) * (a.shape[axis] or 1), *a.shape[:axis]))
-    if not repeats:  # MLX 0.31 would drop the other axes.
+    length = live(a).size if axis is None else live(a).dim(axis)
+    checked_shape([operator.index(repeats) * (length or 1)])
+    if not repeats and axis is not None:  # MLX 0.31 would drop the other axes.
         return split(a, [0], axis)[0]
-    return ops.mlx_repeat_axis(a, repeats, axis)
+    return along("repeat", a, axis, repeats)
 
 
 def tile(a: Array, reps: int | Sequence[int]) -> Array:
@@ -195,14 +218,21 @@ def flip(a: Array, axis: Axes = None) -> Array:
     return a[tuple(slice(None, None, -1 if i in axes else 1) for i in range(a.ndim))]
 
 
-def roll(a: Array, shift: int, axis: int | None = None) -> Array:
-    """Shift elements along `axis`, or along the flattened array, wrapping round."""
-    if axis is None:
-        return reshape(roll(flatten(a), shift, 0), a.shape)
-    length = live(a).dim(axis)
-    if not length:
+def roll(a: Array, shift: int | Sequence[int], axis: Axes = None) -> Array:
+    """Shift elements along axes, or along the flattened array, wrapping round."""
+    axes = normal_axes(axis, live(a).ndim)
+    lengths = checked_shape([a.size]) if axis is None else [a.shape[i] for i in axes]
+    shifts = ints(shift if isinstance(shift, Sequence) else [shift] * len(lengths))[0]
+    if len(shifts) != len(lengths):
+        raise ValueError(f"the shifts {shifts} do not fit axis={axis}")
+    if not a.size:
         return a.clone()
-    return ops.mlx_roll_axis(a, *ints([shift % length]), normal_axis(axis, a.ndim))
+    steps = ints(map(operator.mod, shifts, lengths))
+    if axis is None:
+        return ops.mlx_roll(a, *steps)
+    if isinstance(axis, Sequence):
+        return ops.mlx_roll_axes(a, *steps, *ints(axes))
+    return ops.mlx_roll_axis(a, *steps, *axes)
 
 
 def pad(a: Array, widths: int | Sequence[Sequence[int]], value: Scalar = 0) -> Array:
@@ -216,6 +246,8 @@ def pad(a: Array, widths: int | Sequence[Sequence[int]], value: Scalar = 0) -> A
     filler, axes = Array(value, a.dtype), ints(range(a.ndim))
     if filler.ndim:
         raise TypeError("the padding value must be a number")
+    if not isinstance(widths, Sequence):
+        return ops.mlx_pad_symmetric(a, widths, filler, b"constant")
     return ops.mlx_pad(a, *axes, *ints(low), *ints(high), filler, b"constant")
 
 

@@ -1,4 +1,4 @@
-"""Sorting and selection along an axis.
+"""Sorting and selection along an axis, or with None, along the flattened array.
 
 Under a derivative or vmap, values are gathered by position: MLX 0.31's own rules permute the
 gradient the wrong way, and misplace the batch axis.
@@ -11,53 +11,58 @@ from pymlxc.core import indexing, trace
 from pymlxc.core.arrays import Array, Axes, live, ops
 from pymlxc.core.elementwise import where
 from pymlxc.core.native import IS_MLX_0_31
-from pymlxc.core.shaping import normal_axes, normal_axis, unless_empty
+from pymlxc.core.shaping import along, flatten, normal_axes
 
 
-def _axis(a: Array, axis: int) -> int:
-    return normal_axis(axis, live(a).ndim)
+def _length(a: Array, axis: int | None) -> int:
+    return live(a).size if axis is None else live(a).dim(axis)
 
 
 def _gathers() -> bool:
     return trace.is_differentiating() or trace.is_mapping()
 
 
-def sort(a: Array, axis: int = -1) -> Array:
+def _gathered(a: Array, positions: Array, axis: int | None) -> Array:
+    return indexing.take_along_axis(flatten(a) if axis is None else a, positions, axis or 0)
+
+
+def sort(a: Array, axis: int | None = -1) -> Array:
     """The values in ascending order, with NaN last."""
-    if _gathers():
-        return indexing.take_along_axis(a, argsort(a, axis), axis)
-    return unless_empty(ops.mlx_sort_axis(a, _axis(a, axis)))
+    return _gathered(a, argsort(a, axis), axis) if _gathers() else along("sort", a, axis)
 
 
-def argsort(a: Array, axis: int = -1) -> Array:
+def argsort(a: Array, axis: int | None = -1) -> Array:
     """The uint32 positions that would sort the values."""
-    return unless_empty(ops.mlx_argsort_axis(a, _axis(a, axis)))
+    return along("argsort", a, axis)
 
 
-def partition(a: Array, kth: int, axis: int = -1) -> Array:
+def partition(a: Array, kth: int, axis: int | None = -1) -> Array:
     """The values reordered so that the `kth` is in its sorted place, with the smaller before it."""
     if _gathers():
-        return indexing.take_along_axis(a, argpartition(a, kth, axis), axis)
-    return unless_empty(ops.mlx_partition_axis(a, operator.index(kth), _axis(a, axis)))
+        return _gathered(a, argpartition(a, kth, axis), axis)
+    return along("partition", a, axis, operator.index(kth))
 
 
-def argpartition(a: Array, kth: int, axis: int = -1) -> Array:
+def argpartition(a: Array, kth: int, axis: int | None = -1) -> Array:
     """The uint32 positions that would `partition` the values."""
-    length = live(a).dim(axis)
+    length = _length(a, axis)
     if not -length <= operator.index(kth) < length:
         raise IndexError(f"position {kth} is out of range for an axis of {length}")
     if IS_MLX_0_31 and trace.is_mapping():  # Its rule takes the axis for the position.
         return argsort(a, axis)
-    return unless_empty(ops.mlx_argpartition_axis(a, kth, _axis(a, axis)))
+    return along("argpartition", a, axis, kth)
 
 
-def top_k(a: Array, k: int, axis: int = -1) -> Array:
+def top_k(a: Array, k: int, axis: int | None = -1) -> Array:
     """The `k` largest values, in no particular order."""
-    length = live(a).dim(axis)
+    length = _length(a, axis)
     if not 0 <= operator.index(k) <= length:
         raise ValueError(f"cannot take the top {k} of {length} values")
-    ordered = partition(a, -k, axis) if 0 < k < length else a
-    return indexing.slice_axis(ordered, axis, length - k, length)
+    if k and not _gathers():
+        return along("topk", a, axis, k)
+    if axis is None:
+        a, axis = flatten(a), 0
+    return indexing.slice_axis(partition(a, -k, axis) if k else a, axis, length - k, length)
 
 
 def median(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:

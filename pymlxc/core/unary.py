@@ -17,8 +17,11 @@ def negative(a: Array) -> Array:
 
 
 def sign(a: Array) -> Array:
-    """-1, 0 or 1."""
-    return ops.mlx_sign(a)
+    """-1, 0 or 1, and NaN for NaN."""
+    signs = ops.mlx_sign(a)
+    if not a.dtype.is_floating:
+        return signs
+    return ops.mlx_where(ops.mlx_isnan(a), ops.mlx_stop_gradient(a), signs)
 
 
 def reciprocal(a: Array) -> Array:

@@ -8,6 +8,7 @@ from pymlxc.nn.cache import (
     new_kv_cache as new_kv_cache,
     new_rotating_kv_cache as new_rotating_kv_cache,
 )
+from pymlxc.nn.clipping import clip_grad_norm as clip_grad_norm
 from pymlxc.nn.linear import (
     Embedding as Embedding,
     Linear as Linear,

@@ -53,6 +53,6 @@ def test_limits_return_the_previous_one():
 
 def test_joining_a_launch_that_is_not_there_raises():
     with pytest.raises(RuntimeError, match="ring"):
-        distributed.init("ring")
+        distributed.init(True, "ring")
     with pytest.raises(ValueError, match="back end"):
-        distributed.init("%n")
+        distributed.init(True, "%n")

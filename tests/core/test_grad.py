@@ -158,7 +158,7 @@ def test_a_gradient_has_its_inputs_dtype():
         (lambda x: mx.value_and_grad(lambda _: [])(x), ValueError, "no arrays"),
         (lambda x: mx.value_and_grad(lambda _: [1.0])(x), TypeError, "got float"),
         (lambda x: mx.value_and_grad(list, 1)(x), IndexError, "argnum 1"),
-        (lambda x: mx.value_and_grad(list)([x]), TypeError, "spread a list"),
+        (lambda x: mx.value_and_grad(list).apply([x]), TypeError, "spread a list"),
         (lambda x: mx.value_and_grad(list)(x > 0), TypeError, "array of bool"),
         (lambda x: mx.value_and_grad(None), TypeError, "expected a function"),
         (lambda x: mx.vjp(list, [x], [x[:1]]), ValueError, "cotangents have shapes"),

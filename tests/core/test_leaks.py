@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from pymlxc import core as mx, nn
+from pymlxc import core as mx, fft, linalg, nn
+from pymlxc.core import extra
 from support.arrays import gradient
 
 STATM = Path("/proc/self/statm")
@@ -77,6 +78,17 @@ def test_error_paths_and_nested_transforms(fn):
             mx.eval(*gradient(lambda x: fn([x])[0], mx.ones(256)))
 
     assert leaks(step, 1500) == []
+
+
+def test_gradients_of_trees_and_ops_with_several_results():
+    def step():
+        grads = extra.grad(lambda tree: fft.irfft(fft.rfft(tree["x"])).sum())({"x": mx.ones(4)})
+        mx.eval(*linalg.qr(extra.diag(grads["x"])), *linalg.svd(mx.eye(2)))
+        extra.MetalKernelConfig().add_output_arg([1] * 64, mx.DTYPE_BOOL)
+        with contextlib.suppress(linalg.LinAlgError):
+            linalg.inv(mx.zeros((2, 2)))
+
+    assert leaks(step, 1000) == []
 
 
 def test_compiled_functions_go_with_their_traces():

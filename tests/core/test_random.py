@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx
+from pymlxc.core import extra
 from support.arrays import close
 
 COUNT = 20_000
@@ -65,3 +66,37 @@ def test_an_integer_range_must_be_filled_and_fit():
         mx.random_randint(3, 3)
     with pytest.raises(OverflowError, match="999 does not fit"):
         mx.random_randint(0, 1000, dtype=mx.DTYPE_UINT8)
+
+
+MANY = (40_000,)
+
+
+@pytest.mark.parametrize(
+    ("draw", "mean", "variance"),
+    [
+        (lambda: extra.random_gumbel(MANY), np.euler_gamma, np.pi**2 / 6),
+        (lambda: extra.random_laplace(MANY, loc=1, scale=0.5), 1, 0.5),
+        (lambda: extra.random_truncated_normal(0, 9, MANY), np.sqrt(2 / np.pi), 1 - 2 / np.pi),
+        (lambda: mx.random_normal(mx.array([1.0, 2]), 0.5, (*MANY, 1)), [1, 2], [0.25, 0.25]),
+        (lambda: mx.random_categorical(mx.log(mx.array([1, 3])), shape=MANY), 0.75, 3 / 16),
+        (lambda: mx.random_categorical(mx.log(mx.array([1, 3])), 0, None, *MANY), 0.75, 3 / 16),
+        (
+            lambda: (
+                extra.random_multivariate_normal(mx.ones(2), mx.array([[1, 0.5], [0.5, 1]]), MANY)
+                @ mx.array([1.0, -1])
+            ),
+            0,
+            1,
+        ),
+    ],
+)
+def test_the_moments_of_more_distributions(draw, mean, variance):
+    with mx.random_stream(mx.random_key(0)):
+        values = draw().numpy().astype(np.float64)
+    np.testing.assert_allclose([values.mean(0), values.var(0)], [mean, variance], atol=0.04)
+
+
+def test_an_array_is_shuffled_along_an_axis():
+    key, values = mx.random_key(1), np.arange(20).reshape(2, 10)
+    order = mx.random_permutation(10, key=key).numpy()
+    assert mx.random_permutation(mx.array(values), 1, key=key).tolist() == values[:, order].tolist()

@@ -15,7 +15,7 @@ from released.surface import attributes
 from support.project import ROOT
 
 PACKAGES = {"mlx": pymlxc, "metal": metal, "inference": inference}
-# Beside the area `kernel`: a raw pointer, and flags that tell a zero from an absent value.
+# A raw pointer, and flags that tell a zero from an absent value.
 LEFT_OUT = {
     "Array.ShapeRaw",
     *(
@@ -34,7 +34,7 @@ def table():
 
 
 def is_left_out(row):
-    return row.area == "kernel" or row.go_name in LEFT_OUT
+    return row.go_name in LEFT_OUT
 
 
 def mirrored(table, *kinds):
@@ -75,7 +75,7 @@ def test_every_row_has_a_twin_but_those_left_out(table):
 
 def test_the_porting_guide_names_what_is_left_out(table):
     guide = (ROOT / "docs/porting.md").read_text(encoding="utf-8")
-    names = {row.go_name.split(".")[row.area != "kernel"] for row in table if is_left_out(row)}
+    names = {row.go_name.split(".")[1] for row in table if is_left_out(row)}
     assert [name for name in names if f"{name}`" not in guide] == []
 
 

@@ -6,11 +6,13 @@ import random
 
 import numpy as np
 
-from pymlxc import core as mx, nn
+from pymlxc import core as mx, fft, linalg, nn
+from pymlxc.core import extra
+from support.fuzz_shapes import fitting_arguments
 
 # Files, transforms and process-wide settings have tests of their own.
-MODULES = """arrays creation elementwise fast host indexing products quantized random reduction
-    shaping sorting unary""".split()  # noqa: SIM905
+MODULES = """arrays building contractions convolution creation draws elementwise fast fft host
+    indexing linalg products quantized random reduction scatters shaping sorting unary""".split()  # noqa: SIM905
 LOSSES = ["cross_entropy_loss", "masked_cross_entropy_loss", "mse_loss", "repeat_kv"]
 ODD_INTS = [-(2**63), -(2**31), -7, -3, 7, 31, 64, 1000, 2**31 - 1, 2**31, 2**40, 2**64]
 ODD_FLOATS = [0.0, -1.0, 0.5, 2.0, 1e-30, 1e30, -1e300, math.inf, math.nan]
@@ -32,57 +34,11 @@ def set_item(a: mx.Array, key: slice, value: mx.Array):
 
 FUNCTIONS = [
     function
-    for function in (getattr(mx, name) for name in sorted(mx.__all__))
+    for module in (mx, extra, fft, linalg)
+    for function in (getattr(module, name) for name in sorted(module.__all__))
     if inspect.isfunction(function) and function.__module__.rpartition(".")[2] in MODULES
 ]
 FUNCTIONS += [getattr(nn, name) for name in LOSSES] + [get_item, set_item] * 4
-
-
-def fitting_arguments(case):
-    """Valid arguments for the functions whose shapes chance would never get right."""
-    new, pick = case.filled, case.random.choice
-    b, m, k, n = (pick([0, 1, 2, 2, 3, 3, 9]) for _ in range(4))
-
-    def ids(*shape):
-        return case.filled(*shape, dtype=mx.DTYPE_UINT32) % 2
-
-    def packed(*shape):
-        return mx.quantize(case.filled(*shape, dtype=mx.DTYPE_FLOAT32), 32, 4)
-
-    def heads():
-        return [new(b, 4, m, 8), new(b, 2, n, 8), new(b, 2, n, k)]
-
-    def windows():
-        return [pick([1, 2, 3]) for _ in range(6)]
-
-    return {
-        "matmul": lambda: [new(*pick([(b, m), (m,), ()]), k), new(k, *pick([(n,), ()]))],
-        "addmm": lambda: [new(m, n), new(m, k), new(k, n), 1.0, 1.0],
-        "einsum": lambda: [pick(["ij,jk", "ij,jk->j", "...j,j..."]), new(m, k), new(k, n)],
-        "gather_mm": lambda: [new(2, m, k), new(2, k, n), ids(b), ids(b), pick([False, True])],
-        "conv2d": lambda: [new(2, 5, 6, 4), new(2, 2, 3, 4 // (g := pick([1, 2]))), *windows(), g],
-        "quantize": lambda: [new(m, 64), 32, 4],
-        "dequantize": lambda: [*packed(2, 64), 32, 4],
-        "quantized_matmul": lambda: [new(m, 64), *packed(64, 64), pick([False, True]), 32, 4],
-        "gather_qmm": lambda: [new(2, m, 64), *packed(2, 64, 64), ids(b), ids(b), True, 32, 4],
-        "rope": lambda: [new(b, m, n, 8), 4, False, 100.0, 1.0, 0],
-        "rope_with_freqs": lambda: [new(b, m, n, 8), 4, True, 0.0, 1.0, 0, new(2)],
-        "rms_norm": lambda: [new(m, k), new(k), 1e-5],
-        "layer_norm": lambda: [new(m, k), new(k), new(k), 1e-5],
-        "scaled_dot_product_attention": lambda: [*heads(), 0.5, pick([False, True])],
-        "scaled_dot_product_attention_with_mask": lambda: [*heads(), new(1, n), 0.5],
-        "cross_entropy_loss": lambda: [new(m, k), ids(m)],
-        "masked_cross_entropy_loss": lambda: [new(m, k), ids(m), new(m)],
-        "transpose": lambda: [new(m, k, n), *case.random.sample(range(3), 3)],
-        "squeeze": lambda: [new(m, 1, n), 1],
-        "as_strided": lambda: [new(9, 9), (m, k), (n, b), 1],
-        "take_along_axis": lambda: [new(m, k), ids(m, n), 1],
-        "put_along_axis": lambda: [new(m, k), ids(m, n), new(m, n), 1],
-        "scatter_add_axis": lambda: [new(m, k), ids(b, k), new(b, k), 0],
-        "slice_update_inplace": lambda: [new(9, 9), new(m, n), (0, 0), (m, n)],
-        "from_bytes": lambda: [bytes(m * k * case.dtype.itemsize), (m, k), case.dtype],
-        "random_split": lambda: [mx.random_key(0), n],
-    }.get(case.function.__name__)
 
 
 class Case:
@@ -180,6 +136,8 @@ class Case:
         if "indices" in name:
             dtype = pick([mx.DTYPE_INT32, mx.DTYPE_INT64, mx.DTYPE_UINT32, mx.DTYPE_INT8])
             return self.array(dtype=dtype) + 0  # Not yet known, so clamped rather than refused.
+        if name == "norm" and self.chance(0.9):
+            return pick(["backward", "ortho", "forward"])
         if name == "widths" and self.chance(0.7):
             return [(abs(self.integer()), abs(self.integer())) for _ in self.shape]
         is_many = annotation.startswith(("Sequence", "collections"))

@@ -35,4 +35,4 @@ Object new_vjp_closure(uintptr_t id);
 // shim.h
 Object initialise(Object error_type);
 Object evaluate(Object arrays);
-Object join_group(const char* backend);
+Object join_group(bool strict, const char* backend);

@@ -60,12 +60,12 @@ static int eval_polling(mlx_vector_array arrays) {
 }
 
 // mlx-c v0.6.0 returns the group, and later revisions take a result parameter.
-template <class Init> mlx_distributed_group init_group(Init init, const char* backend) {
+template <class Init> mlx_distributed_group init_group(Init init, bool strict, const char* backend) {
   if constexpr (std::is_invocable_v<Init, bool, const char*>) {
-    return init(true, backend);
+    return init(strict, backend);
   } else {
     mlx_distributed_group group{};
-    init(&group, true, backend);
+    init(&group, strict, backend);
     return group;
   }
 }
@@ -97,11 +97,11 @@ static Object evaluate(Object arrays) try {
   return 0;
 }
 
-static Object join_group(const char* backend) try {
+static Object join_group(bool strict, const char* backend) try {
   using namespace shim;
   Call call(Call::Builds);
   Owned<mlx_distributed_group, free_group<mlx_distributed_group>> group{
-      call.blocking([&] { return init_group(mlx_distributed_init, backend); })};
+      call.blocking([&] { return init_group(mlx_distributed_init, strict, backend); })};
   return call.give(group);
 } catch (const shim::Raised&) {
   return 0;

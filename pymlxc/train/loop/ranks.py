@@ -39,9 +39,9 @@ class Ranks:
         if not _is_launched():
             raise ValueError(f"distributed={backend!r} needs a launcher; see docs/runs.md")
         with self._exchange():
-            group = distributed.init("any" if backend == "auto" else backend)
-        if group.size > 1:
-            self._group, self.rank, self.size = group, group.rank, group.size
+            group = distributed.init(True, "any" if backend == "auto" else backend)
+        if group.size() > 1:
+            self._group, self.rank, self.size = group, group.rank(), group.size()
 
     def share_of(self, items: Sequence[Item]) -> Sequence[Item]:
         """This rank's part of a micro-batch, which may be empty."""
@@ -106,7 +106,7 @@ class Ranks:
         # Local work ends first, so that the time-out measures only the wait for the others.
         mx.eval(array)
         with self._exchange():
-            total = self._group.all_sum(array)
+            total = distributed.all_sum(array, group=self._group)
             mx.eval(total)
         return total
 
