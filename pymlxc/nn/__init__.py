@@ -36,5 +36,6 @@ from pymlxc.nn.optim import (
     default_adamw_config as default_adamw_config,
     new_adamw as new_adamw,
 )
+from pymlxc.nn.pure_adamw import adamw_init as adamw_init, adamw_update as adamw_update
 
 _publish(globals())

@@ -24,6 +24,21 @@ class Moments(NamedTuple):
         return cls(updates, *(list(each or map(mx.zeros_like, params)) for each in (m, v)))
 
 
+def check_gradients(params: Sequence[Array], grads: Sequence[Array]) -> None:
+    """Raise unless each parameter is floating and has a gradient of its shape."""
+    if len(grads) != len(params):
+        raise ValueError(
+            f"got {len(grads)} gradients for {len(params)} parameters; to get them all, "
+            "use value_and_grad(fn, *range(len(params)))"
+        )
+    for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+        if grad.shape != param.shape or not param.dtype.is_floating:
+            raise ValueError(
+                f"parameter {index} ({param.dtype} {param.shape}) must be floating and have "
+                f"its gradient's shape, {grad.shape}"
+            )
+
+
 def advance(
     params: list[Array],
     state: Moments,

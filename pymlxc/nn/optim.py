@@ -1,18 +1,32 @@
 """go-mlx's AdamW: an object that keeps its own state."""
 
 import dataclasses
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from pymlxc import core as mx
 from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.common.settings import check_settings
 from pymlxc.core import Array, trace
 from pymlxc.core.closure import array_list
-from pymlxc.nn.adamw import Moments, advance, norm_of
+from pymlxc.nn.adamw import Moments, advance, check_gradients, norm_of
 from pymlxc.nn.joined import Masters, Shapes, is_narrow, join, part
 
 __all__ = ["AdamW", "AdamWConfig", "AdamWState", "default_adamw_config", "new_adamw"]
+
+USE_PURE_ADAMW = "use adamw_init and adamw_update, whose state is arrays that go in and come out"
+_watcher: ContextVar[Callable[[int], object] | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching_optimisers(watcher: Callable[[int], object]) -> Iterator[None]:
+    """Call `watcher(steps so far)` before any step of an `AdamW` whose state predates the block."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +64,7 @@ class AdamW:
     def reset(self) -> None:
         """Forget the moments, the master values and the step count."""
         self._step = 0
+        self._trace, self._watcher = trace.running(), _watcher.get()  # where the state began
         self._masters = Masters([], [])
         self._narrow = False
         self._shapes: Shapes = []
@@ -70,13 +85,7 @@ class AdamW:
         """
         params, grads = array_list(parameters, "parameters"), array_list(gradients, "gradients")
         config, shapes = self._config(), self._checked_shapes(params, grads)
-        if trace.is_tracing() and trace.running()[0] is not trace.Transform.REVERSE:
-            warnings.warn(
-                f"AdamW keeps its state in Python, so under {trace.running()[0].value} its moments "
-                "and step count never change; call step outside that function",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self._check_place()
         runs = self._masters.of(params).runs
         state = Moments.of(runs, self._step, self._m, self._v)
         runs, state = advance(runs, state, join(grads), self.lr, config, grad_scale)
@@ -99,6 +108,7 @@ class AdamW:
             raise ValueError("the optimiser state has a negative step or mismatched moments")
         if state.master and shapes != [master.shape for master in state.master]:
             raise ValueError("the optimiser state's master values do not match its moments")
+        self.reset()
         self._step, self._shapes = state.step, shapes
         self._masters, self._narrow = Masters(join(state.master), []), bool(state.master)
         self._m, self._v = join(state.m), join(state.v)
@@ -108,19 +118,19 @@ class AdamW:
         check_settings(config)
         return config
 
-    def _checked_shapes(self, params: list[Array], grads: list[Array]) -> Shapes:
-        if len(grads) != len(params):
-            raise ValueError(
-                f"got {len(grads)} gradients for {len(params)} parameters; to get them all, "
-                "use value_and_grad(fn, *range(len(params)))"
+    def _check_place(self) -> None:
+        if trace.has_stand_ins() and self._trace is not trace.running():
+            raise RuntimeError(
+                "AdamW keeps its state in Python, where a compiled, exported or mapped function "
+                f"cannot change it; {USE_PURE_ADAMW}"
             )
+        watcher = _watcher.get()
+        if watcher is not None and watcher is not self._watcher:
+            watcher(self._step)
+
+    def _checked_shapes(self, params: list[Array], grads: list[Array]) -> Shapes:
+        check_gradients(params, grads)
         shapes = [param.shape for param in params]
-        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
-            if grad.shape != shapes[index] or not param.dtype.is_floating:
-                raise ValueError(
-                    f"parameter {index} ({param.dtype} {param.shape}) must be floating and have "
-                    f"its gradient's shape, {grad.shape}"
-                )
         if self._shapes and shapes != self._shapes:
             raise ValueError(
                 "these are not the parameters of the earlier steps; call reset() first"

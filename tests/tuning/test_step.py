@@ -1,11 +1,10 @@
 import math
 
 import numpy as np
-import pytest
 
 from pymlxc import core as mx
 from pymlxc.nn.adamw import Moments
-from pymlxc.nn.optim import AdamW, AdamWConfig
+from pymlxc.nn.optim import AdamWConfig
 from pymlxc.tuning.step import Step
 
 STEP = Step(AdamWConfig(weight_decay=0.1), max_grad_norm=2.0, penalty=0.3, shapes=[(2, 3), (4,)])
@@ -48,9 +47,3 @@ def test_compiled_steps_equal_eager_ones_and_are_traced_once():
     found = ten_steps(lambda arrays: compiled.call(*arrays))
     np.testing.assert_allclose(found, ten_steps(flat_step), atol=1e-6)
     assert len(traces) == 1
-
-
-def test_the_stateful_optimiser_warns_when_it_is_compiled():
-    compiled = mx.compile_shapeless(lambda both: AdamW().step(both[:1], both[1:]), False)
-    with pytest.warns(RuntimeWarning, match="keeps its state in Python"):
-        compiled.call(mx.ones(2), mx.ones(2))

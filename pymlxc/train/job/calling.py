@@ -1,5 +1,6 @@
 """Fills a plan's arguments from its input specs, and reads its results by its output specs."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,11 @@ class PlanCall:
     position: Position
     key: Array
     client_config: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, batch: JobBatch, parameters: list[Array], *others: Any) -> "PlanCall":
+        """A call on clones, so that a plan which assigns to its inputs changes only those."""
+        return cls(copy.deepcopy(batch), copy.deepcopy(parameters), *others)
 
     def arguments(self, specs: Sequence[PlanInputSpec]) -> list[Any]:
         """One argument for each spec."""
@@ -87,7 +93,7 @@ def read_outputs(
             result.loss = float(loss)
         else:
             raise ValueError(f"the plan's loss must be one number, got {value!r:.60}")
-    return updated, result
+    return copy.deepcopy(updated), result  # The plan may keep its own, and assign to them later.
 
 
 def _one_for_each(specs: Sequence[PlanOutputSpec], outputs: list[Any], count: int) -> list[Any]:

@@ -216,7 +216,7 @@ class Job:
             example = next(open_data(data, target, config["batch_size"], None).batches(0, 0), None)
             if example is None:
                 raise ValueError("publish needs at least one example batch in data")
-            call = PlanCall(example, self.model.parameters, Position(), mx.random_key(0), config)
+            call = PlanCall.of(example, self.model.parameters, Position(), mx.random_key(0), config)
             plans[name] = bound, call
         folder = Path(folder).expanduser()
         write_job(folder, self.model.parameters, plans, config)

@@ -1,6 +1,7 @@
 """`job.json`: what a published job holds, and how to check it."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,10 +64,16 @@ class Manifest:
         return [self.parameters, *(plan.file for plan in self.plans.values())]
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"the number {text:.40} is not finite")
+    return number
+
+
 def parse_manifest(data: bytes, where: str, mlx_version: str) -> Manifest:
     """Read `job.json`, refusing what this process could not run or should not fetch."""
     try:
-        values = json.loads(data)
+        values = json.loads(data, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{where} is not valid JSON: {error}") from None
     if not isinstance(values, dict) or values.get("format") != MANIFEST_FORMAT:

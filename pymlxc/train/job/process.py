@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.common.records import StrPath, from_json
 from pymlxc.common.settings import Setting
 from pymlxc.core import Array
+from pymlxc.nn.optim import USE_PURE_ADAMW, watching_optimisers
 from pymlxc.train.job.calling import PlanCall, read_outputs
 from pymlxc.train.job.data import ArrayData, BatchData, JobBatch
 from pymlxc.train.job.exported import ExportedPlan
@@ -66,10 +68,12 @@ class TrainingProcess(Process[JobBatch]):
         self._data = data
         self._order = order
         self._original = list(parameters)
+        self._restored_step = 0
+        self._keeps_optimiser = False
         # One value, so that another thread never sees one step's parameters at another's place.
         self._latest = (self.position, [array.clone() for array in parameters])
         if isinstance(data, ArrayData):
-            self._check_arguments(next(data.batches(0, 0)))
+            self._arguments(self._call(next(data.batches(0, 0))))
             self.total_steps = epochs * min(len(data), order.steps_per_epoch or len(data))
 
     @property
@@ -93,6 +97,8 @@ class TrainingProcess(Process[JobBatch]):
         }
         arrays = {"parameters": parameters, "original": self._original}
         write_state(Path(path).expanduser(), CHECKPOINT_KIND, SavedState(values, arrays))
+        if self._keeps_optimiser:
+            _warn_of_optimiser(f"{path} does not hold its state")
 
     def _restore(self, state: SavedState, path: StrPath) -> None:
         saved = state.values
@@ -101,7 +107,7 @@ class TrainingProcess(Process[JobBatch]):
         )
         self._seek(from_json(Position, saved["position"]))
         self._latest = (self.position, state.arrays["parameters"])
-        self._original = state.arrays["original"]
+        self._original, self._restored_step = state.arrays["original"], self.step
 
     def _identity(self) -> dict[str, Any]:
         return {
@@ -112,22 +118,33 @@ class TrainingProcess(Process[JobBatch]):
 
     def _call(self, batch: JobBatch) -> PlanCall:
         key = derive_key(self._order.seed, self.step)
-        return PlanCall(batch, self.model_parameters, self.position, key, self._plan.client_config)
+        return PlanCall.of(batch, self._latest[1], self.position, key, self._plan.client_config)
 
-    def _check_arguments(self, batch: JobBatch) -> list[Any]:
-        arguments = self._call(batch).arguments(self._plan.inputs)
+    def _arguments(self, call: PlanCall) -> list[Any]:
+        arguments = call.arguments(self._plan.inputs)
         if isinstance(self._plan.function, ExportedPlan):
             self._plan.function.check_specs(self._plan.inputs, arguments)
         return arguments
+
+    def _note_optimiser(self, steps: int) -> None:
+        self._keeps_optimiser = True
+        if steps == 0 < self._restored_step == self.step:
+            _warn_of_optimiser("it starts afresh, as the checkpoint does not hold its state")
 
     def _batches(self, epoch: int, start: int) -> Iterable[JobBatch]:
         limit = self._order.steps_per_epoch
         return itertools.islice(self._data.batches(epoch, start), limit and limit - start)
 
     def _train(self, batch: JobBatch) -> StepResult:
-        arguments = self._check_arguments(batch)
-        with mx.random_stream(derive_key(self._order.seed, self.step)):
+        call = self._call(batch)
+        arguments = self._arguments(call)
+        with mx.random_stream(call.key), watching_optimisers(self._note_optimiser):
             returned = self._plan.function(*arguments)
-        parameters, result = read_outputs(self._plan.outputs, returned, self.model_parameters)
+        parameters, result = read_outputs(self._plan.outputs, returned, call.parameters)
         self._latest = (self.position.advanced(), parameters)
         return result
+
+
+def _warn_of_optimiser(loss: str) -> None:
+    message = f"the plan keeps an AdamW in Python, and {loss}; {USE_PURE_ADAMW}"
+    warnings.warn(message, RuntimeWarning, stacklevel=3)

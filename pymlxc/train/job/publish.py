@@ -1,5 +1,6 @@
 """Writes a job to a folder that any static web server can serve."""
 
+import copy
 import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from pymlxc.common.atomic import atomic_folder, write_json
 from pymlxc.common.records import StrPath, file_sha256, plain
 from pymlxc.core import Array
 from pymlxc.core.export import export_traces
+from pymlxc.nn.optim import USE_PURE_ADAMW, watching_optimisers
 from pymlxc.train.job.calling import PlanCall, listed, read_outputs
 from pymlxc.train.job.data import JobBatch, is_array, take_rows
 from pymlxc.train.job.exported import BATCH_AXIS, ExportedPlan, argument_types, flatten
@@ -34,10 +36,7 @@ def write_job(
 
     A Python plan comes with a first call, whose batch gives the shapes and dtypes.
     """
-    try:
-        json.dumps(plain(client_config))
-    except TypeError as error:
-        raise TypeError(f"the client config must hold JSON values: {error}") from None
+    _check_json("the client config", client_config)
     earlier = [path.name for path in Path(folder).glob("plan-*.mlxfn")]
     with atomic_folder(folder, obsolete=earlier) as staging:
         tensors = {str(index): array for index, array in enumerate(parameters)}
@@ -53,6 +52,23 @@ def write_job(
             client_config=dict(client_config),
         )
         write_json(staging / MANIFEST_FILE, manifest)
+
+
+def _check_json(what: str, values: object) -> None:
+    try:
+        json.dumps(values, allow_nan=False, default=_as_json)
+    except TypeError as error:
+        raise TypeError(f"{what} must hold JSON values: {error}") from None
+    except ValueError:
+        raise ValueError(f"{what} holds NaN or infinity, which job.json cannot") from None
+
+
+def _as_json(value: Any) -> Any:
+    """As `plain`, which would turn an array's NaN into null."""
+    converted = value.tolist() if hasattr(value, "tolist") else plain(value)
+    if converted is value:
+        raise TypeError(f"{value!r:.60} is not one")
+    return converted
 
 
 def _write_plan(path: Path, given: tuple[BoundPlan, PlanCall] | ExportedPlan) -> PlanEntry:
@@ -88,6 +104,8 @@ def _write_plan(path: Path, given: tuple[BoundPlan, PlanCall] | ExportedPlan) ->
     ]
     # An array has no place in job.json, so a worker has to give such specs itself.
     has_arrays = any(is_array(v) for spec in plan.inputs for v in listed(spec.value) if np.ndim(v))
+    if not has_arrays:
+        _check_json(f"an input of the plan {plan.name!r}", [spec.value for spec in plan.inputs])
     inputs = [] if has_arrays else _as_dicts(plan.inputs)
     return PlanEntry(_file_entry(path), largest, arguments, inputs, _as_dicts(plan.outputs))
 
@@ -124,10 +142,17 @@ def _over_arrays(
 
 def _try_out(plan: BoundPlan, arguments: Sequence[Any], parameters: list[Array]) -> None:
     """Run the plan, to catch now what would otherwise go wrong on every worker."""
+
+    def refuse(steps: int) -> None:
+        raise ValueError(
+            f"the plan {plan.name!r} keeps an AdamW in Python, which cannot be published; "
+            f"{USE_PURE_ADAMW}"
+        )
+
     results = []
     for seed in (0, 1):
-        with mx.random_stream(mx.random_key(seed)):
-            results.append(listed(plan.function(*arguments)))
+        with mx.random_stream(mx.random_key(seed)), watching_optimisers(refuse):
+            results.append(listed(plan.function(*copy.deepcopy(arguments))))
     if plan.outputs:
         read_outputs(plan.outputs, results[0], parameters)
     if any(spec.type == "randomKey" for spec in plan.inputs):
