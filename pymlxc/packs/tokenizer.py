@@ -214,6 +214,13 @@ class Tokenizer:
         source = native_source(fixed) if fixed else native_source(*self._fallback)
         return ChatTemplate({"default": source}, self.path.parent)
 
+    def template_identity(self) -> str:
+        """The template's text for a resume to compare, which a fixed one leaves as it was."""
+        template = self.chat_template
+        if template is not None and template.is_fixed:
+            template = read_chat_template(self.path.parent)
+        return template.text if template else ""
+
     @cached_property
     def _fallback(self) -> tuple[str, str]:
         """The fixed template whose markers are in the vocabulary, and the BOS to go before it."""

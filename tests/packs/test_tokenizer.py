@@ -140,7 +140,7 @@ def test_tools_choose_the_named_template(model):
     ],
 )
 def test_a_template_cannot_escape_or_run_away(model, monkeypatch, template, message):
-    monkeypatch.setattr("pymlxc.packs.jinja_sandbox.MAX_STEPS", 10_000)
+    monkeypatch.setattr("pymlxc.packs.template_budget.MAX_STEPS", 10_000)
     with pytest.raises(ValueError, match=rf"chat_template\.jinja failed.*{message}"):
         with_template(model, template).render_chat(CHAT)
 

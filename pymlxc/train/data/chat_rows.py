@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.marks import MARK, TEXT_KINDS, mark
-from pymlxc.train.data.masking import ReplyFinder, Turn
+from pymlxc.train.data.marks import LOST_THOUGHT, MARK, TEXT_KINDS, mark
+from pymlxc.train.data.masking import ReplyFinder, Turn, with_thought
 from pymlxc.train.data.messages import ChatMessage
 from pymlxc.train.data.sample import SFTSample
 
@@ -43,6 +44,14 @@ class ChatWriter:
         That is one row, unless the template rewrites earlier turns or ends them with no stop
         token. Replies whose prompts are beyond `limit` tokens are left out, but for the first.
         """
+        written = self._write(sample, limit)
+        if LOST_THOUGHT in written.notices and sample.meta.get("format") == "reasoning":
+            # A column of reasoning goes before the answer, as it does outside a chat.
+            messages = [with_thought(message, "{}\n\n") for message in sample.messages]
+            return self._write(replace(sample, messages=messages), limit)
+        return written
+
+    def _write(self, sample: SFTSample, limit: int) -> ChatRows:
         if filled := self._filled(sample):
             return filled
         turns = self._finder.turns(sample.messages, sample.tools, sample.chat_template_kwargs)
@@ -95,7 +104,8 @@ class ChatWriter:
         """Whether a text holds something that the template may act on."""
         parts, wholes = self._finder.template.tested_strings()
         parts |= set(self._tokenizer.special_tokens.values())
-        search = re.compile("|".join(re.escape(part.lower()) for part in parts) or "(?!)").search
+        # A reply that opens with a tag may hold a thought, which `ReplyFinder` may move.
+        search = re.compile("|".join(["^<", *(re.escape(part.lower()) for part in parts)])).search
         equals = {whole.lower() for whole in wholes}
         return lambda text: (lower := text.lower()) in equals or search(lower)
 

@@ -12,12 +12,16 @@ MARK = re.compile(r"Mk7f(?P<place>\d+)(?P<kind>[a-z]+)\d*X")
 TEXT_KINDS = {"content": "text", "reasoning_content": "thought"}
 _TOOL_KINDS = {"name": "tool", "description": "purpose"}
 _LOST = "lose {}, which the chat template does not write"
+LOST_THOUGHT = (
+    "lose their reasoning, as the chat template does not write 'reasoning_content' there; "
+    "put it in 'content' to train it"
+)
 _LOSSES = {
     "system": _LOST.format("text of a system prompt"),
     "user": _LOST.format("text of a user's turn"),
     "assistant": _LOST.format("text of an assistant's turn"),
     "tool": _LOST.format("a tool's result"),
-    "thought": _LOST.format("their reasoning") + "; put it in 'content' to train it",
+    "thought": LOST_THOUGHT,
     "speaker": _LOST.format("a speaker's 'name'"),
     "call": _LOST.format("a tool call"),
     "arguments": _LOST.format("a tool call's arguments"),

@@ -8,7 +8,7 @@ words, and a user may write the template's markers.
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ Render = Callable[[list[ChatMessage], bool], str]
 
 # A tag, a word or a sign. Two renderings are compared by these, so that no marker is cut in two.
 _ATOM = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]|\w+|\S")
+_OPENING_BLOCK = re.compile(r"\s*<(\w+)>(?P<text>.*?)(?P<end></\1>)\s*", re.DOTALL)
+_OPENED_BLOCK = re.compile(r"<([a-z]+)>\s+$")
 _NOT_FOUND = "the chat template does not write the assistant's reply, so there is nothing to train"
 _OTHER_PROMPT = (
     "have a reply that cannot follow the template's generation prompt, so it is trained after "
@@ -72,7 +74,18 @@ class ReplyFinder:
             if not is_reply(reply):
                 continue
             frame = _Frame(shaped, stand_ins[:place], stand_ins[place], self._stop)
-            outline, turn = frame.outline(), frame.turn(real, messages[:place], reply)
+            outline = frame.outline()
+            opened = _OPENED_BLOCK.search(frame.cue)
+            if (
+                opened
+                and "reasoning_content" in reply
+                and mark(place, "thought") not in outline.reply
+            ):
+                # The cue opens a block for the thought, although finished turns have none.
+                reply = with_thought(reply, f"{opened[0]}{{}}\n</{opened[1]}>\n\n")
+                frame = replace(frame, reply=marks.marked(reply, place))
+                outline = frame.outline()
+            turn = frame.turn(real, messages[:place], reply)
             _check(outline, place, reply)
             notices = [
                 *turn.notices,
@@ -139,6 +152,15 @@ class _Frame:
         """The real turn. Text that the template cuts out of the reply is put back."""
         turn, content = self._cut(render, before, reply), reply["content"]
         if marks.holds(self.cue + turn.reply, content):
+            block = None if "reasoning_content" in reply else _OPENING_BLOCK.match(content)
+            if block and (self.cue + turn.reply).count(block["end"]) > content.count(block["end"]):
+                # The template put an empty block of its own first: it wants the thought apart.
+                parts = {
+                    "reasoning_content": block["text"].strip(),
+                    "content": content[block.end() :],
+                }
+                apart = self._cut(render, before, {**reply, **parts})
+                return apart if marks.holds(self.cue + apart.reply, content) else turn
             return turn
 
         def restoring(chat: list[ChatMessage], cue: bool) -> str:
@@ -216,6 +238,14 @@ def _agreement(first: str, second: str) -> _Agreement:
     rest = first[end_in_first:]
     space = commonprefix([rest[: len(rest) - len(rest.lstrip())], second[end:]])  # noqa: RUF071
     return _Agreement(not rest.strip(), end + len(space))
+
+
+def with_thought(message: ChatMessage, form: str) -> ChatMessage:
+    """The message with any thought moved before its text, in `form`, where `{}` stands for it."""
+    result = dict(message)
+    if thought := result.pop("reasoning_content", ""):
+        result["content"] = form.format(thought) + message["content"]
+    return result
 
 
 def _check(outline: Turn, place: int, reply: ChatMessage) -> None:
