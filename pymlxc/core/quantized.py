@@ -129,9 +129,7 @@ def quantized_matmul(
     inner = scales.shape[-1] * group_size if transpose else w.shape[-2]
     if x.shape[-1:] != (inner,) or not x.dtype.is_floating:
         raise ValueError(f"expected floats of shape [..., {inner}], got {x.dtype} {x.shape}")
-    if biases is None:  # The kernels read affine codes only.
-        return _plain_product(x, w, scales, None, bits, group_size, transpose, mode)
-    return _product(x, w, scales, biases, bits, group_size, transpose)
+    return _product(x, w, scales, biases, bits, group_size, transpose, mode)
 
 
 def _plain_product(

@@ -95,6 +95,8 @@ def prefill(
     tokens, starts = _left_padded(list(distinct))
     with mx.using_device(decoder.device):
         caches = caches or decoder.generation_cache()
+        held = caches[0].offset()
+        long = decoder.positions.long_at(held + tokens.shape[1], held, starts)
         for begin in range(0, tokens.shape[1], PREFILL_CHUNK):
             check_cancel(cancel)
             if begin:
@@ -102,7 +104,7 @@ def prefill(
                 mx.eval(*(array for cache in caches for array in cache.state()))
             piece = mx.from_numpy(tokens[:, begin : begin + PREFILL_CHUNK])
             first = None if starts is None else mx.broadcast_to(starts, piece.shape)
-            logits = decoder.next_logits(piece, caches, first)
+            logits = decoder.next_logits(piece, caches, first, long)
         context = Context(decoder, caches, logits, starts)
         if len(distinct) < len(prompts):
             context.select(_indices([distinct[tuple(prompt)] for prompt in prompts]))

@@ -1,5 +1,7 @@
 """Self-attention, the mixer that keeps keys and values."""
 
+import itertools
+
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.span import Span
@@ -8,6 +10,7 @@ from pymlxc.nn import Cache, KVCache, RotatingKVCache
 from pymlxc.nn.attention import attention
 from pymlxc.nn.fused import rotated_heads
 from pymlxc.nn.projection import Projections
+from pymlxc.nn.rotary import Rotation
 from pymlxc.packs.config import DecoderConfig
 
 
@@ -25,23 +28,35 @@ class Attention:
         self.eps, self.value_norm = config.rms_norm_eps, family.value_norm
         self.kv_source, self.is_gated = layer.kv_source, family.output_gate
         self.lends = any(other.kv_source == index for other in config.layers)
+        self.rotates, self.query_growth = layer.rotates, layer.query_growth
+        self.norm_spans_heads = family.qk_norm_spans_heads
+
+        def norm(part: str, heads: int) -> Norm | None:
+            size = self.head_dim * (heads if self.norm_spans_heads else 1)
+            return weights.norm(f"{name}.{part}_norm", size) if family.qk_norm else None
 
         width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        bias = config.attention_bias or family.qkv_bias
         # The queries' projection, then those of the keys and values that the layer has.
-        inputs = [weights.linear(f"{name}.q_proj", width * (1 + self.is_gated), hidden, bias)]
-        self.o_proj = weights.linear(f"{name}.o_proj", hidden, width, bias and not family.qkv_bias)
-        self.q_norm = weights.norm(f"{name}.q_norm", self.head_dim) if family.qk_norm else None
+        widths = {"q": width * (1 + self.is_gated)}
         if layer.kv_source is None:
-            inputs.append(weights.linear(f"{name}.k_proj", kv_width, hidden, bias))
-            self.k_norm = weights.norm(f"{name}.k_norm", self.head_dim) if family.qk_norm else None
-            if not layer.keys_are_values:
-                inputs.append(weights.linear(f"{name}.v_proj", kv_width, hidden, bias))
+            widths |= dict.fromkeys("k" if layer.keys_are_values else "kv", kv_width)
+        self.widths = list(widths.values())
+        if family.joined_projections:
+            widths = {"qkv": sum(self.widths)}
+        bias = config.attention_bias or family.qkv_bias
+        self.inputs = Projections(
+            [weights.linear(f"{name}.{part}_proj", n, hidden, bias) for part, n in widths.items()]
+        )
+        self.o_proj = weights.linear(f"{name}.o_proj", hidden, width, bias and not family.qkv_bias)
+        self.q_norm = norm("q", self.heads)
+        if layer.kv_source is None:
+            self.k_norm = norm("k", self.kv_heads)
         else:
             weights.skip(f"{name}.k_proj", f"{name}.v_proj", f"{name}.k_norm")
-        self.inputs = Projections(inputs)
+        self.sinks = weights.vector(f"{name}.sinks", self.heads) if family.attention_sinks else None
         # Whether one kernel can do all that lies between the projections and attention.
-        self.fuses = len(inputs) == 3 and not (family.qk_norm or self.value_norm or self.is_gated)
+        is_plain = self.rotates and not (family.qk_norm or self.value_norm or self.is_gated)
+        self.fuses = is_plain and len(self.widths) == 3
 
     def new_state(self, limit: int) -> KVCache | RotatingKVCache:
         size = self._window(limit)
@@ -49,6 +64,8 @@ class Attention:
 
     def forward(self, x: Array, span: Span, cache: Cache | None) -> Array:
         (queries, *own), gate = self._heads(x, span)
+        if self.query_growth and span.offset + span.length > self.query_growth[1]:
+            queries = _grown(queries, span, *self.query_growth)
         keys, values = own if self.kv_source is None else span.lent[self.kv_source]
         if cache is not None:
             keys, values = cache.update(keys, values, span.length)
@@ -65,6 +82,7 @@ class Attention:
             first=first,
             window=self._window(span.max_window),
             softcap=self.softcap,
+            sinks=self.sinks.value if self.sinks else None,
             mask=mask,
             masks=span.masks,
         )
@@ -80,28 +98,43 @@ class Attention:
     def _heads(self, x: Array, span: Span) -> tuple[list[Array], Array | None]:
         """The rotated queries with any rotated keys and values of its own, and any output gate."""
         rotation, gate = span.rotations[self.index], None
-        fuses = self.fuses and rotation.rotary.dims == self.head_dim and span.sources is None
-        if fuses and (stacked := self.inputs.stacked(x)) is not None:
-            return rotated_heads(stacked, self.inputs.widths, rotation), gate
+        if self.fuses and isinstance(rotation, Rotation) and span.sources is None:
+            is_whole = rotation.rotary.dims == self.head_dim
+            if is_whole and (stacked := self.inputs.stacked(x)) is not None:
+                return rotated_heads(stacked, self.widths, rotation), gate
         queries, *own = self.inputs.forward(x)
+        if len(own) + 1 < len(self.widths):
+            queries, *own = mx.split(queries, [*itertools.accumulate(self.widths[:-1])], axis=-1)
         if self.is_gated:
             halves = mx.split(queries.reshape(-1, 2 * self.head_dim), 2, axis=-1)
             queries, gate = (half.reshape(*x.shape[:2], -1) for half in halves)
         queries, *own = map(span.at_all, (queries, *own))
-        queries = rotation(self._by_head(queries, span, self.heads, self.q_norm))
+        queries = self._by_head(queries, span, self.heads, self.q_norm, self.rotates)
         if not own:
             return [queries], gate
-        keys = rotation(self._by_head(own[0], span, self.kv_heads, self.k_norm))
-        values = self._by_head(own[-1], span, self.kv_heads, None)
+        keys = self._by_head(own[0], span, self.kv_heads, self.k_norm, self.rotates)
+        values = self._by_head(own[-1], span, self.kv_heads, None, False)
         if self.value_norm:
             values = mx.rms_norm(values, None, self.eps)
         return [queries, keys, values], gate
 
-    def _by_head(self, x: Array, span: Span, heads: int, norm: Norm | None) -> Array:
-        """[B, L, heads * D] -> [B, heads, L, D], each head normalised if there is a norm."""
+    def _by_head(self, x: Array, span: Span, heads: int, norm: Norm | None, rotates: bool) -> Array:
+        """[B, L, heads * D] -> [B, heads, L, D], normalised if there is a norm."""
+        if norm is not None and self.norm_spans_heads:
+            x, norm = norm.forward(x), None
         # A single position needs no transpose, and decoding counts every op.
         middle = (heads, 1) if span.length == 1 else (span.length, heads)
         x = mx.reshape(x, span.rows, *middle, self.head_dim)
         if norm is not None:
             x = norm.forward(x)
-        return x if span.length == 1 else mx.transpose(x, 0, 2, 1, 3)
+        x = x if span.length == 1 else mx.transpose(x, 0, 2, 1, 3)
+        return span.rotations[self.index](x) if rotates else x
+
+
+def _grown(queries: Array, span: Span, growth: float, period: int) -> Array:
+    """The queries times `1 + growth * ln(1 + position // period)`, counted within each row."""
+    positions = mx.arange(span.offset, span.offset + span.length)
+    if span.first is not None:
+        positions = mx.maximum(positions - span.first, 0)
+    gains = 1 + growth * mx.log(1 + (positions // period).astype(mx.DTYPE_FLOAT32))
+    return queries * gains.reshape(-1, 1, span.length, 1).astype(queries.dtype)

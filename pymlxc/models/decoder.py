@@ -24,11 +24,11 @@ from pymlxc.models.batch import (
 from pymlxc.models.feed_forward import LayerInputs
 from pymlxc.models.layer import Layer
 from pymlxc.models.mixer import State, offering
+from pymlxc.models.positions import Long, Positions
 from pymlxc.models.span import Span
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache, Linear
 from pymlxc.nn.loss import linear_cross_entropy, linear_token_cross_entropy
-from pymlxc.nn.rotary import Rotary
 from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig, generation_eos_ids
 from pymlxc.packs.tokenizer import Tokenizer
@@ -53,7 +53,7 @@ class Decoder:
         self.embedding = weights.embedding("model.embed_tokens", config.vocab_size, hidden)
         self.layer_inputs = LayerInputs(weights, config) if config.per_layer_input_size else None
         self.layers = [Layer(weights, config, index) for index in range(config.num_layers)]
-        self.norm = weights.norm("model.norm", hidden)
+        self.norm = weights.norm("model.norm", hidden, config.logit_scale)
         self.head, self._tied = self._load_head(weights)
         weights.check_all_read()
         self._sites, self._places = {**weights.sites, "lm_head": self.head}, weights.places
@@ -64,11 +64,7 @@ class Decoder:
             if ".layers." in name and isinstance(site, Linear)
         }
         self._joins_rows = all(layer.mixer.joins_rows for layer in self.layers)
-
-        kinds = [(layer.rope, layer.head_dim) for layer in config.layers]
-        distinct = list(dict.fromkeys(kinds))
-        self._rotaries = [Rotary(r.inverse_frequencies(size), r.magnitude) for r, size in distinct]
-        self._rotary_of_layer = [distinct.index(kind) for kind in kinds]
+        self.positions = Positions(config, context_limit)
 
     def forward(self, tokens: Array, caches: Sequence[Cache] | None = None) -> Array:
         """tokens [B, L] -> logits [B, L, vocab]. Caches from `new_cache` are read and extended."""
@@ -164,9 +160,11 @@ class Decoder:
         if batch.first is not None and not self._joins_rows:
             raise ValueError("this model cannot keep joined rows apart; use its own make_batch")
         with mx.using_device(self.device):
-            span = self.span(batch.tokens, None, batch.first)
             tokens, positions = batch.tokens, batch.positions
-            if batch.distinct is not None and batch.sources is not None and not self._is_random():
+            long = self.positions.long_in_batch(tokens, batch.first, positions)
+            span = self.span(tokens, None, batch.first, long)
+            shares = long is False and not self._is_random()
+            if batch.distinct is not None and batch.sources is not None and shares:
                 span.distinct, span.sources = batch.distinct, batch.sources
                 tokens = mx.take(tokens, batch.distinct, 1)
                 positions = mx.take(batch.sources, positions, 0)
@@ -205,30 +203,40 @@ class Decoder:
         """As `new_cache`, holding no more than the context limit."""
         return self._states(self.context_limit)
 
-    def next_logits(self, tokens: Array, caches: Sequence[State], first: Array | None) -> Array:
+    def next_logits(
+        self, tokens: Array, caches: Sequence[State], first: Array | None, long: Long | None = None
+    ) -> Array:
         """Feed checked tokens [B, L]; return the float32 logits [B, vocab] after the last."""
-        span = self.span(tokens, caches, first)
+        span = self.span(tokens, caches, first, long)
         span.max_window = self.context_limit
         residuals = self.residuals(tokens, span, caches)
         last = mx.squeeze(residuals, 1) if span.length == 1 else residuals[:, -1]
         return self.logits(self.norm.forward(last)).astype(mx.DTYPE_FLOAT32)
 
     def span(
-        self, tokens: Array, caches: Sequence[Cache | State] | None, first: Array | None = None
+        self,
+        tokens: Array,
+        caches: Sequence[Cache | State] | None,
+        first: Array | None = None,
+        long: Long | None = None,
     ) -> Span:
-        """The positions of `tokens` [B, L], which follow those in `caches`."""
+        """The positions of `tokens` [B, L], which follow those in `caches`.
+
+        `long` is as in `Positions`. By default the rows end with these tokens.
+        """
         rows, length = tokens.shape
         offset = caches[0].offset() if caches else 0
-        turns = [rotary.at(offset, length) for rotary in self._rotaries]
-        return Span(rows, length, offset, [turns[kind] for kind in self._rotary_of_layer], first)
+        if long is None:
+            long = self.positions.long_at(offset + length, offset, first)
+        return Span(rows, length, offset, self.positions.rotations(offset, length, long), first)
 
     def residuals(
         self, tokens: Array, span: Span, caches: Sequence[object] | None, checkpoint: bool = False
     ) -> Array:
         """tokens [B, L] -> the last layer's output [B, L, hidden], before the final norm."""
         x = self.embedding.lookup(tokens, self.dtype)
-        if self.config.family.scaled_embeddings:
-            x = x * self.config.hidden_size**0.5
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
         own_inputs = self.layer_inputs.forward(tokens, x) if self.layer_inputs else None
         for index, layer in enumerate(self.layers):
             layer_input = own_inputs[index] if own_inputs else None

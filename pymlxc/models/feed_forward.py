@@ -32,19 +32,20 @@ class MLP:
         name, hidden = f"model.layers.{index}.{module}", config.hidden_size
         inner = inner or config.layers[index].intermediate_size
         self.activation = config.activation
+        widths = {"gate_proj": inner, "up_proj": inner}
+        if config.family.joined_projections:
+            widths = {"gate_up_proj": 2 * inner}
         self.inputs = Projections(
-            [
-                weights.linear(f"{name}.{part}", inner, hidden, config.mlp_bias)
-                for part in ("gate_proj", "up_proj")
-            ]
+            [weights.linear(f"{name}.{p}", n, hidden, config.mlp_bias) for p, n in widths.items()]
         )
         self.down_proj = weights.linear(f"{name}.down_proj", hidden, inner, config.mlp_bias)
 
     def forward(self, x: Array, residual: Array) -> Array:
         if (both := self.inputs.stacked(x)) is not None:
             return self.down_proj.forward(gated_halves(both, self.activation))
-        gate, up = self.inputs.forward(x)
-        return self.down_proj.forward(gated(gate, up, self.activation))
+        first, *up = self.inputs.forward(x)
+        inner = gated(first, up[0], self.activation) if up else gated_halves(first, self.activation)
+        return self.down_proj.forward(inner)
 
 
 class LayerInputs:

@@ -29,17 +29,16 @@ class Layer:
     def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
         name, family, layer = f"model.layers.{index}", config.family, config.layers[index]
 
-        def norm(part: str) -> Norm:
-            return weights.norm(f"{name}.{part}_layernorm", config.hidden_size)
+        def norm(part: str) -> Norm | None:
+            return weights.norm(f"{name}.{part}", config.hidden_size) if part else None
 
         self.index, self.has_state = index, layer.kv_source is None
         self.mixer = MIXERS[layer.mixer](weights, config, index)
         self.feed_forward = FEED_FORWARDS[layer.feed_forward](weights, config, index)
-        self.before_mixer = norm("input")
-        # "post_attention" is the MLP's input norm in Llama, and attention's output norm in Gemma.
-        self.after_mixer = norm("post_attention") if family.sandwich_norms else None
-        self.before_feed = norm("pre_feedforward" if family.sandwich_norms else "post_attention")
-        self.after_feed = norm("post_feedforward") if family.sandwich_norms else None
+        self.before_mixer, self.after_mixer, self.before_feed, self.after_feed = map(
+            norm, family.norms
+        )
+        self.residual_scale = config.residual_scale
         self.input_gate = None
         if config.per_layer_input_size:
             self.input_gate = LayerInputGate(weights, config, index)
@@ -47,14 +46,10 @@ class Layer:
 
     def forward(self, x: Array, span: Span, state: object, layer_input: Array | None) -> Array:
         """[B, L, hidden] -> the same. `state` is the mixer's, or None."""
-        x, normed = kept_and_normed(x, self.before_mixer.gain.value, self.before_mixer.eps)
-        update = self.mixer.forward(normed, span, state)
-        x = mx.add(x, self.after_mixer.forward(update) if self.after_mixer else update)
-
-        x, normed = kept_and_normed(x, self.before_feed.gain.value, self.before_feed.eps)
-        update = self.feed_forward.forward(normed, x)
-        x = mx.add(x, self.after_feed.forward(update) if self.after_feed else update)
-
+        x, normed = _branched(x, self.before_mixer)
+        x = self._added(x, self.mixer.forward(normed, span, state), self.after_mixer)
+        x, normed = _branched(x, self.before_feed)
+        x = self._added(x, self.feed_forward.forward(normed, x), self.after_feed)
         if self.input_gate is not None and layer_input is not None:
             x = mx.add(x, self.input_gate.forward(x, layer_input))
         return x if self.scalar is None else mx.mul(x, self.scalar.value)
@@ -70,3 +65,12 @@ class Layer:
 
         output, *span.lent[self.index] = mx.checkpoint(run)([x])
         return output
+
+    def _added(self, x: Array, update: Array, norm: Norm | None) -> Array:
+        update = norm.forward(update) if norm else update
+        return mx.add(x, update if self.residual_scale == 1 else update * self.residual_scale)
+
+
+def _branched(x: Array, norm: Norm | None) -> list[Array]:
+    """The residual stream, and a block's input."""
+    return kept_and_normed(x, norm.gain.value, norm.eps) if norm else [x, x]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from pymlxc import core as mx
 from pymlxc.core import Array
+from pymlxc.models.positions import Rotate
 from pymlxc.nn.attention import Masks, take_tokens
-from pymlxc.nn.rotary import Rotation
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Span:
     rows: int
     length: int
     offset: int
-    rotations: Sequence[Rotation]  # by layer
+    rotations: Sequence[Rotate]  # by layer
     first: Array | None = None  # int32 [B, L]: the first position that each token may see
     mask: Array | None = None  # [B or 1, H or 1, L, offset + L], in place of causality
     max_window: int = 0  # above 0, no layer looks further back

@@ -77,11 +77,16 @@ class WeightReader:
         self.places[name] = vector, "weight"
         return vector
 
-    def norm(self, name: str, size: int) -> Norm:
-        """An RMS norm, whose gain in some families is 1 more than its weight."""
+    def norm(self, name: str, size: int, scale: float = 1.0) -> Norm:
+        """An RMS norm times `scale`, whose gain in some families is 1 more than its weight."""
         offset = self._config.family.norm_offset
-        # In 16 bits the sum would lose most of a small stored weight.
-        derive = (lambda weight: weight.astype(mx.DTYPE_FLOAT32) + offset) if offset else None
+
+        def gain(weight: Array) -> Array:
+            # In 16 bits the sum would lose most of a small stored weight.
+            value = (weight.astype(mx.DTYPE_FLOAT32) + offset) * scale
+            return value if offset else value.astype(dtype)
+
+        dtype, derive = self.dtype, gain if offset or scale != 1 else None
         return Norm(self.vector(f"{name}.weight", size, derive), self._config.rms_norm_eps)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
@@ -105,7 +110,7 @@ class WeightReader:
     def gathered_experts(
         self, name: str, parts: Sequence[str], count: int, outputs: int, inputs: int
     ) -> SwitchLinear:
-        """One stack `name` of layers stored apart. Each of `parts` has {} for an expert's number."""
+        """One stack `name` of layers stored apart. Each of `parts` has {} for a number."""
         each = [
             self.tensor(f"{part.format(expert)}.weight", outputs, inputs)
             for expert in range(count)

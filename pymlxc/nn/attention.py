@@ -17,6 +17,7 @@ def attention(
     first: Array | None = None,
     window: int = 0,
     softcap: float = 0.0,
+    sinks: Array | None = None,
     mask: Array | None = None,
     masks: Masks | None = None,
 ) -> Array:
@@ -25,26 +26,36 @@ def attention(
     The queries are the last L of the S positions. Each sees itself, and the keys before it from
     `first` [B, L] on, at most `window` in all. A boolean or additive `mask` takes the place of
     causality and `first`. Calls with the same of those may share `masks`, to build each once.
+    `sinks` [H] gives each head one more score, which joins the softmax and has no value.
     """
     check_heads(q, k, v)
+    if softcap and sinks is not None:
+        raise ValueError("attention takes a softcap or sinks, not both")
     window = window if window < k.dim(2) else 0
-    return _attend(q, k, v, mask, masks, (first, scale, window, softcap))
+    return _attend(q, k, v, mask, sinks, masks, (first, scale, window, softcap))
 
 
 @kernels.op("attention")
 def _attend(
-    q: Array, k: Array, v: Array, mask: Array | None, masks: Masks | None, options: _Options, /
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    sinks: Array | None,
+    masks: Masks | None,
+    options: _Options,
+    /,
 ) -> Array:
     (first, scale, window, softcap), length, keys = options, q.dim(2), k.dim(2)
     if mask is None and first is None and not window and not softcap:
-        return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1)
+        return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1, sinks=sinks)
     masks = {} if masks is None else masks
     if (keys, window) not in masks:
         masks[keys, window] = _visible(length, keys, first, window, mask)
     mask = masks[keys, window]
     if softcap:
         return _capped(q, k, v, scale, softcap, mask)
-    return mx.scaled_dot_product_attention_with_mask(q, k, v, mask, scale)
+    return mx.scaled_dot_product_attention_with_mask(q, k, v, mask, scale, sinks=sinks)
 
 
 @kernels.op("take_tokens")

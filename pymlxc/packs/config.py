@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc.common.records import errors_about, read_json
-from pymlxc.packs.families import FAMILIES, architecture_of
+from pymlxc.packs.families import FAMILIES, WRAPPERS, architecture_of
 from pymlxc.packs.families.family import Family
 from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig, LayerConfig as LayerConfig
 from pymlxc.packs.layout import CONFIG_FILE, GENERATION_CONFIG_FILE, canonical_name
@@ -27,17 +27,14 @@ _ACTIVATIONS = {
 _FEATURES = frozenset().union(*(family.features for family in FAMILIES.values())) | {
     "attention_chunk_size",
     "attention_dropout",
-    "attention_multiplier",
     "clip_qkv",
     "dual_chunk_attention_config",
-    "embedding_multiplier",
     "interleaved_sliding_window",
+    "kv_sharing_modes",
     "logit_scale",
-    "logits_scaling",
     "model_file",
-    "no_rope_layers",
-    "num_local_experts",
-    "residual_multiplier",
+    "output_router_logits",  # adds a loss that balances the experts
+    "resid_pdrop",
     "rope_interleaved",
     "rope_traditional",
     "transformers_weights",
@@ -66,6 +63,9 @@ class DecoderConfig:
     activation: str  # "silu" or "gelu_tanh"
     rms_norm_eps: float
     query_scale: float  # multiplies attention scores
+    embedding_scale: float
+    residual_scale: float  # multiplies what each block adds
+    logit_scale: float
     attention_softcap: float
     logit_softcap: float
     attention_bias: bool
@@ -116,12 +116,14 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         problem = f"architecture {architecture!r} is not supported"
         raise ValueError(
             f"{problem if architecture else 'model_type is missing'}; "
-            f"the supported architectures are {', '.join(FAMILIES)}"
+            f"the supported architectures are {', '.join([*FAMILIES, *WRAPPERS])}"
         )
     family, outer = FAMILIES[architecture], Settings(raw)
     stated = outer.section("text_config") if outer.get("text_config") else outer
     _refuse_unknown_features(stated, family)
     text = Settings({**family.defaults, **stated.values})
+    if text.get("rope_parameters") is None:
+        text = text.changed(rope_parameters=family.defaults.get("rope_parameters"))
     layers = tuple(family.read_layers(text))
     if not family.partial_rotary and (part := min(layer.rope.part for layer in layers)) != 1:
         raise Settings({PARTIAL: part}).unsupported(PARTIAL, f"{architecture} rotates whole heads")
@@ -135,12 +137,18 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         layers=layers,
         activation=_activation(text, family),
         rms_norm_eps=text.positive("rms_norm_eps", 1e-6),
-        query_scale=text.positive("query_pre_attn_scalar", layers[0].head_dim) ** -0.5,
+        query_scale=text.optional("attention_multiplier")
+        or text.positive("query_pre_attn_scalar", layers[0].head_dim) ** -0.5,
+        embedding_scale=text.integer("hidden_size") ** 0.5
+        if family.scaled_embeddings
+        else text.positive("embedding_multiplier", 1.0),
+        residual_scale=text.positive("residual_multiplier", 1.0),
+        logit_scale=1 / text.positive("logits_scaling", 1.0),
         attention_softcap=text.optional("attn_logit_softcapping"),
         logit_softcap=text.optional("final_logit_softcapping"),
         attention_bias=text.flag("attention_bias"),
         mlp_bias=text.flag("mlp_bias"),
-        tie_word_embeddings=outer.flag("tie_word_embeddings", text.flag("tie_word_embeddings")),
+        tie_word_embeddings=ties_embeddings(raw, family),
         per_layer_input_size=text.integer("hidden_size_per_layer_input", 0, minimum=0),
         experts=family.read_experts(text),
         eos_token_ids=_token_ids(outer.get("eos_token_id", text.get("eos_token_id", []))),
@@ -148,6 +156,13 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         layer_quantization=layer_quantization,
         raw=raw,
     )
+
+
+def ties_embeddings(raw: Mapping[str, Any], family: Family) -> bool:
+    """Whether a parsed config.json makes the embedding serve as the output head."""
+    key, outer = "tie_word_embeddings", Settings(raw)
+    inner = outer.section("text_config").flag(key, family.defaults.get(key, False))
+    return outer.flag(key, inner or raw.get("model_type") in WRAPPERS)
 
 
 def _refuse_unknown_features(text: Settings, family: Family) -> None:

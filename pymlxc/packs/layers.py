@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pymlxc.packs.rope import PARTIAL, RopeConfig, parse_rope
+from pymlxc.packs.rope import ORIGINAL_LENGTH, PARTIAL, RopeConfig, parse_rope
 from pymlxc.packs.settings import Settings
 
 MAX_LAYERS = 4096
@@ -29,6 +29,8 @@ class LayerConfig:
     intermediate_size: int
     window: int  # positions that a query sees, itself included; 0 for all
     rope: RopeConfig
+    rotates: bool = True  # without, only the order of attention tells positions apart
+    query_growth: tuple[float, int] | None = None  # (b, n): times 1 + b ln(1 + position // n)
     keys_are_values: bool = False  # no v_proj: k_proj's output serves as both
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads
     mixer: str = "attention"  # the kind of block that passes information between positions
@@ -53,6 +55,14 @@ def attention_layers(text: Settings) -> list[LayerConfig]:
     return [attention_layer(text, kind) for kind in layer_kinds(text)]
 
 
+def alike_layers(text: Settings) -> list[LayerConfig]:
+    """Layers that all slide if there is a window."""
+    alike = text.changed(layer_types=None, max_window_layers=None, sliding_window_pattern=None)
+    if text.get("layer_types") not in (None, layer_kinds(alike)):
+        raise text.unsupported("layer_types", "all of this family's layers have the same window")
+    return attention_layers(alike)
+
+
 def attention_layer(text: Settings, kind: str) -> LayerConfig:
     """A layer of attention and an MLP, of the kind FULL or SLIDING."""
     heads = text.integer("num_attention_heads")
@@ -64,6 +74,8 @@ def attention_layer(text: Settings, kind: str) -> LayerConfig:
     if (rotated := int(head_dim * rope.part)) % 2 or not rotated:
         part = "" if rope.part == 1 else f" times {PARTIAL}"
         raise ValueError(f"head_dim{part} must be even for rotary positions, got {rotated}")
+    if rope.kind == "longrope" and {len(rope.factors), len(rope.long_factors)} != {rotated // 2}:
+        raise ValueError(f"short_factor and long_factor must each hold {rotated // 2} numbers")
     width = text.integer("intermediate_size")
     window = text.integer("sliding_window") if kind == SLIDING else 0
     return LayerConfig(head_dim, kv_heads, width, window, rope)
@@ -92,6 +104,8 @@ def _rope(text: Settings, kind: str) -> RopeConfig:
     by_kind = FULL in current.values or SLIDING in current.values
     if by_kind:
         current = current.section(kind)
+    if by_kind or text.get("rope_local_base_freq"):  # then transformers passes over this key
+        text = text.changed(**{ORIGINAL_LENGTH: None})
     theta = text.positive("rope_theta", 1e4)
     # Gemma's sliding layers have their own base, and the old scaling key does not reach them.
     if kind == SLIDING and (by_kind or text.get("rope_local_base_freq")):

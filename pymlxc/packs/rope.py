@@ -11,12 +11,13 @@ from pymlxc.packs.settings import Settings
 PARTIAL = "partial_rotary_factor"
 # The "mrope" keys share the pairs among an image's three axes, which for text are all the same.
 _COMMON_KEYS = {"type", "rope_type", "rope_theta", PARTIAL, "mrope_section", "mrope_interleaved"}
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 _KEYS = {
     "default": set(),
     "linear": {"factor"},
     "proportional": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL_LENGTH},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", ORIGINAL_LENGTH},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor", ORIGINAL_LENGTH},
     "yarn": {
         "factor",
         "attention_factor",
@@ -26,7 +27,7 @@ _KEYS = {
         "mscale_all_dim",
         "truncate",
         "finetuned",  # a note on the model's history, with no effect
-        _ORIGINAL_LENGTH,
+        ORIGINAL_LENGTH,
     },
 }
 
@@ -37,7 +38,8 @@ class RopeConfig:
 
     `llama3` and `yarn` slow down, by `factor`, the pairs that turn fewer than `slow_turns` times
     in `original_length` positions, leave those that turn more than `fast_turns` times, and blend
-    between. `proportional` rotates only the first `share` of the pairs.
+    between. `proportional` rotates only the first `share` of the pairs. `longrope` slows each pair
+    by its own factor, from `long_factors` in rows of more than `original_length` positions.
 
     Below 1, `part` is how much of a head is rotated, as if it were a narrower head.
     """
@@ -52,12 +54,20 @@ class RopeConfig:
     truncate: bool = True
     magnitude: float = 1.0  # multiplies the rotated vectors
     part: float = 1.0
+    factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+
+    def for_long_rows(self) -> "RopeConfig":
+        """What applies to rows of more than `original_length` positions."""
+        return replace(self, factors=self.long_factors)
 
     def inverse_frequencies(self, head_dim: int) -> NDArray[np.float64]:
         """Radians a position for each pair of features that is rotated."""
         head_dim = int(head_dim * self.part)
         pairs = np.arange(head_dim // 2, dtype=np.float64)
         plain = self.theta ** (-2 * pairs / head_dim)
+        if self.factors:
+            return np.asarray(plain / self.factors, np.float64)
         if self.kind == "llama3":
             turns = self.original_length * plain / math.tau
             slowed = (self.fast_turns - turns) / (self.fast_turns - self.slow_turns)
@@ -111,13 +121,32 @@ def _parse_scaling(settings: Settings, kind: str, theta: float, text: Settings) 
     if kind == "linear":
         return RopeConfig(kind, theta, settings.positive("factor"))
     context_length = text.integer("max_position_embeddings")
-    original = settings.integer(_ORIGINAL_LENGTH, context_length)
+    original = text.integer(ORIGINAL_LENGTH, settings.integer(ORIGINAL_LENGTH, context_length))
+    if kind == "longrope":
+        return _parse_longrope(settings, theta, original, context_length)
     if kind == "yarn":
         return _parse_yarn(settings, theta, original, context_length)
     slow, fast = settings.positive("low_freq_factor"), settings.positive("high_freq_factor")
     if fast <= slow:
         raise settings.unsupported("high_freq_factor", "it must be above low_freq_factor")
     return RopeConfig(kind, theta, settings.positive("factor"), original, slow, fast)
+
+
+def _parse_longrope(settings: Settings, theta: float, original: int, context: int) -> RopeConfig:
+    short, long = (
+        tuple(item.positive(key) for item in settings.items(key))
+        for key in ("short_factor", "long_factor")
+    )
+    factor = max(settings.positive("factor", context / original), 1.0)
+    magnitude = math.sqrt(1 + math.log(factor, max(original, 2)))
+    return RopeConfig(
+        "longrope",
+        theta,
+        original_length=original,
+        magnitude=settings.positive("attention_factor", magnitude),
+        factors=short,
+        long_factors=long,
+    )
 
 
 def _parse_yarn(settings: Settings, theta: float, original: int, context_length: int) -> RopeConfig:

@@ -18,6 +18,10 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
+    def changed(self, **values: Any) -> "Settings":
+        """The same settings but for these."""
+        return Settings({**self.values, **values}, self._prefix[:-1])
+
     def section(self, key: str) -> "Settings":
         """The nested object, empty when absent."""
         return Settings(self.get(key, {}), self._prefix + key)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pymlxc import core as mx
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec
-from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config
+from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config, ties_embeddings
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.layout import CONFIG_FILE, canonical_name, is_rotary_table
@@ -134,10 +134,8 @@ class SourceModel:
         return load_config(self.root)
 
     def _stores_tied_head(self) -> bool:
-        text = self.raw_config.get("text_config") or {}
-        settings = {**self.family.defaults, **text, **self.raw_config}
         stores_both = {_HEAD, _EMBEDDING} <= self.stored_names.keys()
-        return stores_both and bool(settings.get("tie_word_embeddings"))
+        return stores_both and ties_embeddings(self.raw_config, self.family)
 
     def _join_quantized(self, layer: str) -> None:
         names = quantized_parts(f"{layer}.weight")

@@ -27,9 +27,9 @@ def test_the_architecture_is_found_and_never_guessed(raw, expected):
 @pytest.mark.parametrize(
     ("architecture", "settings", "named"),
     [
-        ("llama", {"model_type": "falcon"}, "'falcon' is not supported.*llama, mistral"),
+        ("llama", {"model_type": "falcon"}, "'falcon' is not supported.*llama, .*mistral"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "type = 'dynamic'"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type = 'longrope'"),
+        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "must each hold 8 numbers"),
         ("llama", {"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
         ("llama", {"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ("qwen2", {"rope_scaling": {"xpos_scale": [1, 2]}}, "xpos_scale"),

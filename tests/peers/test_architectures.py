@@ -11,6 +11,7 @@ import pymlxc as mlx
 from support import tiny
 from support.decoding import active_adapter, logits_of, random_ids
 
+ARCHITECTURES = (*tiny.ARCHITECTURES, *tiny.KIN)
 IDS = random_ids(2, 24)  # six times the tiny models' sliding window
 LLAMA3 = {
     "rope_type": "llama3",
@@ -20,7 +21,28 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+ORIGINAL = "original_max_position_embeddings"
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [3, 5, 9] * 2}
 VARIANTS = {
+    "yarn from the top level": ("qwen2", {"rope_scaling": YARN, ORIGINAL: 16}),
+    "llama3 from the top level": ("llama", {"rope_scaling": LLAMA3, ORIGINAL: 16}),
+    "top level passed over": (
+        "olmo3",
+        {"rope_scaling": YARN | {"rope_type": "yarn"}, ORIGINAL: 16},
+    ),
+    "longrope, short": ("phi3", {"rope_scaling": LONGROPE, ORIGINAL: 24}),
+    "longrope, long": ("phi3", {"rope_scaling": LONGROPE | {"type": "su"}, ORIGINAL: 23}),
+    "phi3 window": ("phi3", {"sliding_window": 5}),
+    "smollm3 window": ("smollm3", {"use_sliding_window": True, "sliding_window": 4}),
+    "some experts": (
+        "qwen3_moe",
+        {
+            "mlp_only_layers": [0],
+            "norm_topk_prob": False,
+            "use_sliding_window": True,
+            "sliding_window": 4,
+        },
+    ),
     "llama3 rope": ("llama", {"rope_scaling": LLAMA3, "rope_theta": 5e5}),
     "linear rope": ("llama", {"rope_scaling": {"type": "linear", "factor": 3.0}}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
@@ -56,7 +78,7 @@ VARIANTS = {
         },
     ),
 }
-CASES = {name: (name, {}) for name in tiny.ARCHITECTURES} | VARIANTS
+CASES = {name: (name, {}) for name in ARCHITECTURES} | VARIANTS
 
 
 def reference(folder):
@@ -92,7 +114,7 @@ def test_narrow_weights_match(architecture, dtype, tmp_path):
     assert_same_logits(folder, reference(folder))
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_absent_keys_take_the_defaults_of_transformers(architecture, tmp_path):
     folder = tiny.make_model(tmp_path, architecture, tokenizer=False)
     absent = """rms_norm_eps rope_theta rope_local_base_freq rope_parameters hidden_act
@@ -125,7 +147,7 @@ def test_the_text_part_of_a_multimodal_model_matches(family, tmp_path):
     assert_same_logits(tmp_path / "whole", theirs)
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_adapter_gradients_match_pytorchs(architecture, tmp_path):
     folder = tiny.make_model(tmp_path, architecture, tokenizer=False)
     net, theirs = mlx.training_model(mlx.load_model(folder)), reference(folder)

@@ -7,6 +7,8 @@ import numpy as np
 import safetensors
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma4", "gemma4_moe")
+# Those that differ from one above in a few facts, which fewer tests need to go through.
+KIN = ("qwen3_moe", "gemma4_unified", "ministral3", "phi3", "smollm3", "olmo3", "granite")
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 END_OF_TURN = 2
 VOCAB_SIZE = 288
@@ -104,6 +106,54 @@ _CONFIGS = {
         "top_k_experts": 2,
         "moe_intermediate_size": 64,
     },
+    "gemma4_unified": {
+        **_GEMMA4,
+        "model_type": "gemma4_unified_text",
+        "architectures": ["Gemma4UnifiedForCausalLM"],
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
+    "qwen3_moe": {
+        **_UNTIED,
+        "head_dim": 32,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    },
+    "ministral3": {
+        **_UNTIED,
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 256.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.5,
+        },
+    },
+    "phi3": {**_UNTIED, "partial_rotary_factor": 0.75},
+    "smollm3": {**_UNTIED, "no_rope_layer_interval": 2},
+    "olmo3": {
+        **_UNTIED,
+        "rope_theta": 5e5,
+        "sliding_window": 4,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "granite": {
+        **_UNTIED,
+        "attention_bias": False,
+        "mlp_bias": False,
+        "attention_multiplier": 0.1,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 0.7,
+    },
 }
 
 
@@ -115,7 +165,7 @@ def make_config(architecture="llama", **overrides):
 def make_model(folder, architecture="llama", dtype="float32", seed=0, tokenizer=True, **overrides):
     """Write a random pack that transformers and mlx-lm load too, and return its folder.
 
-    `architecture` is one of ARCHITECTURES, and `overrides` are keys of config.json.
+    `architecture` is one of ARCHITECTURES or KIN, and `overrides` are keys of config.json.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -198,7 +248,7 @@ class _RandomWeights:
 
     def __init__(self, config, seed):
         self.config, self.rng, self.tensors = config, np.random.default_rng(seed), {}
-        self.family = config["model_type"].removesuffix("_text")
+        self.family = config["model_type"].removesuffix("_text").removesuffix("_unified")
         self.hidden = config["hidden_size"]
         self.per_layer = config.get("hidden_size_per_layer_input", 0)
         vocab, layers = config["vocab_size"], config["num_hidden_layers"]
@@ -213,7 +263,8 @@ class _RandomWeights:
         for index in range(layers):
             shared = index >= layers - config.get("num_kv_shared_layers", 0)
             self.attention(f"model.layers.{index}.self_attn", index, shared)
-            self.rest_of_layer(f"model.layers.{index}", shared)
+            self.feed_forward(f"model.layers.{index}.mlp", index, shared)
+            self.rest_of_layer(f"model.layers.{index}")
 
     def draw(self, name, shape, deviation, mean=0.0):
         self.tensors[name] = mean + deviation * self.rng.standard_normal(shape, np.float32)
@@ -236,24 +287,44 @@ class _RandomWeights:
             kv_heads = config["num_global_key_value_heads"] if keys_are_values else kv_heads
         output_bias = config.get("attention_bias", False)
         bias = output_bias or self.family == "qwen2"
+        if self.family == "phi3":
+            self.linear(f"{name}.qkv_proj", (heads + 2 * kv_heads) * size, self.hidden)
+            self.linear(f"{name}.o_proj", self.hidden, heads * size)
+            return
+        if self.family == "olmo3":
+            self.norm(f"{name}.q_norm", heads * size)
+            self.norm(f"{name}.k_norm", kv_heads * size)
         self.linear(f"{name}.q_proj", heads * size, self.hidden, bias)
         self.linear(f"{name}.o_proj", self.hidden, heads * size, output_bias)
         if not shared:
             for part in "k" if keys_are_values else "kv":
                 self.linear(f"{name}.{part}_proj", kv_heads * size, self.hidden, bias)
-        if self.family in ("qwen3", "gemma3", "gemma4"):
+        if self.family in ("qwen3", "qwen3_moe", "gemma3", "gemma4"):
             for part in "q" if shared else "qk":
                 # Gemma 4 leaves the scaling of scores to these norms.
                 self.norm(f"{name}.{part}_norm", size, 0.5 if self.family == "gemma4" else 1.0)
 
-    def rest_of_layer(self, name, shared):
+    def feed_forward(self, name, index, shared):
         config, hidden = self.config, self.hidden
         inner = config["intermediate_size"] * (2 if shared and config["use_double_wide_mlp"] else 1)
-        bias = config.get("mlp_bias", False)
-        self.linear(f"{name}.mlp.gate_proj", inner, hidden, bias)
-        self.linear(f"{name}.mlp.up_proj", inner, hidden, bias)
-        self.linear(f"{name}.mlp.down_proj", hidden, inner, bias)
+        bias, mlps = config.get("mlp_bias", False), [name]
+        if self.family == "qwen3_moe" and index not in config["mlp_only_layers"]:
+            self.linear(f"{name}.gate", config["num_experts"], hidden)
+            inner = config["moe_intermediate_size"]
+            mlps = [f"{name}.experts.{expert}" for expert in range(config["num_experts"])]
+        for mlp in mlps:
+            if self.family == "phi3":
+                self.linear(f"{mlp}.gate_up_proj", 2 * inner, hidden)
+            else:
+                self.linear(f"{mlp}.gate_proj", inner, hidden, bias)
+                self.linear(f"{mlp}.up_proj", inner, hidden, bias)
+            self.linear(f"{mlp}.down_proj", hidden, inner, bias)
+
+    def rest_of_layer(self, name):
+        config, hidden = self.config, self.hidden
         norms = ["input_layernorm", "post_attention_layernorm"]
+        if self.family == "olmo3":
+            norms[0] = "post_feedforward_layernorm"
         if self.family.startswith("gemma"):
             norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
         if self.family == "gemma4":

@@ -46,6 +46,8 @@ def _takes(*arrays: Array | None) -> bool:
 def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any) -> bool:
     if scales is None:
         return _takes(x, w)
+    if biases is None:  # Of the float modes, MXFP4 has a scale for every four words of 4-bit codes.
+        return bits == 4 and w.dim(-1) == 4 * scales.dim(-1) and _takes(x)
     return bits in (4, 8) and scales.dtype is biases.dtype and _takes(x, scales, biases)
 
 
@@ -57,7 +59,7 @@ def _linear(x: Array, w: Array) -> Array:
 
 @kernel("quantized", lambda x, w, *rest: w.ndim == 2 and _takes_weight(x, w, *rest), (0,))
 def _quantized(
-    x: Array, w: Array, scales: Any, biases: Any, bits: int, _: int, transpose: bool
+    x: Array, w: Array, scales: Any, biases: Any, bits: int, _: int, transpose: bool, __: str
 ) -> Array:
     return ops.pymlxc_linear(x, w, scales, biases, None, transpose, bits)
 
@@ -95,13 +97,13 @@ def _rotate(rotation: Any, x: Array) -> Array:
 
 
 @kernel("attention", lambda q, k, v, mask, *_: mask is None and _takes(q, k, v), (0, 1, 2))
-def _attention(q: Array, k: Array, v: Array, _: None, __: Any, options: Any) -> Array:
-    return ops.pymlxc_attention(q, k, v, *options)
+def _attention(q: Array, k: Array, v: Array, _: None, sinks: Any, __: Any, options: Any) -> Array:
+    return ops.pymlxc_attention(q, k, v, sinks, *options)
 
 
 @kernel("causal", lambda q, k, v, _: q.dim(2) <= k.dim(2) and _takes(q, k, v), (0, 1, 2))
 def _causal(q: Array, k: Array, v: Array, scale: float) -> Array:
-    return ops.pymlxc_attention(q, k, v, None, scale, 0, 0.0)
+    return ops.pymlxc_attention(q, k, v, None, None, scale, 0, 0.0)
 
 
 @kernel("adamw", lambda p, *_: _takes(p), ())

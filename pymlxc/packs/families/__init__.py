@@ -3,9 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pymlxc.packs.families import gemma, gemma4, llama, qwen
+from pymlxc.packs.families import gemma, gemma4, llama, mistral, phi, qwen
+from pymlxc.packs.families.family import Family
 
-FAMILIES = llama.FAMILIES | qwen.FAMILIES | gemma.FAMILIES | gemma4.FAMILIES
+FAMILIES: dict[str, Family] = {
+    name: family
+    for module in (llama, mistral, qwen, gemma, gemma4, phi)
+    for name, family in module.FAMILIES.items()
+}
+# Multimodal models that name their text model in `text_config`, and the one they have otherwise.
+WRAPPERS = {"mistral3": "mistral"}
 
 
 def family_name(model_type: str) -> str:
@@ -15,6 +22,9 @@ def family_name(model_type: str) -> str:
 
 def architecture_of(raw: Mapping[str, Any]) -> str:
     """The architecture that a parsed config.json names, supported or not; "" if it names none."""
+    if wrapped := WRAPPERS.get(str(raw.get("model_type"))):
+        text = raw.get("text_config")
+        return (architecture_of(text) if isinstance(text, Mapping) else "") or wrapped
     for section in (raw, raw.get("text_config")):
         if isinstance(section, Mapping) and section.get("model_type"):
             return family_name(str(section["model_type"]))

@@ -2,12 +2,21 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers
 from pymlxc.packs.settings import Settings
 
 SLIDING_KEYS = frozenset({"sliding_window", "layer_types"})
+
+
+class LayerNorms(NamedTuple):
+    """The names of the norms around a layer's two blocks; "" for one that it lacks."""
+
+    before_mixer: str = "input_layernorm"
+    after_mixer: str = ""
+    before_feed: str = "post_attention_layernorm"
+    after_feed: str = ""
 
 
 @dataclass(frozen=True)
@@ -40,10 +49,13 @@ class Family:
     renamed_by_mlx_lm: bool = False  # fusing and merging restore transformers' tensor names
     qkv_bias: bool = False
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False  # one norm over all heads, where others have one for each
     value_norm: bool = False
+    joined_projections: bool = False  # qkv_proj and gate_up_proj
+    attention_sinks: bool = False
     partial_rotary: bool = False  # it acts on partial_rotary_factor
     output_gate: bool = False  # each head of q_proj has a second half, which gates its output
-    sandwich_norms: bool = False  # a norm after attention and the MLP as well as before
+    norms: LayerNorms = LayerNorms()  # noqa: RUF009
     norm_offset: float = 0.0  # added to stored norm weights
     scaled_embeddings: bool = False  # multiplied by the square root of their width
     layer_scalars: bool = False

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from pymlxc.packs.families.family import SLIDING_KEYS, Family, GGUFForm
+from pymlxc.packs.families.family import SLIDING_KEYS, Family, GGUFForm, LayerNorms
 
 FEATURES = SLIDING_KEYS | {"attention_bias", "final_logit_softcapping"}
 DEFAULTS = {
@@ -19,6 +19,11 @@ DEFAULTS = {
     "sliding_window_pattern": 6,
     "query_pre_attn_scalar": 256,
 }
+NORMS = LayerNorms(
+    after_mixer="post_attention_layernorm",
+    before_feed="pre_feedforward_layernorm",
+    after_feed="post_feedforward_layernorm",
+)
 _GEMMA2 = {
     "vocab_size": 256000,
     "max_position_embeddings": 8192,
@@ -31,7 +36,7 @@ _NORM_NAMES = (
     ("pre_feedforward_layernorm", "ffn_norm"),
     ("post_feedforward_layernorm", "post_ffw_norm"),
 )
-_family = partial(Family, sandwich_norms=True, norm_offset=1.0, scaled_embeddings=True)
+_family = partial(Family, norms=NORMS, norm_offset=1.0, scaled_embeddings=True)
 _gguf = partial(GGUFForm, norm_names=_NORM_NAMES, activation="gelu_tanh", sliding_window=True)
 
 # llama.cpp takes a Gemma of 46 or 62 layers for the 27B model.

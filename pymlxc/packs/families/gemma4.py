@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pymlxc.packs.families import gemma
@@ -30,7 +31,7 @@ def _layers(text: Settings) -> list[LayerConfig]:
     last_of_kind: dict[str, int] = {}
     for index, kind in enumerate(kinds):
         if index < first_shared:
-            layer = attention_layer(Settings({**text.values, **overrides.get(index, {})}), kind)
+            layer = attention_layer(text.changed(**overrides.get(index, {})), kind)
             k_eq_v = kind == FULL and text.flag("attention_k_eq_v")
             layers.append(replace(layer, keys_are_values=k_eq_v, feed_forward=feed_forward))
             last_of_kind[kind] = index
@@ -80,28 +81,37 @@ _DEFAULTS = {
         FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
     },
 }
-_FEATURES = {
+_UNIFIED = {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+}
+_FEATURES = gemma.FEATURES | {
     "attention_k_eq_v",
-    "enable_moe_block",
     "global_head_dim",
-    "hidden_size_per_layer_input",
     "num_kv_shared_layers",
     "per_layer_config",
     "use_double_wide_mlp",
 }
+_family = partial(
+    Family,
+    read_layers=_layers,
+    renamed_by_mlx_lm=True,
+    qk_norm=True,
+    value_norm=True,
+    norms=gemma.NORMS,
+    scaled_embeddings=True,
+    layer_scalars=True,
+)
 
 FAMILIES = {
-    "gemma4": Family(
+    "gemma4": _family(
         gemma.DEFAULTS | _DEFAULTS,
-        gemma.FEATURES | _FEATURES,
+        _FEATURES | {"enable_moe_block", "hidden_size_per_layer_input"},
         aliases=("gemma4_text",),
-        read_layers=_layers,
         read_experts=_experts,
-        renamed_by_mlx_lm=True,
-        qk_norm=True,
-        value_norm=True,
-        sandwich_norms=True,
-        scaled_embeddings=True,
-        layer_scalars=True,
-    )
+    ),
+    "gemma4_unified": _family(
+        gemma.DEFAULTS | _DEFAULTS | _UNIFIED, _FEATURES, aliases=("gemma4_unified_text",)
+    ),
 }

@@ -3,13 +3,22 @@
 from dataclasses import replace
 
 from pymlxc.packs.families.family import SLIDING_KEYS, Family, GGUFForm
-from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers, read_experts
+from pymlxc.packs.layers import (
+    ExpertsConfig,
+    LayerConfig,
+    alike_layers,
+    attention_layers,
+    read_experts,
+)
 from pymlxc.packs.settings import Settings
 
 
+def _windowed(text: Settings) -> Settings:
+    return text if text.flag("use_sliding_window") else text.changed(sliding_window=None)
+
+
 def _layers(text: Settings) -> list[LayerConfig]:
-    slides = text.get("sliding_window") and text.flag("use_sliding_window")
-    return attention_layers(text if slides else Settings({**text.values, "sliding_window": None}))
+    return attention_layers(_windowed(text))
 
 
 def with_experts(text: Settings, layers: list[LayerConfig]) -> list[LayerConfig]:
@@ -32,8 +41,7 @@ def experts(text: Settings) -> ExpertsConfig:
 
 
 def _moe_layers(text: Settings) -> list[LayerConfig]:
-    alike = Settings({**text.values, "max_window_layers": 0, "layer_types": None})
-    return with_experts(text, _layers(alike))
+    return with_experts(text, alike_layers(_windowed(text)))
 
 
 _DEFAULTS = {
@@ -43,6 +51,7 @@ _DEFAULTS = {
     "max_window_layers": 28,
 }
 _FEATURES = SLIDING_KEYS | {"use_sliding_window"}
+_VL = {"vocab_size": 151936, "max_position_embeddings": 128000, "head_dim": 128, "rope_theta": 5e5}
 _MOE = {
     "hidden_size": 2048,
     "intermediate_size": 6144,
@@ -67,6 +76,14 @@ FAMILIES = {
         _FEATURES | {"attention_bias"},
         read_layers=_layers,
         gguf=GGUFForm("qwen3"),
+        qk_norm=True,
+    ),
+    "qwen3_vl": Family(
+        _VL,
+        frozenset({"attention_bias"}),
+        aliases=("qwen3_vl_text",),
+        gguf=GGUFForm("qwen3"),  # for text alone, the two are the same
+        renamed_by_mlx_lm=True,
         qk_norm=True,
     ),
     "qwen3_moe": Family(
