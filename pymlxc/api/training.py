@@ -16,6 +16,7 @@ from pymlxc.train.loop.objective import Item, Objective, TrainingData
 from pymlxc.train.loop.process import CheckpointHook, Hooks
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.loop.trainer import Trainer
+from pymlxc.tuning.chat_format import adopt_chat_format
 
 __all__ = ["LoRATrainer"]
 
@@ -52,6 +53,7 @@ def adapter_trainer(
     own = {"batchEnd": catch_up, "stop": catch_up, "end": catch_up}
     hooks = replace(hooks, events=[own, _probe(config), *hooks.events], on_checkpoint=checkpoint)
     with trainable_for(model, config) as adapter:
+        adopt_chat_format(adapter, data.chat_formats)
         trainer = Trainer(adapter, objective(adapter), data, config, hooks)
         file.note_resume(result, trainer.resumed_from)
     if config.resume_path and trainer.step >= trainer.total_steps:
@@ -82,6 +84,7 @@ class LoRATrainer(Trainer[Item]):
         settings.check()
         hooks = Hooks([_probe(settings), events], cancel, progress, on_checkpoint)
         with trainable_for(decoder, settings) as adapter:
+            adopt_chat_format(adapter, data.chat_formats)
             super().__init__(adapter, objective, data, settings, hooks)
 
 

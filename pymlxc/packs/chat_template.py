@@ -15,7 +15,7 @@ from pymlxc.packs.layout import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE
 EXTRA_TEMPLATES = "additional_chat_templates"
 LEGACY_TEMPLATE_FILE = "chat_template.json"
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_FIXED_HEAD = "{#- One of pymlxc's fixed chat formats. -#}\n"
+FIXED_HEAD = "{#- One of pymlxc's fixed chat formats. -#}\n"
 _FIXED_SOURCE = """{{- START -}}
 {%- for message in messages -%}
     {%- if tools or message.tool_calls or message.content is not string -%}
@@ -92,7 +92,7 @@ def native_source(name: str, bos: str = "") -> str:
         "END": json.dumps(template.end_of_turn + template.separator),
         "CUE": json.dumps(template.header.format(template.roles.get("assistant", "assistant"))),
     }
-    return _FIXED_HEAD + re.sub("|".join(parts), lambda word: parts[word[0]], _FIXED_SOURCE)
+    return FIXED_HEAD + re.sub("|".join(parts), lambda word: parts[word[0]], _FIXED_SOURCE)
 
 
 def format_gemma_prompt(prompt: str) -> str:
@@ -137,7 +137,7 @@ class ChatTemplate:
     @property
     def is_fixed(self) -> bool:
         """Whether it came from `native_source`."""
-        return self.text.startswith(_FIXED_HEAD)
+        return self.text.startswith(FIXED_HEAD)
 
     def files(self) -> dict[str, str]:
         """Each template's text, by the path at which transformers keeps it in a folder."""

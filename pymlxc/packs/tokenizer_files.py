@@ -12,13 +12,18 @@ from pathlib import Path
 
 from pymlxc.common.atomic import write_json
 from pymlxc.common.records import read_json, read_text
-from pymlxc.packs.chat_template import EXTRA_TEMPLATES, LEGACY_TEMPLATE_FILE, read_chat_template
+from pymlxc.packs.chat_template import (
+    EXTRA_TEMPLATES,
+    FIXED_HEAD,
+    LEGACY_TEMPLATE_FILE,
+    read_chat_template,
+)
 from pymlxc.packs.layout import (
-    ADAPTER_CONFIG_FILE,
     CHAT_TEMPLATE_FILE,
     CONFIG_FILE,
     TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
+    listed,
     stays_inside,
 )
 
@@ -54,7 +59,7 @@ def read_carried(folder: Path) -> TokenizerFiles:
 def carriable(folder: Path, files: TokenizerFiles) -> tuple[TokenizerFiles, tuple[str, ...]]:
     """What an adapter that is saved in `folder` writes there, and the names that it outdates."""
     if not (folder / CONFIG_FILE).exists():
-        return files, _ALL_FILES if (folder / ADAPTER_CONFIG_FILE).exists() else ()
+        return files, _outdated(folder, files)
     if files:
         warnings.warn(
             f"{folder} holds a model, so the adapter's chat template and tokenizer are not saved "
@@ -62,6 +67,21 @@ def carriable(folder: Path, files: TokenizerFiles) -> tuple[TokenizerFiles, tupl
             stacklevel=4,
         )
     return {}, ()
+
+
+def _outdated(folder: Path, files: TokenizerFiles) -> tuple[str, ...]:
+    """Only a template that we wrote is removed. The other files may be the user's only copy."""
+    template = folder / CHAT_TEMPLATE_FILE
+    is_ours = template.is_file() and template.read_bytes().startswith(FIXED_HEAD.encode())
+    outdated = (CHAT_TEMPLATE_FILE,) if is_ours else ()
+    replaced = {*outdated, *(Path(name).parts[0] for name in files)}
+    if left := [name for name in _ALL_FILES if name not in replaced and (folder / name).exists()]:
+        warnings.warn(
+            f"{folder} already holds {listed(left)}, which will be used with this adapter although "
+            "it was trained without; remove them unless that is meant",
+            stacklevel=5,
+        )
+    return outdated
 
 
 def write_carried(staging: Path, files: TokenizerFiles) -> None:

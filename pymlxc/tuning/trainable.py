@@ -9,6 +9,7 @@ from typing import Any
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array, DType
 from pymlxc.models.decoder import Decoder
+from pymlxc.packs.tokenizer_files import TokenizerFiles
 
 
 class Trainable(ABC):
@@ -39,6 +40,11 @@ class Trainable(ABC):
     def read(self, path: Path) -> list[Array]:
         """The values in a folder that `save` wrote, for a new run to start from."""
         raise ValueError(f"cannot resume from {path}: it is not a checkpoint")
+
+    def carry(self, files: TokenizerFiles) -> None:
+        """Take a chat template or a tokenizer, which the model then uses and `save` writes."""
+        self.carried = files
+        self.model.use_carried(files)
 
     def penalty(self) -> float:
         """The loss gains this times each parameter's mean square."""

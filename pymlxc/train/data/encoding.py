@@ -33,11 +33,6 @@ class SampleEncoder:
         self._no_eos = no_eos
         self._writers: dict[str, ChatWriter] = {}
 
-    @property
-    def chat_formats(self) -> list[str]:
-        """The fixed templates in which chats have been written, and "" for the model's own."""
-        return list(self._writers)
-
     def encode(self, sample: SFTSample) -> list[TokenRow]:
         """The sample's rows: one, or several if its template rewrites earlier turns."""
         return self.encode_many([sample])[0].rows

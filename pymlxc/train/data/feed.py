@@ -54,6 +54,7 @@ def make_feed(
         None if valid is None else encode_for(readers, valid_samples, batching, cancel, progress)
     )
     data = plan_examples(decoder, train.rows, held_out.rows if held_out else [], batching, settings)
+    data.chat_formats = list(dict.fromkeys(s.template for s in samples if s.messages))
     data.identity |= {
         "the training data": _fingerprint(samples),
         **tokenizer_identity(_tokenizer_for(decoder, samples)),
@@ -116,6 +117,6 @@ def tokenizer_identity(tokenizer: Tokenizer | None) -> dict[str, object]:
     """The entry by which a resume notices that the same samples would now be other tokens."""
     digest = ""
     if tokenizer is not None:
-        template = tokenizer.chat_template.text if tokenizer.chat_template else ""
+        template = tokenizer.template_identity()
         digest = hashlib.sha256((tokenizer.fingerprint() + template).encode()).hexdigest()
     return {"the tokenizer or its chat template": digest}

@@ -69,9 +69,11 @@ class TrainingData(Generic[Item]):
     `identity` holds JSON values for all else that shapes the run, such as a hash of the rows and
     the objective's settings. A resume is refused, naming the key, if one of them has changed.
     `epochs_alike` says that every epoch has as many micro-batches as the first.
+    `chat_formats` names the fixed templates that its chats are in, with "" for the tokenizer's own.
     """
 
     epoch: Callable[[int], Sequence[Sequence[Item]]]
     identity: dict[str, object]
     validation: Sequence[Sequence[Item]] = ()
     epochs_alike: bool = False
+    chat_formats: Sequence[str] = ()

@@ -44,6 +44,7 @@ def plan_prompts(
         identity,
         [held_out[start : start + size] for start in range(0, len(held_out), size)],
         epochs_alike=True,
+        chat_formats=[""] if any(s.messages or (config.chat and s.prompt) for s in samples) else [],
     )
 
 
