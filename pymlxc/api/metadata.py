@@ -36,7 +36,7 @@ class MetadataFile(Generic[Record]):
         values = to_json(record)
         values["version"] = values.get("version") or METADATA_VERSION
         values["path"] = values.get("path") or str(path)
-        write_json(self._at(path), values, mode=0o600)
+        write_json(self._at(path), values)
 
     def load(self, path: StrPath) -> Record:
         file = self._at(path)

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from pymlxc.common.progress import Unfailing
+
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
@@ -69,7 +71,7 @@ class HelpPage(argparse.RawDescriptionHelpFormatter):
 
 def note(message: str) -> None:
     """Tell the user something on stderr, so that stdout holds only the result."""
-    print(message, file=sys.stderr)
+    print(message, file=Unfailing(sys.stderr))
 
 
 def _readable(value: object) -> str:

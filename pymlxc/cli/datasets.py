@@ -79,7 +79,7 @@ def suggest_chat(model: Model, dataset: JSONLDataset) -> None:
 
 def data_values(report: DataReport) -> dict[str, Any]:
     return {
-        "samples": report.samples,
+        "data_samples": report.samples,
         "truncated": report.truncated,
         "left_out": report.left_out,
         "padding_share": report.padding_share,

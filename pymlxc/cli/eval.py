@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> Report:
     metrics = report.metrics
     values = {"loss": metrics.loss, "perplexity": metrics.perplexity, "tokens": metrics.tokens}
     counts = datasets.data_values(report.data) if report.data else {}
-    return Report({**values, **counts, "seconds": report.duration})
+    return Report({**values, "samples": metrics.samples, **counts, "seconds": report.duration})
 
 
 def _check_report(path: Path) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import argparse
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
 from pymlxc.cli.command import Report, note
+from pymlxc.common.progress import Unfailing
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.signals import TERMINATING
 from pymlxc.tuning.settings import LoRASettings
 
 if TYPE_CHECKING:
@@ -39,23 +42,26 @@ def run_config(args: argparse.Namespace, settings: type) -> dict[str, Any]:
 
 @contextmanager
 def stop_message(args: argparse.Namespace) -> Iterator[None]:
-    """After Ctrl-C or SIGTERM, which the trainer saves for, say how to go on."""
+    """After a signal, which the trainer saves for, say how to go on. No print can end the run."""
     from pymlxc.train.loop.folder import list_checkpoints
 
     def terminate(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(signal.SIGTERM, terminate) if on_main_thread else None
     try:
-        yield
+        with ExitStack() as stack:
+            stack.enter_context(redirect_stdout(Unfailing(sys.stdout)))
+            stack.enter_context(redirect_stderr(Unfailing(sys.stderr)))
+            for number in (
+                TERMINATING if threading.current_thread() is threading.main_thread() else ()
+            ):
+                if signal.getsignal(number) is signal.SIG_DFL:  # nohup's SIGHUP stays ignored
+                    stack.callback(signal.signal, number, signal.signal(number, terminate))
+            yield
     except (KeyboardInterrupt, SystemExit):
         if saved := list_checkpoints(args.checkpoint_dir):
             note(f"pymlxc: the last checkpoint is {saved[-1]}; add --resume to go on from it")
         raise
-    finally:
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)
 
 
 def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, Any]) -> Report:
@@ -67,7 +73,8 @@ def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, An
         "steps": report.steps,
         "loss": report.last_loss,
         "tokens_per_second": report.tokens_per_second,
-        "epochs": report.epochs,
+        "epochs": report.epochs_trained,
+        "samples": report.samples,
         "tokens": report.tokens,
         "seconds": report.seconds,
         "skipped_steps": report.skipped,

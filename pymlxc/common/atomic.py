@@ -1,18 +1,16 @@
-"""The one atomic writer: after a failure or a kill, a path holds its old content or its new."""
+"""The one atomic writer: after a failure or a kill, a file holds its old content or its new."""
 
-import ctypes
 import fcntl
+import filecmp
 import glob
-import itertools
 import json
 import os
 import secrets
 import shutil
-import sys
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
-from errno import EISDIR, ENOTDIR, ENOTSUP
+from contextlib import ExitStack, contextmanager, suppress
+from errno import EISDIR, ENOTDIR
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,14 +18,11 @@ from pymlxc.common.records import StrPath, plain
 
 _SUFFIX = ".partial"
 _ABANDONED_AFTER_SECONDS = 60
-# Swapping a folder in one step costs a hard link for each entry that it already holds.
-_MAX_MIRRORED_ENTRIES = 5000
-_AT_FDCWD = -100
-_SWAP_FLAG = 2  # RENAME_EXCHANGE on Linux and RENAME_SWAP on macOS
+_USUAL_MODE = 0o666
 
 
 @contextmanager
-def atomic_file(path: StrPath, mode: int = 0o644) -> Iterator[BinaryIO]:
+def atomic_file(path: StrPath, mode: int = _USUAL_MODE) -> Iterator[BinaryIO]:
     """Give a binary stream whose content replaces `path` if the block ends without an error.
 
     Missing parent folders are created. `mode` is narrowed by the umask.
@@ -53,19 +48,15 @@ def atomic_file(path: StrPath, mode: int = 0o644) -> Iterator[BinaryIO]:
 def atomic_folder(path: StrPath, obsolete: Collection[str] = ()) -> Iterator[Path]:
     """Give an empty folder whose entries all appear in `path` if the block ends without an error.
 
-    Entries already in `path` stay, unless they are replaced or named in `obsolete`. Where the
-    system cannot swap an existing folder (a mount point, NFS), the finished entries are renamed
-    into it one after another, the largest last.
+    A new folder appears by one rename. In one that exists, other entries are never touched, unless
+    they are named in `obsolete`, and a kill never leaves a mixture of old entries and new.
     """
     target = Path(os.path.realpath(path))
-    can_rename = os.access(target.parent, os.W_OK) and not os.path.ismount(target)
-    home = target if target.is_dir() and not can_rename else target.parent
+    home = target if target.exists() else target.parent
     staging = _staging_path(home, target)
     with _reported_as(Path(path), staging):
-        if target.exists():
-            _make_folder(target)
         _make_folder(home)
-        _remove_abandoned(home, target)
+        remove_abandoned(target)
         staging.mkdir()
         try:
             with _locked(staging):
@@ -78,10 +69,10 @@ def atomic_folder(path: StrPath, obsolete: Collection[str] = ()) -> Iterator[Pat
         _sync(home)
 
 
-def write_json(path: StrPath, value: Any, mode: int = 0o644) -> None:
+def write_json(path: StrPath, value: Any) -> None:
     """Write plain values or dataclasses (see `records`) as indented UTF-8 JSON, atomically."""
     text = json.dumps(plain(value), indent=2, ensure_ascii=False) + "\n"
-    with atomic_file(path, mode) as stream:
+    with atomic_file(path) as stream:
         # Lone surrogates, as in undecodable file names, become JSON escapes.
         stream.write(text.encode("utf-8", "backslashreplace"))
 
@@ -126,12 +117,13 @@ def _locked(folder: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
-def _remove_abandoned(home: Path, target: Path) -> None:
-    """Free the space that killed writers of the same target left behind."""
-    pattern = glob.escape(_staging_prefix(target)) + "[0-9a-f]" * 8 + _SUFFIX
-    for folder in home.glob(pattern):
+def remove_abandoned(target: Path, after_seconds: float = _ABANDONED_AFTER_SECONDS) -> None:
+    """Free the space that killed writers of the folder `target`, or of any in it, left behind."""
+    ending = "[0-9a-f]" * 8 + _SUFFIX
+    beside = target.parent.glob(glob.escape(_staging_prefix(target)) + ending)
+    for folder in (*target.glob(f".*.{ending}"), *beside):
         with suppress(OSError), _locked(folder) as unowned:
-            if unowned and time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
+            if unowned and time.time() - folder.stat().st_mtime >= after_seconds:
                 shutil.rmtree(folder)
 
 
@@ -151,68 +143,40 @@ def _publish(staging: Path, target: Path, obsolete: Collection[str]) -> None:
     if not target.exists():
         staging.rename(target)
         return
-    entries = sorted(staging.iterdir(), key=lambda entry: entry.lstat().st_size)
-    names = [entry.name for entry in entries]
-    stale = set(obsolete).difference(names)
-    if not _swap_in(staging, target, names, stale):
-        for name in stale:
-            _remove(target / name)
-        for name in names:
-            if (staging / name).is_dir():
-                _remove(target / name)
-            (staging / name).replace(target / name)
+    entries = sorted(staging.iterdir(), key=_size)
+    changed = [entry for entry in entries if not _is_same(entry, target / entry.name)]
+    stale = set(obsolete).difference(entry.name for entry in entries)
+    outgoing = [target / name for name in (*stale, *(entry.name for entry in changed))]
+    outgoing = sorted(filter(os.path.lexists, outgoing), key=_size, reverse=True)
+    if len(changed) == 1 and changed[0].is_file() and outgoing == [target / changed[0].name]:
+        changed[0].replace(outgoing[0])
+    else:
+        # The weights are largest, so they leave first and arrive last: never without their config.
+        aside = _staging_path(staging, target)
+        aside.mkdir()
+        _move_all(
+            *((entry, aside / entry.name) for entry in outgoing),
+            *((entry, target / entry.name) for entry in changed),
+        )
     _sync(target)
 
 
-def _swap_in(staging: Path, target: Path, names: list[str], stale: set[str]) -> bool:
-    """Change all of `names` in `target` in one step; False where that cannot be done.
-
-    The staging folder, completed with links to what stays, stands in for the original while that
-    is updated. The original then returns, so it keeps its permissions and its place as some
-    shell's working directory.
-    """
-    beyond_limit = itertools.islice(target.rglob("*"), _MAX_MIRRORED_ENTRIES, None)
-    if staging.parent == target or next(beyond_limit, None):
-        return False
-    with _locked(target):
-        try:
-            for name in set(os.listdir(target)).difference(names, stale):
-                _link(target / name, staging / name)
-            _swap(staging, target)
-        except OSError:
-            return False
-        # The new content is published. If the original cannot follow, the stand-in stays.
-        with suppress(OSError):
-            for name in (*stale, *names):
-                _remove(staging / name)
-            for name in names:
-                _link(target / name, staging / name)
-            _swap(staging, target)
-    return True
+def _move_all(*moves: tuple[Path, Path]) -> None:
+    with ExitStack() as undo:
+        for source, destination in moves:
+            undo.callback(_move_back, destination, source)
+            source.rename(destination)
+        undo.pop_all()
 
 
-def _link(source: Path, link: Path) -> None:
-    if source.is_symlink():
-        link.symlink_to(source.readlink())
-    elif source.is_dir():
-        shutil.copytree(source, link, symlinks=True, copy_function=os.link)
-    else:
-        os.link(source, link)
+def _move_back(moved: Path, source: Path) -> None:
+    if not os.path.lexists(source):
+        moved.rename(source)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _size(entry: Path) -> int:
+    return entry.lstat().st_size
 
 
-def _swap(first: Path, second: Path) -> None:
-    """Exchange two paths in one system call, which the os module does not offer."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    swap = getattr(libc, "renamex_np" if sys.platform == "darwin" else "renameat2", None)
-    if swap is None:
-        raise OSError(ENOTSUP, os.strerror(ENOTSUP))
-    base = () if sys.platform == "darwin" else (_AT_FDCWD,)
-    if swap(*base, bytes(first), *base, bytes(second), _SWAP_FLAG):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def _is_same(new: Path, old: Path) -> bool:
+    return old.is_file() and not old.is_symlink() and filecmp.cmp(new, old, shallow=False)

@@ -3,12 +3,37 @@
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 # A log file keeps every redraw, so it gets few of them.
 _TERMINAL_INTERVAL = 0.1
 _LOG_INTERVAL = 10.0
+
+
+class Unfailing:
+    """A text stream that drops what it cannot write, as when a pipe or a terminal has closed."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._try("write", text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try("flush")
+
+    def isatty(self) -> bool:
+        return bool(self._try("isatty"))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _try(self, method: str, *arguments: str) -> object:
+        with suppress(OSError, ValueError):  # A closed file raises ValueError.
+            return self._stream and getattr(self._stream, method)(*arguments)
+        return None
 
 
 class ProgressBar:
@@ -39,15 +64,16 @@ def progress_bar(
     if tqdm is None:
         yield ProgressBar()
         return
+    stream = Unfailing(sys.stderr)
     with tqdm(
         total=total,
         initial=initial,
         desc=description,
         unit=unit,
         unit_scale=unit == "B",
-        file=sys.stderr,
+        file=stream,
         dynamic_ncols=True,
-        mininterval=_TERMINAL_INTERVAL if sys.stderr.isatty() else _LOG_INTERVAL,
+        mininterval=_TERMINAL_INTERVAL if stream.isatty() else _LOG_INTERVAL,
     ) as bar:
         yield ProgressBar(bar)
 

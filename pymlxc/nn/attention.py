@@ -1,7 +1,9 @@
 """Causal attention as decoders need it: packed rows, sliding windows and soft-capped scores."""
 
+import numpy as np
+
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, kernels
+from pymlxc.core import Array, DType, kernels, trace
 from pymlxc.core.fast import check_heads, fitted_mask
 
 Masks = dict[tuple[int, int], Array]  # By the number of keys, and the window.
@@ -49,6 +51,11 @@ def _attend(
     (first, scale, window, softcap), length, keys = options, q.dim(2), k.dim(2)
     if mask is None and first is None and not window and not softcap:
         return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1, sinks=sinks)
+    if mask is None and length == keys and (starts := _row_starts(first)):
+        # One mask over joined rows would take memory for every pair of them.
+        rows = zip(*(mx.split(x, starts, 2) for x in (q, k, v)), strict=True)
+        each = [_attend(*row, None, sinks, None, (None, scale, window, softcap)) for row in rows]
+        return mx.concatenate(each, 2)
     masks = {} if masks is None else masks
     if (keys, window) not in masks:
         masks[keys, window] = _visible(length, keys, first, window, mask)
@@ -62,6 +69,16 @@ def _attend(
 def take_tokens(x: Array, tokens: Array, /) -> Array:
     """x [1, T, D] at tokens [N] -> [1, N, D]."""
     return mx.take(x, tokens, 1)
+
+
+def _row_starts(first: Array | None) -> list[int]:
+    """Where each row but the first begins, if `first` describes one sequence of joined rows."""
+    if first is None or first.dim(0) != 1 or trace.has_stand_ins():
+        return []
+    places = first.numpy().ravel()
+    starts = np.flatnonzero(places == np.arange(places.size))
+    is_joined = np.array_equal(places, np.repeat(starts, np.diff(starts, append=places.size)))
+    return starts[1:].tolist() if is_joined else []
 
 
 def _visible(length: int, keys: int, first: Array | None, window: int, mask: Array | None) -> Array:

@@ -47,7 +47,8 @@ def test_train_then_eval_then_distill(run):
 
     trained = run(f"{TRAIN} --valid valid.jsonl --steps 8 --rank 4 --targets q_proj,up_proj")
     assert "tok/s" in run.err
-    assert (trained["steps"], trained["epochs"], trained["samples"]) == (8, 3, 12)
+    assert (trained["steps"], trained["epochs"], trained["samples"]) == (8, 2 + 2 / 3, 32)
+    assert trained["data_samples"] == 12
     assert trained["tokens_per_second"] == pytest.approx(trained["tokens"] / trained["seconds"])
     log = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
     assert log[7]["loss"] == trained["loss"] and Path("out/loss.svg").exists()

@@ -1,12 +1,13 @@
 import errno
+import itertools
 import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from pymlxc.common import atomic
 from pymlxc.common.atomic import atomic_file, atomic_folder, write_json
 
 OLD = {"weights": "old", "config": "old", "stale": "old", "logs/run": "mine"}
@@ -19,7 +20,7 @@ from pymlxc.common.atomic import atomic_folder
 def run(target, countdown):
     def hook(event, arguments):
         nonlocal countdown
-        if event in ("os.rename", "os.link", "os.remove", "os.rmdir", "os.mkdir", "ctypes.dlsym"):
+        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
             countdown -= 1
             if countdown == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -41,9 +42,9 @@ def content(folder):
     return {str(path.relative_to(folder)): path.read_text() for path in files}
 
 
-def make_old(folder):
+def make_old(folder, files=OLD):
     (folder / "logs").mkdir(parents=True)
-    for name, text in OLD.items():
+    for name, text in files.items():
         (folder / name).write_text(text)
     return folder
 
@@ -100,27 +101,44 @@ def test_a_link_to_a_folder_stays_a_link(tmp_path):
     assert content(tmp_path / "run") == NEW
 
 
-@pytest.mark.parametrize("obstacle", ["no swap", "mount point"])
-def test_a_folder_that_cannot_be_swapped_is_updated_in_place(tmp_path, monkeypatch, obstacle):
-    def refuse(*paths):
-        raise OSError(errno.EINVAL, "no swap")
-
-    monkeypatch.setattr(atomic, "_swap", refuse)
-    monkeypatch.setattr(os.path, "ismount", lambda path: obstacle == "mount point")
-    folder = make_old(tmp_path / "run")
-    write_new(folder)
-    assert content(folder) == NEW
+def test_files_get_the_permissions_that_the_umask_leaves(tmp_path):
+    before = os.umask(0o002)
+    try:
+        write_json(tmp_path / "file", {})
+    finally:
+        os.umask(before)
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o664
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="relies on the file system's atomic swap")
-def test_a_kill_at_any_step_leaves_all_of_the_old_or_all_of_the_new(tmp_path):
-    folders = [make_old(tmp_path / str(step) / "run") for step in range(30)]
+@pytest.mark.parametrize("failing", range(5))
+def test_a_failure_among_the_renames_is_undone(tmp_path, monkeypatch, failing):
+    folder, rename, calls = make_old(tmp_path / "run"), Path.rename, itertools.count()
+
+    def flaky(source, target):
+        (folder / "logs/run").write_text("mine")  # Another program's file is always in place.
+        if next(calls) == failing:
+            raise OSError(errno.EIO, "failed")
+        return rename(source, target)
+
+    monkeypatch.setattr(Path, "rename", flaky)
+    with pytest.raises(OSError, match="failed"):
+        write_new(folder)
+    assert content(folder) == OLD
+
+
+@pytest.mark.parametrize("changes", ["one file", "several"])
+def test_a_kill_at_any_step_never_mixes_the_old_with_the_new(tmp_path, changes):
+    old = OLD if changes == "several" else NEW | {"weights": "old"}
+    folders = [make_old(tmp_path / str(step) / "run", old) for step in range(20)]
     command = [sys.executable, "-c", KILLED_WRITER, *folders]
     codes = [int(code) for code in subprocess.check_output(command).split()]
     assert codes[0] == -signal.SIGKILL and codes[-1] == 0
-    killed = [content(folder) for folder, code in zip(folders, codes, strict=True) if code]
-    assert OLD in killed and NEW in killed
-    assert all(state in (OLD, NEW) for state in killed)
+    states = [{n: text for n, text in content(f).items() if n[0] != "."} for f in folders]
+    assert old in states and NEW in states
+    for state in states:
+        assert state["logs/run"] == "mine"
+        assert state.items() <= old.items() or state.items() <= NEW.items()
+        assert state in (old, NEW) or changes == "several"
 
 
 def test_the_next_writer_clears_what_a_killed_one_left_but_not_a_live_one(tmp_path):

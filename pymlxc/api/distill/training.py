@@ -18,6 +18,7 @@ from pymlxc.api.distill.runner import (
     record_evaluation,
 )
 from pymlxc.api.training import adapter_trainer
+from pymlxc.models.identity import model_identity
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.feed import make_feed
 from pymlxc.train.loop.events import TrainingEvent
@@ -57,6 +58,7 @@ def train_student(
         progress=hooks.progress,
     )
     feed.data.identity["the teacher"] = teacher.fingerprint(model.adapter)
+    feed.data.identity |= model_identity(model, "the teacher")
     result.data = feed.report
     valid_tokens = feed.valid_report.target_tokens if feed.valid_report else 0
 
@@ -92,6 +94,10 @@ def train_student(
         batch = DistillBatch(report.steps, report.epochs, temperature=config.temperature)
         return describe_checkpoint(runner, result, batch, loss, folder, path)
 
+    def validate_first(event: TrainingEvent) -> None:
+        if valid_tokens and trainer.step == 0:
+            result.valid_before = as_loss(trainer.validate(), valid_tokens)
+
     def evaluate(event: TrainingEvent) -> None:
         if config.eval_every and result.run.steps % config.eval_every == 0:
             record_evaluation(runner, result)
@@ -101,14 +107,12 @@ def train_student(
         lambda _: DistillObjective(teacher, student, config),
         feed.data,
         config,
-        hooks,
+        replace(hooks, events=[{"start": validate_first}, *hooks.events]),
         result,
         summarise,
         METADATA_FILE,
         describe,
     )
-    if valid_tokens and trainer.step == 0:
-        result.valid_before = as_loss(trainer.validate(), valid_tokens)
     steps = trainer.on("batchEnd", evaluate).run().report.history
     result.losses = [as_loss({"loss": step.loss, **step.metrics}, step.weight) for step in steps]
     if (kept := result.run.kept_validation(config.keep_best)) and not result.stopped:

@@ -124,7 +124,9 @@ def run_dataset_eval(
 
     loss, tokens = _mean_loss(runner.evaluate_batch, batches, cancel, progress)
     perplexity = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
-    metrics = EvalMetrics(len(samples), len(batches), tokens, loss, perplexity)
+    data = batches.report if isinstance(batches, BatchList) else None
+    scored = data.samples - data.left_out if data else len(samples)
+    metrics = EvalMetrics(scored, len(batches), tokens, loss, perplexity)
     return EvalReport(
         model_info=info,
         adapter=info.adapter,
@@ -132,7 +134,7 @@ def run_dataset_eval(
         metrics=metrics,
         quality=check_quality(EvalQualityContext(cfg, samples, metrics, info, info.adapter)),
         duration=time.perf_counter() - began,
-        data=batches.report if isinstance(batches, BatchList) else None,
+        data=data,
     )
 
 

@@ -1,11 +1,11 @@
 """The layout of a run's output folder."""
 
-import glob
 import json
 import re
 import shutil
 from pathlib import Path
 
+from pymlxc.common.atomic import remove_abandoned
 from pymlxc.common.records import StrPath
 
 STATE_FILE = "resume.state"
@@ -73,6 +73,8 @@ def continues_in(folder: StrPath, checkpoint: Path) -> bool:
 
 def prune_checkpoints(folder: StrPath, keep: int, current: Path) -> None:
     """Delete those before `current` but for the last `keep`, counting it. 0 keeps them all."""
+    if not keep:
+        return
     checkpoints = list_checkpoints(folder)
     for path in checkpoints[: checkpoints.index(current) + 1][:-keep]:
         # Out of sight first, so that a kill cannot leave half a checkpoint under its name.
@@ -82,10 +84,8 @@ def prune_checkpoints(folder: StrPath, keep: int, current: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed run was writing or deleting. The caller must hold the folder's lock."""
-    folder = folder.resolve()
-    # The adapter at the top is staged beside the folder, with links that keep old checkpoints.
-    beside = folder.parent.glob(f".{glob.escape(folder.name)}.{'[0-9a-f]' * 8}.partial")
-    for path in (*beside, *folder.glob(".*step-*.partial"), *folder.glob(".step-*.deleted")):
+    remove_abandoned(folder.resolve(), after_seconds=0)
+    for path in folder.glob(".step-*.deleted"):
         shutil.rmtree(path, ignore_errors=True)
     for path in folder.glob(f".{CURVE_FILE}.*.partial"):
         path.unlink(missing_ok=True)

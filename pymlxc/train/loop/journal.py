@@ -16,45 +16,44 @@ class Journal:
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
+        self._unwritten = bytearray()
+        self.entries: list[dict[str, Any]] = []
 
     def write(self, kind: str, values: Mapping[str, Any]) -> None:
-        """Append one line, and flush it for whoever is watching."""
-        self._stream.write(json.dumps({"kind": kind, **plain(values)}).encode() + b"\n")
-        self._stream.flush()
-
-    def entries(self) -> Iterator[dict[str, Any]]:
-        """The lines so far, up to one that a kill cut short."""
-        self._stream.seek(0)
-        for line in self._stream:
-            try:
-                entry = json.loads(line)
-            except ValueError:
-                return
-            whole = line.endswith(b"\n") and isinstance(entry, dict)
-            if not whole or not isinstance(entry.get("step"), int):
-                return
-            yield entry
+        """Append one line. If that fails, as on a full disk, the next call writes it too."""
+        self.entries.append({"kind": kind, **plain(values)})
+        self._unwritten += json.dumps(self.entries[-1]).encode() + b"\n"
+        while self._unwritten:
+            del self._unwritten[: self._stream.write(bytes(self._unwritten))]
 
     def rewind(self, step: int) -> None:
-        """Drop the lines after `step`, since those steps are about to be trained again."""
+        """Drop the lines after `step`, which are trained again, and any that a kill cut short."""
+        self._stream.seek(0)
         end = 0
-        for entry in self.entries():
-            if entry["step"] > step:
+        for line in self._stream.read().splitlines(keepends=True):
+            entry = _parsed(line)
+            if not isinstance(entry.get("step"), int) or entry["step"] > step:
                 break
-            end = self._stream.tell()
+            self.entries.append(entry)
+            end += len(line)
         self._stream.truncate(end)
 
 
+def _parsed(line: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if line.endswith(b"\n") and isinstance(entry := json.loads(line), dict):
+            return entry
+    return {}
+
+
 @contextmanager
-def open_journal(folder: Path, step: int) -> Iterator[Journal]:
-    """Open the log of a run that goes on after `step`, unless another process has it open."""
+def open_journal(folder: Path) -> Iterator[Journal]:
+    """Open the log of a run, unless another process has it open."""
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / METRICS_FILE, "a+b") as stream:
+    with open(folder / METRICS_FILE, "a+b", buffering=0) as stream:
         if not _try_lock(stream):
             raise FileExistsError(f"another run is writing to {folder}")
-        journal = Journal(stream)
-        journal.rewind(step)
-        yield journal
+        yield Journal(stream)
 
 
 def _try_lock(stream: BinaryIO) -> bool:

@@ -1,7 +1,8 @@
 """Everything that a run writes: the log, checkpoints and the curve."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +27,25 @@ class RunOutputs:
         self.folder = Path(folder) if folder else None
         self._curves, self._hook = curves, hook
         self._journal: Journal | None = None
+        self._known = self._checkpoints()
+        self._failed: set[str] = set()
 
     @contextmanager
     def opened(self, step: int) -> Iterator[None]:
-        """Hold the log open for a run that goes on after `step`."""
-        with ExitStack() as stack:
-            if self.folder is not None:
-                self._journal = stack.enter_context(open_journal(self.folder, step))
-                run_folder.remove_leftovers(self.folder)
+        """Lock the folder and hold the log open, for a run that goes on after `step`."""
+        if self.folder is None:
             yield
+            return
+        with open_journal(self.folder) as self._journal:
+            # The folder was checked without the lock, and a stopped run does not hold it.
+            if self._checkpoints() - self._known:
+                raise FileExistsError(f"another run has written to {self.folder} meanwhile")
+            try:
+                self._journal.rewind(step)
+                run_folder.remove_leftovers(self.folder)
+                yield
+            finally:
+                self._known = self._checkpoints()
 
     def log_step(self, record: StepRecord, report: RunReport) -> None:
         """Log one step, with the memory in use."""
@@ -42,14 +53,12 @@ class RunOutputs:
         report.peak_memory = memory["peak_memory"]
         values: dict[str, Any] = {**vars(record), **record.metrics, **memory}
         del values["metrics"]
-        if self._journal is not None:
-            self._journal.write("train", values)
+        self._log("train", values)
 
     def log_validation(self, validation: Validation) -> None:
         """Log one validation."""
-        if self._journal is not None:
-            place = {"step": validation.step, "epoch": validation.epoch}
-            self._journal.write("validation", place | validation.metrics)
+        place = {"step": validation.step, "epoch": validation.epoch}
+        self._log("validation", place | validation.metrics)
 
     def write_checkpoint(
         self, step: int, trainable: Trainable, state: SavedState, keep: int
@@ -70,5 +79,28 @@ class RunOutputs:
         assert self.folder is not None and self._journal is not None
         with trainable.using(params):
             trainable.save(self.folder)
-        with atomic_file(self.folder / run_folder.CURVE_FILE) as stream:
-            stream.write(draw_curves(self._journal.entries(), self._curves).encode())
+        curve = self.folder / run_folder.CURVE_FILE
+        with self._dispensable(curve.name), atomic_file(curve) as stream:
+            stream.write(draw_curves(self._journal.entries, self._curves).encode())
+
+    def _log(self, kind: str, values: dict[str, Any]) -> None:
+        if self._journal is not None:
+            with self._dispensable(run_folder.METRICS_FILE):
+                self._journal.write(kind, values)
+
+    @contextmanager
+    def _dispensable(self, name: str) -> Iterator[None]:
+        """A record of the run is not worth the run, so a failure to write it is one warning."""
+        try:
+            yield
+        except OSError as error:
+            if name not in self._failed:
+                self._failed.add(name)
+                notice = f"cannot write {name} ({error.strerror or error}); training goes on"
+                warnings.warn(notice, RuntimeWarning, stacklevel=2)
+
+    def _checkpoints(self) -> set[tuple[Path, int]]:
+        """Each checkpoint's state file, with the time that tells it from a replacement."""
+        paths = run_folder.list_checkpoints(self.folder) if self.folder else []
+        files = (path / run_folder.STATE_FILE for path in paths)
+        return {(file, file.stat().st_mtime_ns) for file in files if file.exists()}

@@ -147,7 +147,7 @@ class Process(ABC, Generic[Batch]):
         return self.run()
 
     def run(self: Self) -> Self:
-        """Train until the end or a stop. Ctrl-C, SIGTERM and `cancel` stop first, then act."""
+        """Train until the end or a stop. Signals and `cancel` stop first, then act."""
         if self._owner == threading.get_ident():
             raise RuntimeError("this training process is already running")
         with self._running, deferred_signals(self._on_signal):
@@ -185,7 +185,7 @@ class Process(ABC, Generic[Batch]):
         try:
             with self._session(), bar as self._bar:
                 self._emit("start")
-                if self._run_epochs():
+                if self._run_or_save():
                     self._on_finish()
                     self.finished = True
                     self._emit("end")
@@ -196,6 +196,15 @@ class Process(ABC, Generic[Batch]):
         except Exception as error:
             event = TrainingEvent("error", self, self.epoch, self.batch, self.step, error=error)
             self._emitter.emit_error(error, event)
+            raise
+
+    def _run_or_save(self) -> bool:
+        try:
+            return self._run_epochs()
+        except Exception as error:
+            # A Ctrl-C also ends the programs that a handler or a reward prints to, or calls.
+            if self.interrupted or isinstance(error, BrokenPipeError):
+                self._on_pause()
             raise
 
     def _run_epochs(self) -> bool:

@@ -84,6 +84,7 @@ class RunReport:
     stopped: bool = field(default=False, metadata=SKIP)  # by a handler, a signal or `cancel`
     stopped_early: bool = field(default=False, metadata=SKIP)
     rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run
+    epochs_trained: float = field(default=0, metadata=SKIP)  # counts a begun epoch by its share
     peak_memory: int = field(default=0, metadata=SKIP)
     history: list[StepRecord] = field(default_factory=list, metadata=SKIP)
     checkpoints: list[Path] = field(default_factory=list, metadata=SKIP)

@@ -1,6 +1,8 @@
 """Decides where a run starts: afresh, from a checkpoint, or from bare weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,12 @@ from pymlxc.train.loop.folder import (
 )
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.settings import RunSettings
-from pymlxc.train.loop.statefile import SavedState, read_state
+from pymlxc.train.loop.statefile import DamagedStateError, SavedState, read_state
 from pymlxc.tuning.trainable import Trainable
 
 STATE_KIND = "pymlxc LoRA run"
+# Checkpoints of version 1 have none of the keys of `model_identity`.
+_MODEL_KEYS = ("the model's ", "the teacher's ")
 
 
 def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) -> dict[str, Any]:
@@ -73,9 +77,13 @@ def _source(settings: RunSettings) -> Path | None:
         # A run that was killed before its first checkpoint starts again.
         if source is None and not (Path(folder) / METRICS_FILE).exists():
             raise FileNotFoundError(f"cannot resume: {folder} holds no run")
-    continues_here = (
-        source is not None and (source / STATE_FILE).exists() and continues_in(folder, source)
-    )
+    continues_here = bool(folder) and source is not None and continues_in(folder, source)
+    if source is not None and not (source / STATE_FILE).exists():
+        # Bare weights may start a new run, but must not pass for a run's newest checkpoint.
+        is_newest = source in list_checkpoints(settings.resume_path or folder)
+        if is_newest and (continues_here or _intact_before(source)):
+            raise _damaged(source, f"{source} has no {STATE_FILE}")
+        continues_here = False
     if folder and not continues_here:
         refuse_used_folder(folder)
     if folder:
@@ -88,15 +96,38 @@ def _load(
 ) -> SavedState:
     if not (source / STATE_FILE).exists():
         return SavedState({}, {"params": trainable.read(source)})
-    state = read_state(source / STATE_FILE, STATE_KIND)
+    try:
+        state = read_state(source / STATE_FILE, STATE_KIND)
+    except DamagedStateError as error:
+        raise _damaged(source, str(error)) from None
     saved = state.values.get("identity", {})
     if saved.get("method", identity["method"]) != identity["method"]:
         raise ValueError(
             f"cannot resume from {source}: it is a run of {saved['method']}, "
             f"not of {identity['method']}"
         )
+    if not any(key.startswith(_MODEL_KEYS) for key in saved):
+        identity = {key: v for key, v in identity.items() if not key.startswith(_MODEL_KEYS)}
     check_same_run(as_declared_now(saved, settings), identity, source)
     return state
+
+
+def _damaged(checkpoint: Path, cause: str) -> ValueError:
+    if earlier := _intact_before(checkpoint):
+        later = [path.name for path in list_checkpoints(checkpoint.parent) if path > earlier]
+        advice = f"{earlier} is whole: move {', '.join(later)} out of the folder to resume from it"
+    else:
+        advice = "there is no whole checkpoint before it"
+    return ValueError(f"cannot resume: {cause}; {advice}")
+
+
+def _intact_before(checkpoint: Path) -> Path | None:
+    checkpoints = list_checkpoints(checkpoint.parent)
+    for path in reversed(list(takewhile(checkpoint.__ne__, checkpoints))):
+        with suppress(ValueError, OSError):
+            read_state(path / STATE_FILE, STATE_KIND)
+            return path
+    return None
 
 
 def _check_ranks_agree(identity: Mapping[str, Any], ranks: Ranks) -> None:

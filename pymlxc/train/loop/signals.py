@@ -1,4 +1,4 @@
-"""Holds back Ctrl-C and SIGTERM until training has reached a point where it can save."""
+"""Holds back Ctrl-C, SIGTERM and SIGHUP until training has reached a point where it can save."""
 
 import signal
 import threading
@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+TERMINATING = (signal.SIGTERM, signal.SIGHUP)
+
 
 @contextmanager
 def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
-    """Call `on_signal` at the first SIGINT or SIGTERM, and deliver it when the block has ended.
+    """Call `on_signal` at the first of these signals, and deliver it when the block has ended.
 
     A second Ctrl-C is delivered at once. Python runs handlers on the main thread only, so
     elsewhere this does nothing.
@@ -31,7 +33,7 @@ def deferred_signals(on_signal: Callable[[], None]) -> Iterator[None]:
             signal.raise_signal(number)
 
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, *TERMINATING):
             # None is a handler installed from C, which could not be put back.
             if signal.getsignal(number) not in (signal.SIG_IGN, None):
                 previous[number] = signal.signal(number, hold)

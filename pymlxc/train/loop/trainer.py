@@ -13,6 +13,7 @@ from pymlxc.common.moved import forwarder
 from pymlxc.common.records import from_json
 from pymlxc.common.settings import without_zeros
 from pymlxc.core import Array
+from pymlxc.models.identity import model_identity
 from pymlxc.nn.adamw import Moments
 from pymlxc.nn.joined import Masters, join, part
 from pymlxc.nn.optim import global_norm
@@ -65,6 +66,9 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         settings = without_zeros(settings)
         if (settings.keep_best or settings.patience) and not data.validation:
             raise ValueError("keep_best and patience need validation data")
+        if settings.final_lr_ratio and settings.schedule == "constant":
+            notice = "final_lr_ratio has no effect on a constant schedule; choose linear or cosine"
+            warnings.warn(notice, stacklevel=2)
         self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
         self.is_leader = self._ranks.rank == 0
         super().__init__(settings.epochs, settings.max_steps, hooks)
@@ -100,6 +104,8 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             **run_identity(self.trainable, self.settings, self.total_steps),
             **self._data.identity,
         }
+        if self.settings.checkpoint_dir or self.settings.resume_path or self._ranks.size > 1:
+            self._identity |= model_identity(self.trainable.model, "the model")
         self.resumed_from, saved = find_start(
             self.settings, self._identity, self.trainable, self._ranks
         )
@@ -113,6 +119,8 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
                 )
             self._seek(from_json(Position, values["position"]))
             self._best_params = arrays["best"]
+            self._steps_in_epoch = len(self._windows(self.epoch))
+            self._count_epochs()
         report = self.report
         report.rank, report.peak_memory = self._ranks.rank, mx.get_peak_memory()
         runs, m, v = (_joined_now(arrays.pop(name, [])) for name in ("params", "m", "v"))
@@ -151,6 +159,11 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         windows = self._windows(epoch)
         self._steps_in_epoch = len(windows)
         return windows[start:]
+
+    def _count_epochs(self) -> None:
+        whole, rest = divmod(self.position.batch, self._steps_in_epoch)
+        share = rest / self._steps_in_epoch if rest else 0
+        self.report.epochs_trained = self.position.epoch + whole + share
 
     def _should_stop(self) -> bool:
         return self._ranks.any(super()._should_stop())
@@ -193,6 +206,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     def _after_step(self, result: StepResult) -> None:
         settings, record = self.settings, self.report.history[-1]
+        self._count_epochs()
         self._outputs.log_step(record, self.report)
         if self._validation_is_due():
             self._record_validation()

@@ -114,7 +114,6 @@ def test_checkpoints_evaluations_and_probes_follow_their_cadence(tmp_path):
     written = json.loads(file.read_text())
     assert (written["version"], written["rollouts"]) == (1, 16)
     assert written["policy"]["Architecture"] == "llama"
-    assert file.stat().st_mode & 0o777 == 0o600
     assert load_grpo_checkpoint_metadata(saved[1]) == result.checkpoint_metadata[1]
 
 

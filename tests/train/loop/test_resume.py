@@ -1,7 +1,10 @@
+import errno
+import io
 import json
 import os
 import shutil
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 from pymlxc.api.models.loading import load_internal
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.common.cancel import Cancelled
+from pymlxc.train.loop import journal, outputs
 from pymlxc.train.loop.folder import list_checkpoints
 from support.runs import finish, logged, make_rows, make_trainer, start, weights
 from support.tiny import make_model
@@ -52,7 +56,8 @@ def assert_same_run(folder, unbroken):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    ("name", "at", "last_saved"), [("SIGINT", 3, 3), ("SIGTERM", 5, 5), ("SIGKILL", 6, 4)]
+    ("name", "at", "last_saved"),
+    [("SIGINT", 3, 3), ("SIGTERM", 5, 5), ("SIGHUP", 2, 2), ("SIGKILL", 6, 4)],
 )
 def test_a_signalled_process_resumes_bit_for_bit(model, unbroken, tmp_path, name, at, last_saved):
     process = start(model, (at, name), checkpoint_dir=tmp_path, checkpoint_every=4, **RUN)
@@ -159,6 +164,80 @@ def test_another_model_of_the_same_shape_is_refused(stopped, tmp_path):
     other = make_model(tmp_path, seed=1, tokenizer=False)
     with pytest.raises(ValueError, match="the model changed"):
         make_trainer(other, checkpoint_dir=stopped, resume=True, **RUN)
+
+
+def test_one_changed_weight_or_config_entry_is_another_model(model, stopped, tmp_path):
+    for name in ("model.embed_tokens.weight", "model.layers.1.mlp.up_proj.weight"):
+        decoder = load_internal(model)
+        weight = decoder.parameters()[name].clone()
+        weight[-1, -1] += 0.01
+        decoder.assign({name: weight})
+        with pytest.raises(ValueError, match="the model's weights changed"):
+            make_trainer(decoder, resume_path=stopped, **RUN)
+    file = shutil.copytree(model, tmp_path / "copy") / "config.json"
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config | {"transformers_version": "99"}))
+    assert make_trainer(file.parent, resume_path=stopped, **RUN).step == 3
+    file.write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
+    with pytest.raises(ValueError, match=r"rms_norm_eps was .* is now 0\.5"):
+        make_trainer(file.parent, resume_path=stopped, **RUN)
+
+
+@pytest.mark.parametrize("content", [None, b"", b"half"])
+def test_a_damaged_newest_checkpoint_names_the_last_whole_one(model, tmp_path, content):
+    settings = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "max_steps": 3}
+    make_trainer(model, **settings).run()
+    for checkpoint in list_checkpoints(tmp_path)[1:]:
+        file = checkpoint / "resume.state"
+        file.unlink() if content is None else file.write_bytes(content)
+    for how in (settings | {"resume": True}, {"resume_path": tmp_path}):
+        with pytest.raises(ValueError, match="000001 is whole: move step-000002, step-000003 out"):
+            make_trainer(model, **how)
+    shutil.rmtree(tmp_path / "step-000001")
+    with pytest.raises(ValueError, match="no whole checkpoint"):
+        make_trainer(model, **settings, resume=True)
+
+
+def test_a_run_that_came_between_the_check_and_the_lock_is_kept(model, tmp_path):
+    late = make_trainer(model, checkpoint_dir=tmp_path, max_steps=1)
+    make_trainer(model, checkpoint_dir=tmp_path, max_steps=1, seed=3).run()
+    before = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="another run has written"):
+        late.run()
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.cpu_only
+def test_a_failing_bar_log_or_curve_does_not_end_the_run(model, unbroken, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    class FullAtFirst(io.FileIO):
+        calls = 0
+
+        def write(self, data):
+            self.calls += 1
+            return full() if self.calls in (2, 3) else super().write(data[:100])
+
+    closed = io.StringIO()
+    closed.write = closed.flush = full
+    monkeypatch.setattr(sys, "stderr", closed)
+    monkeypatch.setattr(journal, "open", lambda *args, **_: FullAtFirst(*args), raising=False)
+    monkeypatch.setattr(outputs, "draw_curves", full)
+    with pytest.warns(RuntimeWarning, match="training goes on") as caught:
+        make_trainer(model, checkpoint_dir=tmp_path, progress=True, **RUN).run()
+    assert len(caught) == 2
+    assert_same_run(tmp_path, unbroken)
+
+
+def test_a_handler_that_prints_to_a_closed_pipe_loses_no_step(model, tmp_path):
+    def show(event):
+        if event.step == 1:
+            raise BrokenPipeError
+
+    with pytest.raises(BrokenPipeError):
+        make_trainer(model, checkpoint_dir=tmp_path, events={"batchEnd": show}).run()
+    assert list_checkpoints(tmp_path) == [tmp_path / "step-000002"]
 
 
 def test_folders_that_cannot_be_resumed_or_reused(model, stopped, tmp_path):

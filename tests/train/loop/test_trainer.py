@@ -9,6 +9,7 @@ from pymlxc.api.models.adapter import load_adapter
 from pymlxc.api.models.loading import load_internal
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.common.probe import ProbeRecorder
+from pymlxc.core.kernels import table
 from pymlxc.core.native import live_handles
 from pymlxc.models.batch import make_batch
 from pymlxc.nn.optim import AdamWConfig
@@ -68,6 +69,25 @@ def test_a_part_window_at_the_end_is_trained(model):
 def test_max_steps_runs_over_epochs(model):
     report = make_trainer(model, 4, max_steps=5).run().report
     assert [record.epoch for record in report.history] == [1, 1, 2, 2, 3]
+    assert (report.epochs, report.epochs_trained, report.samples) == (3, 2.5, 10)
+
+
+def test_a_final_rate_that_the_schedule_never_reaches_is_reported(model):
+    with pytest.warns(UserWarning, match="final_lr_ratio has no effect"):
+        make_trainer(model, final_lr_ratio=0.1)
+
+
+@pytest.mark.cpu_only
+def test_memory_is_linear_in_the_rows_with_plain_ops(model, monkeypatch):
+    monkeypatch.setattr(table, "enabled", False)
+    peaks = []
+    for count in (2, 16):
+        trainer = make_trainer(model, make_rows(count, longest=120), count)
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        tokens = trainer.run().report.tokens
+        peaks.append((mx.get_peak_memory() - before) / tokens)
+    assert peaks[1] < 1.5 * peaks[0]
 
 
 def test_clipping_scales_the_gradient_that_the_optimiser_sees(model, tmp_path):

@@ -9,6 +9,12 @@ from pymlxc.common.settings import Setting
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.methods.grpo.types import GRPORewardFunc
 
+_GROUP_SIZE = POSITIVE_COUNT._replace(
+    expected="a whole number from 1 to 4,096",
+    accepts=lambda size: 0 < size <= 4096,
+    bound="positive and at most 4,096",
+)
+
 
 @dataclass(kw_only=True)
 class GRPOSettings(RunSettings):
@@ -24,8 +30,8 @@ class GRPOSettings(RunSettings):
         flag="--reward-weight",
     ).means("a factor for each reward, in the same order; with none, 1 for each")
     group_size: int = Setting(
-        4, POSITIVE_COUNT, flag="--group-size", zero_is_default=True, resume=True
-    ).means("completions for each prompt, at least 2")
+        4, _GROUP_SIZE, flag="--group-size", zero_is_default=True, resume=True
+    ).means("completions for each prompt, from 2 to 4,096")
     batch_size: int = Setting(
         1, POSITIVE_COUNT, flag="--batch-size", cli_default=4, resume=True
     ).means("prompts whose groups are decoded together")
