@@ -48,13 +48,12 @@ def stop_message(args: argparse.Namespace) -> Iterator[None]:
     def terminate(number: int, frame: object) -> None:
         raise SystemExit(128 + number)
 
+    on_main_thread = threading.current_thread() is threading.main_thread()
     try:
         with ExitStack() as stack:
             stack.enter_context(redirect_stdout(Unfailing(sys.stdout)))
             stack.enter_context(redirect_stderr(Unfailing(sys.stderr)))
-            for number in (
-                TERMINATING if threading.current_thread() is threading.main_thread() else ()
-            ):
+            for number in TERMINATING if on_main_thread else ():
                 if signal.getsignal(number) is signal.SIG_DFL:  # nohup's SIGHUP stays ignored
                     stack.callback(signal.signal, number, signal.signal(number, terminate))
             yield
