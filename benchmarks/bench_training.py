@@ -118,6 +118,13 @@ def bench_gpu_chats(race: Race, contest: Contest) -> None:
     )
 
 
+@needs_gpu
+@among(OURS, MLX_LM, TORCH)
+def bench_gpu_experts(race: Race, contest: Contest) -> None:
+    rows = workloads.random_rows([1024] * 24, [1] * 24, workloads.SMALL_MIXTURE["vocab_size"])
+    race.run("GPU, 8 of 32 experts, 4 x 1024", "gpu", workloads.small_mixture(contest.folder), rows)
+
+
 def _race_qwen3_5(race: Race, contest: Contest, contender: Contender, length: int) -> None:
     if contender.fla and not find_spec("fla"):
         pytest.skip("flash-linear-attention is not installed")

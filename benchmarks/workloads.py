@@ -48,6 +48,26 @@ QWEN3_5: dict[str, Any] = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
     "tie_word_embeddings": True,
 }
+SMALL_MIXTURE: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "moe_intermediate_size": 512,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "decoder_sparse_step": 1,
+    "mlp_only_layers": [],
+    "vocab_size": 49152,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+}
 Q_AND_V = ("q_proj", "v_proj")
 EVERY_PROJECTION = ("_proj", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
 Shapes = dict[str, tuple[int, ...]]
@@ -134,6 +154,22 @@ def qwen3_5_shape(folder: Path) -> Path:
     layers = [mixer | _mlp_and_norms(text) for mixer in period] * (text["num_hidden_layers"] // 4)
     config = {"model_type": "qwen3_5", "text_config": text, "tie_word_embeddings": True}
     return _random_pack(folder / "qwen3.5-0.8b", config, layers, 0.5)
+
+
+@functools.cache
+def small_mixture(folder: Path) -> Path:
+    """A random Qwen3 mixture of 0.9B parameters, of which a token uses 0.3B."""
+    config, hidden, size = SMALL_MIXTURE, SMALL_MIXTURE["hidden_size"], SMALL_MIXTURE["head_dim"]
+    keys, count = size * config["num_key_value_heads"], config["num_experts"]
+    layer = {
+        name.replace("mlp.", f"mlp.experts.{expert}."): shape
+        for name, shape in _mlp_and_norms(config).items()
+        for expert in range(count)
+    }
+    layer |= {f"self_attn.{n}_proj.weight": (hidden if n in "qo" else keys, hidden) for n in "qkvo"}
+    layer |= {f"self_attn.{n}_norm.weight": (size,) for n in "qk"}
+    layer["mlp.gate.weight"] = count, hidden
+    return _random_pack(folder / "mixture", config, [layer] * config["num_hidden_layers"], 1.0)
 
 
 def adapter(model: Path, format: str, folder: Path, targets: tuple[str, ...]) -> Path:

@@ -13,7 +13,7 @@ from pymlxc.core.products import matmul, matrix_indices
 from pymlxc.core.shaping import unless_empty
 
 # Each mode's group sizes and widths, the default first.
-_MODES = {
+MODES = {
     "affine": ((64, 32, 128), (4, 2, 3, 5, 6, 8)),
     "mxfp4": ((32,), (4,)),
     "mxfp8": ((32,), (8,)),
@@ -40,22 +40,28 @@ def _check_floats(*arrays: Array) -> None:
 
 
 def _format(group_size: int | None, bits: int | None, mode: str) -> tuple[int, int]:
-    if mode not in _MODES:
-        raise ValueError(f"mode must be one of {', '.join(_MODES)}, got {mode!r}")
-    sizes, widths = _MODES[mode]
+    if mode not in MODES:
+        raise ValueError(f"mode must be one of {', '.join(MODES)}, got {mode!r}")
+    sizes, widths = MODES[mode]
     return _given(group_size, sizes[0]), _given(bits, widths[0])
 
 
 def _checked_format(group_size: int | None, bits: int | None, mode: str) -> tuple[int, int]:
     """MLX makes this check only as it quantises."""
     group_size, bits = _format(group_size, bits, mode)
-    sizes, widths = map(sorted, _MODES[mode])
+    sizes, widths = map(sorted, MODES[mode])
     if group_size not in sizes or bits not in widths:
         raise ValueError(
             f"in mode {mode} the group size must be one of {sizes} and bits one of {widths}, "
             f"got {group_size} and {bits}"
         )
     return group_size, bits
+
+
+def mode_of(scales: DType, group_size: int, bits: int) -> str:
+    """The mode of stored weights. Only the float modes have integer scales."""
+    fitting = (mode for mode, sizes in MODES.items() if sizes == ((group_size,), (bits,)))
+    return "affine" if scales.is_floating else next(fitting, "affine")
 
 
 def quantize(

@@ -62,18 +62,23 @@ def scratch_folder() -> contextlib.AbstractContextManager[str]:
 class TensorFile:
     """An open safetensors file whose header has been checked against its size."""
 
-    def __init__(self, path: str | os.PathLike[str], label: str | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], label: str | None = None, takes_fp8: bool = False
+    ) -> None:
         import safetensors  # Its import is left out of ours.
 
         self.path = readable_file(path)
         self.specs: dict[str, TensorSpec] = {}
+        self.fp8: set[str] = set()  # With `takes_fp8`, the E4M3 tensors, which are read as bytes.
         self._identity = self._identify()
         try:
             with safetensors.safe_open(self.path, framework="numpy") as header:
                 self.metadata: dict[str, str] = header.metadata() or {}
                 for name in sorted(header.keys()):
                     tensor = header.get_slice(name)
-                    dtype = DType.parse(tensor.get_dtype())
+                    if takes_fp8 and tensor.get_dtype() == "F8_E4M3":
+                        self.fp8.add(name)
+                    dtype = DType.UINT8 if name in self.fp8 else DType.parse(tensor.get_dtype())
                     self.specs[name] = TensorSpec(dtype, checked_shape(tensor.get_shape()))
         except (safetensors.SafetensorError, ValueError) as error:
             raise ValueError(f"{label or path} is not a usable safetensors file: {error}") from None

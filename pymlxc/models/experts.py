@@ -4,40 +4,28 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.feed_forward import MLP
 from pymlxc.models.weights import Norm, WeightReader
-from pymlxc.nn.activation import gated
-from pymlxc.nn.fused import gated_halves
+from pymlxc.nn.activation import clamped_gated, gated
 from pymlxc.nn.routing import mix, route
 from pymlxc.packs.config import DecoderConfig
 
 
 class ExpertMLPs:
-    """A stack of gated MLPs, under transformers' module `name` or mlx-lm's `mlx_name`."""
+    """A stack of gated MLPs."""
 
-    def __init__(
-        self, weights: WeightReader, config: DecoderConfig, name: str, mlx_name: str
-    ) -> None:
+    def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
         assert config.experts is not None
-        count, inner = config.experts.count, config.experts.intermediate_size
-        hidden, self.activation = config.hidden_size, config.activation
-        joined, down = f"{name}.gate_up_proj", f"{name}.down_proj"
-        if weights.has(f"{name}.0.down_proj.weight"):
-            parts = [f"{name}.{{}}.{part}_proj" for part in ("gate", "up", "down")]
-            self.inputs = [weights.gathered_experts(joined, parts[:2], count, inner, hidden)]
-            self.down = weights.gathered_experts(down, parts[2:], count, hidden, inner)
-        elif weights.has(joined) or weights.has(f"{joined}.weight"):
-            self.inputs = [weights.experts(joined, count, 2 * inner, hidden)]
-            self.down = weights.experts(down, count, hidden, inner)
-        else:
-            self.inputs = [
-                weights.experts(f"{mlx_name}.{part}_proj", count, inner, hidden)
-                for part in ("gate", "up")
-            ]
-            self.down = weights.experts(f"{mlx_name}.down_proj", count, hidden, inner)
+        name, experts = f"model.layers.{index}.{config.family.experts.stacks}", config.experts
+        widening = experts.intermediate_size, config.hidden_size
+        self.activation, self.clamp = config.activation, experts.clamp
+        self.gate, self.up, self.down = (
+            weights.experts(f"{name}.{part}_proj", experts.count, *shape, experts.bias)
+            for part, shape in {"gate": widening, "up": widening, "down": widening[::-1]}.items()
+        )
 
     def forward(self, x: Array, chosen: Array, sorted: bool) -> Array:
         """As `SwitchLinear.forward`."""
-        first, *up = (stack.forward(x, chosen, sorted) for stack in self.inputs)
-        inner = gated(first, up[0], self.activation) if up else gated_halves(first, self.activation)
+        both = self.gate.forward(x, chosen, sorted), self.up.forward(x, chosen, sorted)
+        inner = clamped_gated(*both, *self.clamp) if self.clamp else gated(*both, self.activation)
         return self.down.forward(inner, chosen, sorted)
 
 
@@ -47,8 +35,9 @@ class Experts:
     def __init__(self, weights: WeightReader, config: DecoderConfig, index: int) -> None:
         assert config.experts is not None
         name, hidden, self.config = f"model.layers.{index}.mlp", config.hidden_size, config.experts
-        self.router = weights.linear(f"{name}.gate", self.config.count, hidden)
-        self.mlps = ExpertMLPs(weights, config, f"{name}.experts", f"{name}.switch_mlp")
+        router = f"model.layers.{index}.{config.family.experts.router}"
+        self.router = weights.linear(router, self.config.count, hidden, self.config.bias)
+        self.mlps = ExpertMLPs(weights, config, index)
         if self.config.shared_size:
             self.shared = MLP(weights, config, index, "mlp.shared_expert", self.config.shared_size)
             self.shared_gate = weights.linear(f"{name}.shared_expert_gate", 1, hidden)
@@ -78,7 +67,7 @@ class MLPAndExperts:
         self.dense_norm = weights.norm(f"{name}.post_feedforward_layernorm_1", hidden)
         self.input_norm = weights.norm(f"{name}.pre_feedforward_layernorm_2", hidden)
         self.output_norm = weights.norm(f"{name}.post_feedforward_layernorm_2", hidden)
-        self.mlps = ExpertMLPs(weights, config, f"{name}.experts", f"{name}.experts.switch_glu")
+        self.mlps = ExpertMLPs(weights, config, index)
 
     def forward(self, x: Array, residual: Array) -> Array:
         dense = self.mlp.forward(x, residual)

@@ -1,14 +1,16 @@
 """Layers made from a pack's tensors, each checked against the shape that the config implies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
+from pymlxc.core.quantized import MODES, mode_of
 from pymlxc.nn import Embedding, Linear, SwitchLinear
 from pymlxc.nn.site import Site
-from pymlxc.packs.config import QUANTIZATION_BITS, QUANTIZATION_GROUPS, DecoderConfig
+from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.layout import canonical_name, is_other_modality, is_rotary_table, listed
+from pymlxc.packs.model_weights import ModelWeights
 from pymlxc.packs.weights import PackWeights
 
 _Site = TypeVar("_Site", bound=Site)
@@ -46,10 +48,10 @@ class WeightReader:
     """Hands out each tensor once, by canonical name, so that those left over can be refused."""
 
     def __init__(self, pack: PackWeights, config: DecoderConfig, dtype: DType | None) -> None:
-        self._pack, self._config = pack, config
+        self._pack, self._config = ModelWeights(pack, config.family, config.raw), config
         self._unread = {
             canonical_name(name): name
-            for name in pack.specs
+            for name in self._pack.specs
             if not is_other_modality(name) and not is_rotary_table(name)
         }
         self.dtype = dtype or self._activation_dtype()
@@ -99,27 +101,13 @@ class WeightReader:
         """A dense or quantised table."""
         return self._listed(name, self._matrix(Embedding, name, (count,), size))
 
-    def experts(self, name: str, count: int, outputs: int, inputs: int) -> SwitchLinear:
-        """A stack of layers. transformers stores one under its bare name, mlx-lm as a module."""
-        if not self.has(name):
-            return self._listed(name, self._matrix(SwitchLinear, name, (count, outputs), inputs))
-        stack = self.sites[name] = SwitchLinear(self.tensor(name, count, outputs, inputs))
-        self.places[name] = stack, "weight"
-        return stack
-
-    def gathered_experts(
-        self, name: str, parts: Sequence[str], count: int, outputs: int, inputs: int
-    ) -> SwitchLinear:
-        """One stack `name` of layers stored apart. Each of `parts` has {} for a number."""
-        each = [
-            self.tensor(f"{part.format(expert)}.weight", outputs, inputs)
-            for expert in range(count)
-            for part in parts
-        ]
-        stack = self.sites[name] = SwitchLinear(mx.stack(each).reshape(count, -1, inputs))
-        mx.eval(stack.weight)
-        self.places[name] = stack, "weight"
-        return stack
+    def experts(self, name: str, count: int, outputs: int, inputs: int, bias: bool) -> SwitchLinear:
+        """A dense or quantised stack of layers."""
+        stack = self._matrix(SwitchLinear, name, (count, outputs), inputs)
+        stack.bias = (
+            self.tensor(f"{name}.bias", count, outputs).astype(self.dtype) if bias else None
+        )
+        return self._listed(name, stack)
 
     def skip(self, *modules: str) -> None:
         """Pass over the tensors of modules that the model is known not to use."""
@@ -150,16 +138,18 @@ class WeightReader:
         packed, groups = (self._pack.specs[self._stored_name(part)] for part in (weight, scales))
         bits = 32 * sum(packed.shape[-1:]) // inputs
         group_size = inputs // max(sum(groups.shape[-1:]), 1)
-        known = bits in QUANTIZATION_BITS and group_size in QUANTIZATION_GROUPS
+        mode = mode_of(groups.dtype, group_size, bits)
+        known = group_size in MODES[mode][0] and bits in MODES[mode][1]
         if not known or packed.dtype != mx.DTYPE_UINT32:
             raise ValueError(
-                f"{name} is not in MLX's affine format for {inputs} inputs: its weight is "
+                f"{name} is not in MLX's {mode} format for {inputs} inputs: its weight is "
                 f"{packed.dtype} {list(packed.shape)} and its scales are {list(groups.shape)}"
             )
+        shape, is_affine = (*leading, inputs // group_size), mode == "affine"
         return kind(
             self._read(weight, (*leading, inputs * bits // 32)),
-            scales=self.tensor(scales, *leading, inputs // group_size),
-            biases=self.tensor(f"{name}.biases", *leading, inputs // group_size),
+            scales=self.tensor(scales, *shape) if is_affine else self._read(scales, shape),
+            biases=self.tensor(f"{name}.biases", *shape) if is_affine else None,
             group_size=group_size,
             bits=bits,
         )

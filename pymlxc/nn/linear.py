@@ -7,7 +7,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array, DType, indexing, kernels
 from pymlxc.core.arrays import live
 from pymlxc.core.products import project
-from pymlxc.core.quantized import checked_layout
+from pymlxc.core.quantized import checked_layout, mode_of
 from pymlxc.nn.site import Site, Update
 
 
@@ -36,7 +36,7 @@ class Linear(Site):
         if self.scales is None:
             output = project(input, self.weight)
         else:
-            layout = self.group_size, self.bits
+            layout = self.group_size, self.bits, self.mode
             output = mx.quantized_matmul(input, *self._quantized(), True, *layout)
         return output if self.bias is None else output + self.bias.astype(output.dtype)
 
@@ -78,7 +78,7 @@ class SwitchLinear(Site):
     def base_forward(self, input: Array, expert_indices: Array, sorted: bool = False) -> Array:
         """`forward` without any update."""
         if self.scales is not None:
-            checked_layout(*self._quantized(), self.group_size, self.bits)
+            checked_layout(*self._quantized(), self.group_size, self.bits, self.mode)
         parts = self.weight, self.scales, self.biases, self.bits, self.group_size, self.weight_t
         output = _experts(live(input), live(expert_indices), *parts, sorted)
         if self.bias is not None:
@@ -104,9 +104,8 @@ def _experts(
     /,
 ) -> Array:
     if scales is not None:
-        return mx.gather_qmm(
-            x, w, scales, biases, None, chosen, True, group_size, bits, sorted=sorted
-        )
+        layout = group_size, bits, mode_of(scales.dtype, group_size, bits)
+        return mx.gather_qmm(x, w, scales, biases, None, chosen, True, *layout, sorted)
     swapped = mx.swapaxes(w, -1, -2) if swapped is None else swapped
     return mx.gather_mm(x, swapped.astype(x.dtype), None, chosen, sorted)
 
@@ -154,8 +153,10 @@ class Embedding(Site):
             rows = indexing.take_rows(self.weight, ids)
             return rows if dtype is None else rows.astype(dtype)
         # Only the rows in use are dequantised.
-        codes, scales, biases = (mx.take(part, mx.flatten(ids), 0) for part in self._quantized())
-        rows = mx.dequantize(codes, scales, biases, self.group_size, self.bits, dtype)
+        parts = (part for part in self._quantized() if part is not None)
+        codes, scales, *biases = (mx.take(part, mx.flatten(ids), 0) for part in parts)
+        layout = self.group_size, self.bits, dtype, self.mode
+        rows = mx.dequantize(codes, scales, biases[0] if biases else None, *layout)
         return rows.reshape(*ids.shape, self.in_features)
 
     def as_linear(self) -> Linear:

@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType
+from pymlxc.core.quantized import mode_of
 
 
 class Update(Protocol):
@@ -52,7 +53,7 @@ class Site:
         """The weight [..., out, in], dequantised if need be."""
         if self.scales is None:
             return self.weight.astype(dtype)
-        return mx.dequantize(*self._quantized(), self.group_size, self.bits, dtype)
+        return mx.dequantize(*self._quantized(), self.group_size, self.bits, dtype, self.mode)
 
     def merge(self, dtype: DType = DType.FLOAT32) -> None:
         """Fold any update into the weight, which becomes dense in `dtype`, and empty the slot."""
@@ -62,7 +63,14 @@ class Site:
             self.weight, self.scales, self.biases, self.lora = merged, None, None, None
             self.group_size = self.bits = 0
 
-    def _quantized(self) -> tuple[Array, Array, Array]:
-        if self.scales is None or self.biases is None:
+    @property
+    def mode(self) -> str:
+        """The kind of quantisation, as `quantize` names it."""
+        if self.scales is None:
+            return "affine"
+        return mode_of(self.scales.dtype, self.group_size, self.bits)
+
+    def _quantized(self) -> tuple[Array, Array, Array | None]:
+        if self.scales is None or (self.biases is None and self.mode == "affine"):
             raise ValueError("a quantised layer needs both scales and biases")
         return self.weight, self.scales, self.biases

@@ -12,10 +12,8 @@ from pymlxc.packs.families.family import Family
 from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig, LayerConfig as LayerConfig
 from pymlxc.packs.layout import CONFIG_FILE, GENERATION_CONFIG_FILE, canonical_name
 from pymlxc.packs.rope import PARTIAL
+from pymlxc.packs.schemes import QuantizationConfig as QuantizationConfig, read_quantization
 from pymlxc.packs.settings import Settings
-
-QUANTIZATION_BITS = (2, 3, 4, 5, 6, 8)
-QUANTIZATION_GROUPS = (32, 64, 128)
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -40,14 +38,6 @@ _FEATURES = frozenset().union(*(family.features for family in FAMILIES.values())
     "transformers_weights",
     "use_mrope",
 }
-
-
-@dataclass(frozen=True)
-class QuantizationConfig:
-    """MLX's affine format: `bits` a weight, with a scale and a bias for each `group_size`."""
-
-    group_size: int = 64
-    bits: int = 4
 
 
 @dataclass(frozen=True)
@@ -127,7 +117,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     layers = tuple(family.read_layers(text))
     if not family.partial_rotary and (part := min(layer.rope.part for layer in layers)) != 1:
         raise Settings({PARTIAL: part}).unsupported(PARTIAL, f"{architecture} rotates whole heads")
-    quantization, layer_quantization = _quantization(outer, text)
+    quantization, layer_quantization = read_quantization(outer, text)
     return DecoderConfig(
         architecture=architecture,
         vocab_size=text.integer("vocab_size"),
@@ -188,35 +178,3 @@ def _activation(text: Settings, family: Family) -> str:
 def _token_ids(value: object) -> tuple[int, ...]:
     ids = value if isinstance(value, list) else [value]
     return tuple(Settings({"eos_token_id": i}).integer("eos_token_id", minimum=-1) for i in ids)
-
-
-def _quantization(
-    outer: Settings, text: Settings
-) -> tuple[QuantizationConfig | None, dict[str, QuantizationConfig | None]]:
-    """The model's setting, and those of the layers that differ from it."""
-    holder = outer if outer.get("quantization") or outer.get("quantization_config") else text
-    table = holder.section("quantization" if holder.get("quantization") else "quantization_config")
-    if not table.values:
-        return None, {}
-    if table.get("quant_method"):
-        raise table.unsupported("quant_method", "use the dense model or MLX's affine weights")
-    default = _affine(table, QuantizationConfig())
-    layers: dict[str, QuantizationConfig | None] = {}
-    for name, value in table.values.items():
-        if value is False:
-            layers[canonical_name(name)] = None
-        elif isinstance(value, Mapping):
-            layers[canonical_name(name)] = _affine(table.section(name), default)
-    return default, layers
-
-
-def _affine(settings: Settings, default: QuantizationConfig) -> QuantizationConfig:
-    if settings.get("mode", "affine") != "affine":
-        raise settings.unsupported("mode", "only affine weights are read")
-    group_size = settings.integer("group_size", default.group_size)
-    bits = settings.integer("bits", default.bits)
-    if group_size not in QUANTIZATION_GROUPS:
-        raise settings.unsupported("group_size", f"MLX has {QUANTIZATION_GROUPS}")
-    if bits not in QUANTIZATION_BITS:
-        raise settings.unsupported("bits", f"MLX has {QUANTIZATION_BITS}")
-    return QuantizationConfig(group_size, bits)

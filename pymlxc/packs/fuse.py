@@ -169,18 +169,22 @@ class _Fusion:
             if name in self.layers:
                 pieces.append(self._fused_piece(name))
             elif name in self.packed:
-                parts = quantized_parts(name)
+                parts = quantized_parts(name, self.packed[name])
                 pieces += [output.copied(source, part, self._dtype) for part in parts]
             elif name in source.quantized:
                 pieces.append(output.dense(source, name, self._dtype))
             else:
                 pieces.append(output.copied(source, name, self._dtype))
-        return pieces if self.packed else for_transformers(source, pieces)
+        return (
+            pieces if self.packed and not self._as_shipped() else for_transformers(source, pieces)
+        )
 
     def quantization(self) -> dict[str, Any] | None:
         """config.json's entry for the output."""
         if not self.packed or self._source.quantization is None:
             return None
+        if self._as_shipped():
+            return dict(self._source.raw_config["quantization_config"])
         layers = {name: self.packed.get(name) for name in self._source.quantized}
         return quantization_table(self._source.quantization, layers)
 
@@ -188,6 +192,11 @@ class _Fusion:
         update = math.fsum(self._update_energy[name] for name in names)
         error = math.fsum(self._error_energy[name] for name in names)
         return max(1 - error / update, 0.0) if update else 1.0
+
+    def _as_shipped(self) -> bool:
+        """Whether the output keeps all of a base's MXFP4, in the form that transformers reads."""
+        method = (self._source.raw_config.get("quantization_config") or {}).get("quant_method")
+        return method == "mxfp4" and self.packed == self._source.quantized
 
     def _fused_piece(self, name: str) -> Piece:
         base = self._source.specs[name]

@@ -18,6 +18,8 @@ class ExpertsConfig:
     intermediate_size: int
     normalised: bool = True  # the chosen experts' shares add up to 1
     shared_size: int = 0  # the width of a gated MLP that every token uses as well
+    bias: bool = False  # in the router and the experts
+    clamp: tuple[float, float] | None = None  # the limit and sharpness of gpt-oss's activation
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ _NOT_INHERITED = (
     QUANTIZE_PROVENANCE_FILE,
     layout.ADAPTER_CONFIG_FILE,
     layout.INDEX_FILE,
+    "hf_quant_config.json",  # NVIDIA's word that the weights are FP8
 )
 _OUTPUT_DTYPES = (mx.DTYPE_FLOAT32, mx.DTYPE_FLOAT16, mx.DTYPE_BFLOAT16)
 
@@ -110,7 +111,10 @@ def write_config(
             keys = [key for key in ("dtype", "torch_dtype") if key in section] or ["torch_dtype"]
             section.update(dict.fromkeys(keys, str(dtype)))
     if quantization:
-        config.update(dict.fromkeys(QUANTIZATION_KEYS, quantization))
+        is_mlx = "quant_method" not in quantization  # mlx-lm takes "quantization" for its own
+        config.update(
+            dict.fromkeys(QUANTIZATION_KEYS if is_mlx else ["quantization_config"], quantization)
+        )
     if config != source.raw_config:
         write_json(staging / layout.CONFIG_FILE, config)
 

@@ -16,6 +16,7 @@ from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config, 
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.layout import CONFIG_FILE, canonical_name, is_rotary_table
+from pymlxc.packs.model_weights import ModelWeights
 from pymlxc.packs.pack import checked, inspect_model_pack
 from pymlxc.packs.pack_types import ModelPackIssueCode
 from pymlxc.packs.weights import PackWeights
@@ -39,7 +40,7 @@ class DenseTensor:
     """A tensor held as it is stored, and widened only a few rows at a time."""
 
     shape: tuple[int, ...]
-    parts: list[mx.Array]  # the values, or a quantised layer's codes, scales and biases
+    parts: list[mx.Array]  # the values, or a quantised layer's codes, scales and any biases
     quantization: QuantizationConfig | None = None
 
     def chunks(self) -> Iterator[Floats]:
@@ -49,11 +50,11 @@ class DenseTensor:
         step = max(_CHUNK_VALUES // max(width, 1), 1)
         for start in range(0, rows, step):
             values, *factors = (part[start : start + step] for part in parts)
-            if self.quantization is not None:
+            if (form := self.quantization) is not None:
                 # With 16-bit scales, MLX would round the result to 16 bits as well.
-                scales, biases = (factor.astype(mx.DTYPE_FLOAT32) for factor in factors)
-                group_size, bits = self.quantization.group_size, self.quantization.bits
-                values = mx.dequantize(values, scales, biases, group_size, bits)
+                layout = form.group_size, form.bits, mx.DTYPE_FLOAT32, form.mode
+                biases = factors[1] if factors[1:] else None
+                values = mx.dequantize(values, factors[0], biases, *layout)
             yield np.asarray(values.numpy(), np.float32)
 
     def whole(self) -> Floats:
@@ -67,15 +68,15 @@ class SourceModel:
     def __init__(self, name_or_path: StrPath) -> None:
         self.pack = checked(inspect_model_pack(resolve_model(name_or_path)), _TOLERATED)
         self.root, self.family = Path(self.pack.root), FAMILIES[self.pack.architecture]
-        self.weights = PackWeights(self.root)
         self.raw_config = read_json(self.root / CONFIG_FILE)
         self.multimodal = bool(self.raw_config.get("text_config"))
-        self.specs = dict(self.weights.specs)
         self.quantized: dict[str, QuantizationConfig] = {}
         sections = (self.raw_config, self.raw_config.get("text_config") or {})
         declared = any(section.get(key) for section in sections for key in QUANTIZATION_KEYS)
-        # Reading the config also refuses GPTQ, FP8 and other schemes that we cannot decode.
+        # Reading the config also refuses GPTQ and other schemes that we cannot decode.
         self.quantization = self._stated.quantization if declared else None
+        self.weights = ModelWeights(PackWeights(self.root), self.family, self.raw_config)
+        self.specs = dict(self.weights.specs)
         for name in self.weights.specs:
             if name.endswith(".scales"):
                 self._join_quantized(name.removesuffix(".scales"))
@@ -125,7 +126,7 @@ class SourceModel:
 
     def load(self, name: str) -> DenseTensor:
         """Read the tensor `name` of `specs`."""
-        stored = quantized_parts(name) if name in self.quantized else [name]
+        stored = quantized_parts(name, self.quantized[name]) if name in self.quantized else [name]
         parts = [self.read(part) for part in stored]
         return DenseTensor(tuple(self.specs[name].shape), parts, self.quantized.get(name))
 
@@ -138,17 +139,17 @@ class SourceModel:
         return stores_both and ties_embeddings(self.raw_config, self.family)
 
     def _join_quantized(self, layer: str) -> None:
-        names = quantized_parts(f"{layer}.weight")
         settings = self._stated.quantization_for(layer)
+        names = quantized_parts(f"{layer}.weight", settings) if settings else []
         if settings is None or not all(name in self.specs for name in names):
             raise ValueError(
                 f"{layer} in {self.root} has scales, but it lacks its weight, its biases "
                 f"or a quantization entry in {CONFIG_FILE}"
             )
-        codes, scales = self.specs[names[0]], self.specs.pop(names[1])
-        del self.specs[names[2]]
+        codes, (scales, *_) = self.specs[names[0]], [self.specs.pop(name) for name in names[1:]]
         width = math.prod(scales.shape[-1:]) * settings.group_size
-        dense = TensorSpec(scales.dtype, (*scales.shape[:-1], width))
+        dtype = scales.dtype if scales.dtype.is_floating else mx.DTYPE_BFLOAT16
+        dense = TensorSpec(dtype, (*scales.shape[:-1], width))
         if codes != quantized_specs(names[0], dense, settings)[names[0]]:
             raise ValueError(
                 f"{layer} in {self.root} does not hold {settings.bits}-bit groups of "
@@ -157,17 +158,18 @@ class SourceModel:
         self.specs[names[0]], self.quantized[names[0]] = dense, settings
 
 
-def quantized_parts(weight: str) -> list[str]:
-    """The names of the codes, scales and biases that stand for `<layer>.weight`."""
+def quantized_parts(weight: str, settings: QuantizationConfig) -> list[str]:
+    """The names of the codes, scales and any biases that stand for `<layer>.weight`."""
     layer = weight.removesuffix(".weight")
-    return [weight, f"{layer}.scales", f"{layer}.biases"]
+    return [weight, f"{layer}.scales", *[f"{layer}.biases"] * (settings.mode == "affine")]
 
 
 def quantized_specs(
     weight: str, dense: TensorSpec, settings: QuantizationConfig
 ) -> dict[str, TensorSpec]:
-    """The three tensors that store `dense` in MLX's affine format."""
+    """The tensors that store `dense` in one of MLX's formats."""
     *leading, width = dense.shape
     codes = TensorSpec(mx.DTYPE_UINT32, (*leading, width * settings.bits // 32))
-    factors = TensorSpec(dense.dtype, (*leading, width // settings.group_size))
-    return dict(zip(quantized_parts(weight), (codes, factors, factors), strict=True))
+    dtype = dense.dtype if settings.mode == "affine" else mx.DTYPE_UINT8
+    factors = TensorSpec(dtype, (*leading, width // settings.group_size))
+    return dict(zip(quantized_parts(weight, settings), (codes, factors, factors), strict=False))

@@ -20,7 +20,8 @@ class PackWeights:
             )
         self.specs: dict[str, TensorSpec] = {}
         self.file_of: dict[str, Path] = {}
-        self._readers = {path: TensorFile(path) for path in self.files}
+        self._readers = {path: TensorFile(path, takes_fp8=True) for path in self.files}
+        self.fp8 = {name for reader in self._readers.values() for name in reader.fp8}
         for path, reader in self._readers.items():
             if repeated := [name for name in reader.specs if name in self.specs]:
                 first = self.file_of[repeated[0]]

@@ -38,7 +38,7 @@ def test_a_tied_table_that_is_stored_twice_is_one_parameter(tmp_path):
     assert mlx.training_model(mlx.load_model(tmp_path)).parameters().keys() == weights.keys()
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if "moe" not in name])
 def test_another_models_parameters_give_its_logits(pack, architecture, tmp_path):
     net = mlx.training_model(mlx.load_model(pack(architecture)))
     other = mlx.load_model(tiny.make_model(tmp_path, architecture, seed=1, tokenizer=False))

@@ -49,7 +49,7 @@ def test_the_architecture_is_found_and_never_guessed(raw, expected):
         ("gemma4", {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config.1.skip"),
         ("gemma4_moe", {"top_k_experts": 5}, "top_k_experts"),
         ("llama", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
-        ("llama", {"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp4"}}, "mxfp4"),
+        ("llama", {"quantization": {"bits": 4, "group_size": 32, "mode": "mxfp6"}}, "mxfp6"),
         ("llama", {"quantization": {"bits": 4, "lm_head": {"bits": 7}}}, "lm_head.bits = 7"),
         ("llama", {"model_file": "custom.py"}, "model_file"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),

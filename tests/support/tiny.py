@@ -8,7 +8,16 @@ import safetensors
 
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "gemma4", "gemma4_moe")
 # Those that differ from one above in a few facts, which fewer tests need to go through.
-KIN = ("qwen3_moe", "gemma4_unified", "ministral3", "phi3", "smollm3", "olmo3", "granite")
+KIN = (
+    "qwen3_moe",
+    "gemma4_unified",
+    "ministral3",
+    "phi3",
+    "smollm3",
+    "olmo3",
+    "granite",
+    "gpt_oss",
+)
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 END_OF_TURN = 2
 VOCAB_SIZE = 288
@@ -137,6 +146,15 @@ _CONFIGS = {
             "llama_4_scaling_beta": 0.5,
         },
     },
+    "gpt_oss": {
+        **_UNTIED,
+        "head_dim": 32,
+        "attention_bias": True,
+        "sliding_window": 4,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+    },
     "phi3": {**_UNTIED, "partial_rotary_factor": 0.75},
     "smollm3": {**_UNTIED, "no_rope_layer_interval": 2},
     "olmo3": {
@@ -187,6 +205,7 @@ def edit_json(path, remove=(), **changes):
 def save_weights(path, tensors, dtype="float32"):
     """Write NumPy arrays as safetensors, the floating ones rounded to `dtype`."""
     codes = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint32": "U32"}
+    codes["uint8"] = "U8"
     header, blocks, offset = {"__metadata__": {"format": "pt"}}, [], 0
     for name, values in tensors.items():
         stored = dtype if values.dtype.kind == "f" else values.dtype.name
@@ -211,7 +230,9 @@ def load_weights(path):
         elif entry["dtype"] == "F16":
             values = np.frombuffer(entry["data"], np.float16).astype(np.float32)
         else:
-            values = np.frombuffer(entry["data"], {"F32": "f4", "U32": "u4"}[entry["dtype"]])
+            values = np.frombuffer(
+                entry["data"], {"F32": "f4", "U32": "u4", "U8": "u1"}[entry["dtype"]]
+            )
         tensors[name] = values.reshape(entry["shape"]).copy()
     return tensors
 
@@ -291,6 +312,8 @@ class _RandomWeights:
             self.linear(f"{name}.qkv_proj", (heads + 2 * kv_heads) * size, self.hidden)
             self.linear(f"{name}.o_proj", self.hidden, heads * size)
             return
+        if self.family == "gpt_oss":
+            self.draw(f"{name}.sinks", (heads,), 2.0)
         if self.family == "olmo3":
             self.norm(f"{name}.q_norm", heads * size)
             self.norm(f"{name}.k_norm", kv_heads * size)
@@ -312,6 +335,12 @@ class _RandomWeights:
             self.linear(f"{name}.gate", config["num_experts"], hidden)
             inner = config["moe_intermediate_size"]
             mlps = [f"{name}.experts.{expert}" for expert in range(config["num_experts"])]
+        if self.family == "gpt_oss":
+            count, mlps = config["num_local_experts"], []
+            self.linear(f"{name}.router", count, hidden, bias=True)
+            for part, shape in {"gate_up": (hidden, 2 * inner), "down": (inner, hidden)}.items():
+                self.draw(f"{name}.experts.{part}_proj", (count, *shape), shape[0] ** -0.5)
+                self.draw(f"{name}.experts.{part}_proj_bias", (count, shape[1]), 0.1)
         for mlp in mlps:
             if self.family == "phi3":
                 self.linear(f"{mlp}.gate_up_proj", 2 * inner, hidden)

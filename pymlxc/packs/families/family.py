@@ -19,6 +19,19 @@ class LayerNorms(NamedTuple):
     after_feed: str = ""
 
 
+class ExpertsForm(NamedTuple):
+    """What a layer's experts are called, and how transformers saves them.
+
+    The layouts are "apart", with a module for each expert; "joined", with one `gate_up_proj`
+    [experts, gate then up, in]; and "interleaved", with one [experts, in, gate and up by turns].
+    """
+
+    module: str = "mlp.experts"
+    stacks: str = "mlp.switch_mlp"  # mlx-lm's name for the module, which adapters use too
+    router: str = "mlp.gate"
+    layout: str = "joined"
+
+
 @dataclass(frozen=True)
 class GGUFForm:
     """llama.cpp's version of a family. Export refuses a model that it would run differently."""
@@ -44,6 +57,7 @@ class Family:
     aliases: tuple[str, ...] = ()  # other values of model_type
     read_layers: Callable[[Settings], Sequence[LayerConfig]] = attention_layers
     read_experts: Callable[[Settings], ExpertsConfig | None] = lambda _: None
+    experts: ExpertsForm = ExpertsForm()  # noqa: RUF009
     default_targets: tuple[str, ...] = ("q_proj", "v_proj")  # of an adapter that names none
     gguf: GGUFForm | None = None
     renamed_by_mlx_lm: bool = False  # fusing and merging restore transformers' tensor names

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from pymlxc.packs.families import gemma
-from pymlxc.packs.families.family import Family
+from pymlxc.packs.families.family import ExpertsForm, Family
 from pymlxc.packs.layers import (
     FULL,
     SLIDING,
@@ -110,6 +110,7 @@ FAMILIES = {
         _FEATURES | {"enable_moe_block", "hidden_size_per_layer_input"},
         aliases=("gemma4_text",),
         read_experts=_experts,
+        experts=ExpertsForm("experts", "experts.switch_glu", "router.proj"),
     ),
     "gemma4_unified": _family(
         gemma.DEFAULTS | _DEFAULTS | _UNIFIED, _FEATURES, aliases=("gemma4_unified_text",)

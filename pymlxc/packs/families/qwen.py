@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pymlxc.packs.families.family import SLIDING_KEYS, Family, GGUFForm
+from pymlxc.packs.families.family import SLIDING_KEYS, ExpertsForm, Family, GGUFForm
 from pymlxc.packs.layers import (
     ExpertsConfig,
     LayerConfig,
@@ -91,6 +91,7 @@ FAMILIES = {
         _FEATURES | {"attention_bias", "num_local_experts"},
         read_layers=_moe_layers,
         read_experts=experts,
+        experts=ExpertsForm(layout="apart"),
         qk_norm=True,
     ),
 }

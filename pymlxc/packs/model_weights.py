@@ -1,0 +1,31 @@
+"""A model's tensors in the one form that the rest of the package reads, whatever its files hold."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from pymlxc import core as mx
+from pymlxc.packs import experts, fp8
+from pymlxc.packs.families.family import Family
+from pymlxc.packs.view import View
+from pymlxc.packs.weights import PackWeights
+
+
+class ModelWeights:
+    """As `PackWeights`, with FP8 widened, and experts stacked as mlx-lm stacks them."""
+
+    def __init__(self, pack: PackWeights, family: Family, config: Mapping[str, Any]) -> None:
+        views = {
+            name: View(spec, pack.file_of[name], partial(pack.read, name))
+            for name, spec in pack.specs.items()
+        }
+        self._views = experts.stacked(fp8.widened(views, pack.fp8, config), family.experts)
+        self.files = pack.files
+        self.specs = {name: view.spec for name, view in self._views.items()}
+        self.file_of = {name: view.file for name, view in self._views.items()}
+
+    def read(self, name: str) -> mx.Array:
+        """Read and evaluate one tensor. Nothing keeps it but the caller."""
+        array = self._views[name].read()
+        mx.eval(array)
+        return array
