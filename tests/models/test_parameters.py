@@ -16,6 +16,11 @@ def stored(net):
 def test_parameters_are_the_checkpoints_tensors(any_model):
     net = mlx.training_model(any_model)
     expected = stored(net)
+    for name in [name for name in expected if name.endswith("_proj")]:  # mlx-lm's three stacks
+        owner, _, joined = name.rpartition(".")
+        parts = joined.split("_")[:-1]
+        for part, stack in zip(parts, np.split(expected.pop(name), len(parts), 1), strict=True):
+            expected[f"{owner}.switch_glu.{part}_proj.weight"] = stack
     assert net.parameters().keys() == expected.keys()
     for name, array in net.parameters().items():
         np.testing.assert_array_equal(array.numpy(), expected[name])
@@ -38,7 +43,7 @@ def test_a_tied_table_that_is_stored_twice_is_one_parameter(tmp_path):
     assert mlx.training_model(mlx.load_model(tmp_path)).parameters().keys() == weights.keys()
 
 
-@pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if "moe" not in name])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_another_models_parameters_give_its_logits(pack, architecture, tmp_path):
     net = mlx.training_model(mlx.load_model(pack(architecture)))
     other = mlx.load_model(tiny.make_model(tmp_path, architecture, seed=1, tokenizer=False))
