@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from pymlxc.core import trace
 from pymlxc.core.arrays import Array, live, ops
+from pymlxc.core.creation import zeros
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import mapped_together
 from pymlxc.core.native import IS_MLX_0_31, ints
@@ -151,6 +152,13 @@ def _transposed(count: int) -> Callable[..., Array]:
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))
 
 
+def _spread_out(input: Array, before: list[int], after: list[int], dilation: list[int]) -> Array:
+    """The input with the zeros of its dilation and its padding written out."""
+    spread = zeros((input.dim(0), *_spans(input, dilation), input.dim(-1)), input.dtype)
+    spread[(slice(None), *(slice(None, None, step) for step in dilation))] = input
+    return pad(spread, [(0, 0), *zip(before, after, strict=True), (0, 0)])
+
+
 def conv_general(
     input: Array,
     weight: Array,
@@ -169,5 +177,8 @@ def conv_general(
     options = stride, before, after, kernel_dilation, input_dilation
     lists = list(map(_per_axis, options, [count] * 5, (1, 0, 0, 1, 1)))  # type: ignore[arg-type]
     _check_fit(_spans(input, lists[4]), _spans(weight, lists[3]), lists[1], lists[2])
+    if IS_MLX_0_31 and trace.is_differentiating():  # Its rule gets the input's shape wrong.
+        input = _spread_out(input, lists[1], lists[2], lists[4])
+        lists[1], lists[2], lists[4] = [0] * count, [0] * count, [1] * count
     arguments = [part for values in lists for part in ints(values)]
     return ops.mlx_conv_general(input, weight, *arguments, groups, flip)

@@ -6,8 +6,12 @@
 
 from collections.abc import Sequence
 
+from pymlxc.core import trace
 from pymlxc.core.arrays import Array, Axes, live, ops
+from pymlxc.core.creation import arange
 from pymlxc.core.dtype import DType
+from pymlxc.core.elementwise import where
+from pymlxc.core.indexing import slice_axis
 from pymlxc.core.native import ints, optional_function
 from pymlxc.core.shaping import checked_shape, normal_axes, unless_empty
 
@@ -20,8 +24,8 @@ def _call(name: str, *arguments: object) -> Array:
 
 def _lengths(
     name: str, a: Array, s: Sequence[int] | None, axes: Axes, norm: str
-) -> tuple[Sequence[int], list[int], int]:
-    """The checked lengths, axes and norm."""
+) -> tuple[Sequence[int], list[int]]:
+    """The checked lengths and axes."""
     if norm not in _NORMS:
         raise ValueError(f"norm must be one of {', '.join(_NORMS)}, got {norm!r}")
     if live(a).dtype is DType.COMPLEX64 and name.startswith("r"):
@@ -33,17 +37,30 @@ def _lengths(
             s[-1] = 2 * (s[-1] - 1)
     if not places or len(s) != len(places) or min(s) < 1 or not all(map(a.dim, places)):
         raise ValueError(f"cannot transform axes {places} of shape {a.shape} to lengths {s}")
-    return checked_shape(s), places, _NORMS.index(norm)
+    return checked_shape(s), places
 
 
-def _one(name: str, a: Array, n: int | None, axis: int, norm: str) -> Array:
-    (length,), (place,), scaling = _lengths(name, a, None if n is None else [n], [axis], norm)
-    return _call(name, a, length, place, scaling)
+def _through_complex(name: str, a: Array, s: Sequence[int], axes: list[int], norm: str) -> Array:
+    """A real transform by way of a complex one. MLX's jvp and vmap rules lose an odd length."""
+    axis, kept = axes[-1], s[-1] // 2 + 1
+    if name.startswith("r"):
+        return slice_axis(fftn(a, s, axes, norm), axis, 0, kept)
+    half = slice_axis(a, axis, 0, kept)
+    bins = arange(half.dim(axis)).reshape(-1, *[1] * (a.ndim - 1 - axis))
+    # Every bin but the first and the middle one stands for its conjugate too.
+    return ops.mlx_real(ifftn(where(2 * bins % s[-1] == 0, half, 2.0 * half), s, axes, norm))
 
 
 def _many(name: str, a: Array, s: Sequence[int] | None, axes: Axes, norm: str) -> Array:
-    lengths, places, scaling = _lengths(name, a, s, axes, norm)
-    return _call(name, a, *ints(lengths), *ints(places), scaling)
+    lengths, places = _lengths(name, a, s, axes, norm)
+    if "r" in name and not trace.is_first_order():
+        return _through_complex(name, a, lengths, places, norm)
+    given = (*lengths, *places) if name.endswith("fft") else (*ints(lengths), *ints(places))
+    return _call(name, a, *given, _NORMS.index(norm))
+
+
+def _one(name: str, a: Array, n: int | None, axis: int, norm: str) -> Array:
+    return _many(name, a, None if n is None else [n], [axis], norm)
 
 
 def fft(a: Array, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pymlxc.core import host, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.elementwise import clip
+from pymlxc.core.elementwise import clip, mapped_together
 from pymlxc.core.native import lib
 from pymlxc.core.shaping import along, normal_axis
 
@@ -111,7 +111,7 @@ def sliced(a: Array, parts: Sequence[builtins.slice]) -> Array:
 
 
 def slice_replaced(a: Array, parts: Sequence[builtins.slice], update: Array) -> Array:
-    return ops.mlx_slice_update(a, update, *slice_bounds(a, parts))
+    return ops.mlx_slice_update(*mapped_together(a, update), *slice_bounds(a, parts))
 
 
 def ranges(a: Array, starts: Sequence[int], ends: Sequence[int]) -> list[builtins.slice]:

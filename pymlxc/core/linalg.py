@@ -112,10 +112,14 @@ def _triangle(a: Array, upper: bool) -> Array:
     return triu(a) if upper else tril(a)
 
 
-def _uplo(name: str) -> bytes:
-    if name not in ("L", "U"):
-        raise ValueError(f"UPLO must be 'L' or 'U', got {name!r}")
-    return name.encode()
+def _hermitian(a: Array, triangle: str) -> Array:
+    """The whole matrix that a triangle stands for. MLX 0.31 would read the other one."""
+    if triangle not in ("L", "U"):
+        raise ValueError(f"UPLO must be 'L' or 'U', got {triangle!r}")
+    if live(a).ndim < 2 or a.dim(-2) != a.dim(-1):
+        raise ValueError(f"expected square matrices, got an array of shape {a.shape}")
+    beyond = triu(a, 1) if triangle == "U" else tril(a, -1)
+    return _triangle(a, triangle == "U") + ops.mlx_conjugate(swapaxes(beyond, -2, -1))
 
 
 def inv(a: Array) -> Array:
@@ -206,9 +210,15 @@ def svd(a: Array, compute_uv: bool = True) -> Any:
     return tuple(parts) if compute_uv else parts[0]
 
 
+@_on_cpu
 def eig(a: Array) -> tuple[Array, ...]:
     """The eigenvalues, and the eigenvectors as columns, in complex64."""
-    return tuple(_lapack(lib.mlx_linalg_eig, a))
+    values, vectors = _lapack(lib.mlx_linalg_eig, a)
+    if a.dtype is DType.COMPLEX64:  # Some MLX versions give the conjugates. Keep what fits.
+        both = vectors, ops.mlx_conjugate(vectors)
+        errors = [abs(a @ v - v * values[..., None, :]).sum((-2, -1), True) for v in both]
+        vectors = where(errors[0] <= errors[1], *both)
+    return values, vectors
 
 
 def eigvals(a: Array) -> Array:
@@ -216,14 +226,16 @@ def eigvals(a: Array) -> Array:
     return _lapack(ops.mlx_linalg_eigvals, a)
 
 
+@_on_cpu
 def eigh(a: Array, UPLO: str = "L") -> tuple[Array, ...]:
     """`eig` of the Hermitian matrix that triangle `UPLO` holds, with real, ascending values."""
-    return tuple(_lapack(lib.mlx_linalg_eigh, a, _uplo(UPLO)))
+    return tuple(_lapack(lib.mlx_linalg_eigh, _hermitian(a, UPLO), b"L"))
 
 
+@_on_cpu
 def eigvalsh(a: Array, UPLO: str = "L") -> Array:
     """The eigenvalues of `eigh`."""
-    return _lapack(ops.mlx_linalg_eigvalsh, a, _uplo(UPLO))
+    return _lapack(ops.mlx_linalg_eigvalsh, _hermitian(a, UPLO), b"L")
 
 
 def cross(a: Array, b: Array, axis: int = -1) -> Array:

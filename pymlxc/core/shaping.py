@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pymlxc.core import trace
 from pymlxc.core.arrays import Array, Axes, Scalar, list_ops, live, ops
 from pymlxc.core.native import ints
 
@@ -119,7 +120,10 @@ def moveaxis(a: Array, source: int, destination: int) -> Array:
 def expand_dims(a: Array, axis: int | Sequence[int]) -> Array:
     """Insert an axis of length 1, or several. Their places are those in the result."""
     if isinstance(axis, Sequence):
-        return ops.mlx_expand_dims_axes(a, *ints(normal_axes(axis, live(a).ndim + len(axis))))
+        places = normal_axes(axis, live(a).ndim + len(axis))
+        expanded = ops.mlx_expand_dims_axes(a, *ints(places))
+        # MLX's vmap rule for several axes misplaces the batch axis.
+        return reshape(a, expanded.shape) if trace.is_mapping() else expanded
     return ops.mlx_expand_dims(a, normal_axis(axis, live(a).ndim + 1))
 
 

@@ -74,6 +74,16 @@ def test_eigenvalues(seed):
         )
 
 
+def test_complex_matrices():
+    x = (matrices(0) + 1j * matrices(0)[::-1]).astype(np.complex64)
+    hermitian = x + x.conj().T
+    for function, matrix in [(linalg.eig, x), (linalg.eigh, hermitian)]:
+        values, vectors = map(np.asarray, function(mx.array(matrix)))
+        close(matrix @ vectors, vectors * values, 1e-4)
+    u, s, vt = map(np.asarray, linalg.svd(mx.array(x)))
+    close(u * s @ vt, x, 1e-4)
+
+
 def test_a_norm_accumulates_in_float32():
     close(linalg.norm(mx.ones(4096, mx.DTYPE_BFLOAT16)), 64)
     close(linalg.norm(mx.full(4, 100, mx.DTYPE_INT8)), 200)

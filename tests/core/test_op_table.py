@@ -1,5 +1,9 @@
 """Each row of the table of ops: values against NumPy's, and gradients against their slope."""
 
+import contextlib
+import re
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -9,9 +13,9 @@ from support.arrays import close
 from support.op_table import ROWS, Draw
 
 SEEDS = range(4)
-# These have no array to vary, a result that moves only in steps, or no rule in MLX.
-NO_GRADIENT = {"all", "any", "argmax", "argmin", "argpartition", "argsort", "divmod"}
-NO_GRADIENT |= {"bartlett", "blackman", "hamming", "hanning", "identity", "tri"}
+STEPPED = {"all", "any", "argmax", "argmin", "argpartition", "argsort", "divmod"}
+# The others have no array to vary, or no rule in MLX.
+NO_GRADIENT = STEPPED | {"bartlett", "blackman", "hamming", "hanning", "identity", "tri"}
 NO_GRADIENT |= {"fft.fftfreq", "fft.rfftfreq", "scatter_prod", "segmented_mm"}
 
 
@@ -38,23 +42,50 @@ def check_gradient(row, draw):
 
     grads = mlx.grad(loss)(list(map(mlx.array, arrays)))
     for place, array in enumerate(arrays):
-        direction, inputs = (
-            draw(*array.shape),
-            [np.float64(1) * a.astype(np.float64) for a in arrays],
-        )
-        ends = [
-            loss(
-                [
-                    *inputs[:place],
-                    inputs[place] + step * direction.astype(np.float64),
-                    *inputs[place + 1 :],
-                ],
-                answer,
-                np,
-            )
-            for step in (1e-6, -1e-6)
-        ]
-        close((grads[place].numpy() * direction).sum(), (ends[0] - ends[1]) / 2e-6, 2e-3)
+        direction = draw(*array.shape)
+        expected = slopes(lambda *inputs: loss(inputs, answer, np), arrays, place, direction)
+        close([(grads[place].numpy() * direction).sum()], expected, 2e-3)
+
+
+def varying(function, arrays, place, inputs):
+    return trees.leaves(function(*arrays[:place], *inputs, *arrays[place + 1 :]))
+
+
+def slopes(function, arrays, place, direction):
+    """Each output's central difference, in float64."""
+    wide, step = [a.astype(np.float64) for a in arrays], 1e-6 * direction.astype(np.float64)
+    ends = [varying(function, wide, place, [wide[place] + move]) for move in (step, -step)]
+    return [(a - b) / 2e-6 for a, b in zip(*ends, strict=True)]
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_vmap_and_jvp_are_right_wherever_mlx_has_a_rule(name):
+    for seed in SEEDS[:2]:
+        check_transforms(name, Draw(seed))
+
+
+def check_transforms(name, draw):
+    ours, answer, *arrays = ROWS[name](draw)
+    for place, array in enumerate(arrays):
+        call = partial(varying, ours, list(map(mlx.array, arrays)), place)
+        other = draw(*array.shape)
+        with lacking_a_rule():
+            each = [varying(answer, arrays, place, [x]) for x in (array, other)]
+            mapped = mlx.vmap(call, -1)([mlx.array(np.stack([array, other], -1))])
+            close(mapped, list(map(np.stack, zip(*each, strict=True))), 1e-3)
+        if name not in STEPPED:
+            with lacking_a_rule():
+                found = mlx.jvp(call, [mlx.array(array)], [mlx.array(other)])[1]
+                close(found, slopes(answer, arrays, place, other), 2e-3)
+
+
+@contextlib.contextmanager
+def lacking_a_rule():
+    try:
+        yield
+    except mlx.MLXError as error:
+        if not re.search("(?i)not (yet )?implemented|NYI|JVP for", str(error)):
+            raise
 
 
 def test_sign_and_floor_division_of_special_values():

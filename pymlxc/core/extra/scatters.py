@@ -1,12 +1,13 @@
 """Gathers and scatters of whole slices. Their indices are guarded as `indexing` describes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from pymlxc.core import host, indexing, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.creation import arange, zeros
 from pymlxc.core.dtype import DType
+from pymlxc.core.elementwise import mapped_together
 from pymlxc.core.native import ints, optional_function
 from pymlxc.core.shaping import (
     broadcast_to,
@@ -46,24 +47,43 @@ def gather(a: Array, indices: Indices, axes: Places, slice_sizes: Sequence[int])
     """
     sizes = checked_shape(slice_sizes)
     safe, places = _corners(a, indices, axes, sizes)
-    if len(places) == 1:
-        return unless_empty(ops.mlx_gather_single(a, *safe, *places, *ints(sizes)))
-    return unless_empty(ops.mlx_gather(a, safe, *ints(places), *ints(sizes)))
+    if not trace.is_first_order():  # Its gradient is a scatter of slices; see `_scatter`.
+        return unless_empty(indexing.take_rows(flatten(a), _positions(a, safe, places, sizes)))
+    return _native_gather(a, safe, places, sizes)
+
+
+def _native_gather(a: Array, safe: list[Array], axes: list[int], sizes: Sequence[int]) -> Array:
+    if len(axes) == 1:
+        return unless_empty(ops.mlx_gather_single(a, *safe, *axes, *ints(sizes)))
+    return unless_empty(ops.mlx_gather(a, safe, *ints(axes), *ints(sizes)))
+
+
+def _positions(a: Array, safe: list[Array], axes: list[int], sizes: Sequence[int]) -> Array:
+    """Where each element of the slices lies in the flattened array."""
+    return _native_gather(arange(a.size).reshape(a.shape), safe, axes, sizes)
 
 
 def _scatter(name: str, a: Array, indices: Indices, updates: Array, axes: Places) -> Array:
     sizes = live(updates).shape[-live(a).ndim :]
     safe, places = _corners(a, indices, axes, sizes)
-    if trace.is_differentiating() and (a.ndim, sizes) != (1, (1,)):
-        # MLX's rule is right only for slices that are one thick, so each element goes singly.
-        positions = gather(arange(a.size).reshape(a.shape), safe, places, sizes)
-        singly = broadcast_to(updates, positions.shape).reshape(updates.size, 1)
-        return _scatter(name, flatten(a), flatten(positions), singly, 0).reshape(a.shape)
-    if len(places) == 1:
-        result: Array = getattr(ops, f"mlx_{name}_single")(a, *safe, updates, *places)
-    else:
-        result = getattr(ops, f"mlx_{name}")(a, safe, updates, *ints(places))
-    return result if updates.size else a.clone()
+    if not updates.size:
+        return a.clone()
+    if trace.is_differentiating() or trace.is_mapping():
+        # MLX's rules hold only for slices that are one thick, so each element goes singly.
+        positions = _positions(a, safe, places, sizes)
+        singly, flat = mapped_together(broadcast_to(updates, positions.shape), flatten(a))
+        positions, singly = mapped_together(flatten(positions), singly.reshape(-1, 1))
+        return _native_scatter(name, flat, [positions], singly, [0]).reshape(a.shape)
+    return _native_scatter(name, a, safe, updates, places)
+
+
+def _native_scatter(
+    name: str, a: Array, safe: list[Array], updates: Array, axes: list[int]
+) -> Array:
+    function: Callable[..., Array] = getattr(ops, f"mlx_{name}{'_single' * (len(axes) == 1)}")
+    if len(axes) == 1:
+        return function(a, *safe, updates, *axes)
+    return function(a, safe, updates, *ints(axes))
 
 
 def scatter(a: Array, indices: Indices, updates: Array, axes: Places) -> Array:
@@ -127,7 +147,11 @@ def slice_dynamic(a: Array, start_indices: Array, axes: Places, slice_size: Sequ
 def slice_update(a: Array, update: Array, start_indices: Array, axes: Places) -> Array:
     """A copy of `a` with `update` where `slice_dynamic` would read it."""
     start = _start(a, start_indices, axes, live(update).shape)
-    return ops.mlx_slice_update_dynamic(a, update, *start) if update.size else a.clone()
+    return (
+        ops.mlx_slice_update_dynamic(*mapped_together(a, update), *start)
+        if update.size
+        else a.clone()
+    )
 
 
 def _combine(
@@ -136,7 +160,7 @@ def _combine(
     function = optional_function(f"mlx_slice_update_{how}", f"slice_update_{how}")
     parts = indexing.ranges(a, starts, ends)
     values = broadcast_to(host.operand(update, a.dtype), indexing.sliced(a, parts).shape)
-    result: Array = function(a, values, *indexing.slice_bounds(a, parts))
+    result: Array = function(*mapped_together(a, values), *indexing.slice_bounds(a, parts))
     return result if values.size else a.clone()
 
 
