@@ -9,12 +9,13 @@ import pytest
 import pymlxc
 from pymlxc.packs.gguf.vocabulary import _SPLITTERS
 from pymlxc.packs.tokenizer import load_tokenizer
-from support import llama_cpp, packs, tiny
+from support import llama_cpp, narrow, packs, tiny
 
 pytestmark = llama_cpp.needed
 
 TEXTS = ["a b", "the  cat at 12345,\n\n  it's naïve 猫 🙂 ", " a", "the user is an ant"]
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [3, 5, 9] * 2}
 CASES = {
     "llama": ("llama", {}),
     "llama 3 rope": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}),
@@ -26,6 +27,14 @@ CASES = {
     "gemma2": ("gemma2", {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0}),
     "gemma3": ("gemma3", {"query_pre_attn_scalar": 8, "rope_local_base_freq": 100}),
     "gemma3 linear rope": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
+    "granite": ("granite", {}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+    "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
+    "ministral3": ("ministral3", {}),
+    "phi3": ("phi3", {}),
+    "phi3 longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 256}),
+    "qwen3_moe": ("qwen3_moe", {}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0, "rope_scaling": {"type": "yarn", "factor": 4}}),
 }
 
 
@@ -48,7 +57,7 @@ def next_log_probabilities(net, ids):
     return logits - np.log(np.exp(logits).sum())
 
 
-def assert_runs_as_ours(model):
+def assert_runs_as_ours(model, tolerance=0.02):
     tokenizer, net = load_tokenizer(model), pymlxc.training_model(pymlxc.load_model(model))
     with llama_cpp.serving(export(model)) as server:
         for text in TEXTS:
@@ -60,7 +69,7 @@ def assert_runs_as_ours(model):
             theirs, ours = server.best_next(ids), next_log_probabilities(net, ids)
             assert max(theirs, key=theirs.get) == ours.argmax()
             # A random model may repeat one token, which says little, so the odds must agree too.
-            np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=0.02)
+            np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=tolerance)
             ids.append(int(ours.argmax()))
 
 
@@ -74,6 +83,20 @@ def test_a_four_bit_model(tmp_path, case):
     dense = make_model(tmp_path / "dense", case)
     pymlxc.quantize_model_pack(model_path=dense, output_path=tmp_path / "model")
     assert_runs_as_ours(tmp_path / "model")
+
+
+def test_mxfp4_experts_keep_their_values(tmp_path):
+    model = narrow.as_mxfp4(make_model(tmp_path / "model", "gpt_oss"))
+    assert_runs_as_ours(model, 0.1)  # llama.cpp rounds what it multiplies them by to 8 bits
+    name, tensors = "blk.0.ffn_up_exps.weight", gguf.GGUFReader(export(model, "q8_0")).tensors
+    (stack,) = (tensor for tensor in tensors if tensor.name == name)
+    site = pymlxc.training_model(pymlxc.load_model(model)).sites()[
+        "model.layers.0.mlp.experts.up_proj"
+    ]
+    assert stack.tensor_type.name == "MXFP4"
+    np.testing.assert_array_equal(
+        gguf.dequantize(stack.data, stack.tensor_type), site.dense_weight().numpy()
+    )
 
 
 @pytest.mark.parametrize("kind", ["LlamaTokenizer", "GemmaTokenizer"])
@@ -97,7 +120,7 @@ def test_a_trained_sentencepiece_vocabulary_as_transformers_converts_it(tmp_path
     assert len(load_tokenizer(model).encode(text)) < len(text) / 2
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "tekken"])
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "tekken", "gpt-4o"])
 def test_each_text_splitter_is_the_one_that_llama_cpp_has_under_its_name(tmp_path, name):
     model = tiny.make_model(tmp_path / "model")
     (pattern,) = next(signature for signature, known in _SPLITTERS.items() if known == name)

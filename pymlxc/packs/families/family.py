@@ -42,9 +42,12 @@ class GGUFForm:
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     assumes: tuple[str, ...] = ()  # the optional checks of `check_exportable` that apply
     attention_bias: bool = False
+    multipliers: bool = False  # it reads the scales of embeddings, scores, residuals and logits
     sliding_window: bool = False
     plain_sliding_rope: bool = False  # rope scaling does not reach the sliding layers
     rotates_neighbours: bool = False  # where transformers pairs a head's two halves
+    tunes_yarn: bool = False  # it reads YaRN's magnitude
+    rounds_yarn: bool = False  # it passes over `truncate`, also for the family's released models
     rescaled_depth: int = 0  # at this depth it scales queries by hidden_size / heads
 
 

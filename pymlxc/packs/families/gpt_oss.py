@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pymlxc.packs.families.family import SLIDING_KEYS, ExpertsForm, Family
+from pymlxc.packs.families.family import SLIDING_KEYS, ExpertsForm, Family, GGUFForm
 from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers, read_experts
 from pymlxc.packs.rope import ORIGINAL_LENGTH
 from pymlxc.packs.settings import Settings
@@ -44,6 +44,14 @@ FAMILIES = {
         read_layers=_layers,
         read_experts=_experts,
         experts=ExpertsForm(stacks="mlp.experts", router="mlp.router", layout="interleaved"),
+        gguf=GGUFForm(
+            "gpt-oss",
+            norm_names=(("post_attention_layernorm", "post_attention_norm"),),
+            assumes=("swiglu_limit", "lm_head", "attention_bias"),
+            attention_bias=True,
+            sliding_window=True,
+            rounds_yarn=True,
+        ),
         attention_sinks=True,
     )
 }

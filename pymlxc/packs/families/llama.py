@@ -52,15 +52,30 @@ def _smollm3_layers(text: Settings) -> list[LayerConfig]:
 
 FAMILIES = {
     "llama": Family(DEFAULTS, _BIASES, gguf=GGUF),
-    "granite": Family(DEFAULTS | {"attention_multiplier": 1.0}, _BIASES | _MULTIPLIERS),
+    "granite": Family(
+        DEFAULTS | {"attention_multiplier": 1.0},
+        _BIASES | _MULTIPLIERS,
+        gguf=replace(GGUF, architecture="granite", multipliers=True),
+    ),
     "smollm3": Family(
         _SMOLLM3,
         _BIASES | SLIDING_KEYS | {"no_rope_layers", "use_sliding_window"},
         read_layers=_smollm3_layers,
+        gguf=GGUFForm("smollm3", assumes=("no_rope_layers", "mlp_bias"), rotates_neighbours=True),
     ),
     "olmo3": Family(
         DEFAULTS | _OLMO3,
         SLIDING_KEYS | {"attention_bias"},
+        gguf=GGUFForm(
+            "olmo2",
+            norm_names=(
+                ("post_attention_layernorm", "post_attention_norm"),
+                ("post_feedforward_layernorm", "post_ffw_norm"),
+            ),
+            assumes=("head_dim", "lm_head"),
+            sliding_window=True,
+            plain_sliding_rope=True,
+        ),
         qk_norm=True,
         qk_norm_spans_heads=True,
         norms=LayerNorms("", "post_attention_layernorm", "", "post_feedforward_layernorm"),

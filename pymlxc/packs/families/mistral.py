@@ -42,5 +42,10 @@ def _ministral3_layers(text: Settings) -> list[LayerConfig]:
 
 FAMILIES = {
     "mistral": Family(llama.DEFAULTS | _MISTRAL, SLIDING_KEYS, gguf=llama.GGUF),
-    "ministral3": Family(_MINISTRAL3, SLIDING_KEYS, read_layers=_ministral3_layers),
+    "ministral3": Family(
+        _MINISTRAL3,
+        SLIDING_KEYS,
+        read_layers=_ministral3_layers,
+        gguf=replace(llama.GGUF, architecture="mistral3", tunes_yarn=True),
+    ),
 }

@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4, which hold q, k and v in one projection, and the gate and up in another."""
 
-from pymlxc.packs.families.family import SLIDING_KEYS, Family
+from pymlxc.packs.families.family import SLIDING_KEYS, Family, GGUFForm
 from pymlxc.packs.layers import LayerConfig, alike_layers
 from pymlxc.packs.rope import ORIGINAL_LENGTH
 from pymlxc.packs.settings import Settings
@@ -27,6 +27,7 @@ FAMILIES = {
         SLIDING_KEYS,
         read_layers=_layers,
         default_targets=("qkv_proj",),
+        gguf=GGUFForm("phi3", rope_types=("default", "longrope"), assumes=("head_dim",)),
         partial_rotary=True,
         joined_projections=True,
     )

@@ -92,6 +92,7 @@ FAMILIES = {
         read_layers=_moe_layers,
         read_experts=experts,
         experts=ExpertsForm(layout="apart"),
+        gguf=GGUFForm("qwen3moe", assumes=("mlp_only_layers", "norm_topk_prob")),
         qk_norm=True,
     ),
 }

@@ -21,8 +21,9 @@ from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.packs import output
 from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.gguf import architecture
-from pymlxc.packs.gguf.architecture import ExportedTensor, gguf_form
+from pymlxc.packs.gguf.architecture import gguf_form
 from pymlxc.packs.gguf.kquants import encode_q4_k, encode_q6_k
+from pymlxc.packs.gguf.tensors import ExportedTensor, exported_tensors
 from pymlxc.packs.gguf.vocabulary import write_vocabulary
 from pymlxc.packs.gguf_info import GGUFInfo, read_gguf_info
 from pymlxc.packs.pack import inspect_model_pack
@@ -97,7 +98,7 @@ def quantize_model_pack_to_gguf(
     source = SourceModel(options.model_path)
     gguf_form(source.pack.architecture)  # refuses the family before its config is read
     architecture.check_exportable(source.config)
-    tensors = architecture.exported_tensors(source)
+    tensors = exported_tensors(source)
     writer, notes = _describe(gguf, source, target.name, format, options.labels)
 
     wanted = [_wanted_type(tensor, format, source.config) for tensor in tensors]
@@ -138,14 +139,17 @@ def _describe(
     notes += write_vocabulary(writer, gguf, load_tokenizer(source.root), source.config.vocab_size)
     for key, value in sorted(labels.items()):
         writer.add_string(f"go_mlx.label.{key}", str(value))
-    if source.quantized and format != GGUF_QUANTIZE_F16:
+    is_recoded = any(own.mode != "mxfp4" for own in source.quantized.values())
+    if is_recoded and format != GGUF_QUANTIZE_F16:
         notes.append("the source is already quantised, so the errors add up")
     return writer, notes
 
 
 def _wanted_type(tensor: ExportedTensor, format: GGUFQuantizeFormat, config: DecoderConfig) -> str:
-    if len(tensor.shape) == 1:
+    if len(tensor.shape) == 1 or tensor.name.endswith((".bias", "ffn_gate_inp.weight")):
         return "F32"
+    if tensor.is_mxfp4:
+        return "MXFP4"
     if format in (GGUF_QUANTIZE_F16, GGUF_QUANTIZE_Q8_0):
         return format.name
     if tensor.name == ("token_embd.weight" if config.tie_word_embeddings else "output.weight"):
@@ -155,7 +159,9 @@ def _wanted_type(tensor: ExportedTensor, format: GGUFQuantizeFormat, config: Dec
     # The M of q4_k_m: six bits for these two in the outer eighths and in every third layer between.
     first, last = config.num_layers // 8, 7 * config.num_layers // 8
     is_chosen = not first <= tensor.layer < last or (tensor.layer - first) % 3 == 2
-    is_sensitive = tensor.name.endswith(("attn_v.weight", "ffn_down.weight"))
+    is_sensitive = tensor.name.endswith(
+        ("attn_v.weight", "attn_qkv.weight", "ffn_down.weight", "ffn_down_exps.weight")
+    )
     return "Q6_K" if is_chosen and is_sensitive else "Q4_K"
 
 
