@@ -18,6 +18,12 @@ def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
     return getattr(tree, "_make", type(tree))(items)  # A named tuple has _make.
 
 
+def is_nested(tree: Any) -> bool:
+    """Whether it is more than a leaf or a plain sequence of leaves."""
+    branches = tree if isinstance(tree, list | tuple) else ()
+    return isinstance(tree, Mapping) or any(isinstance(b, Mapping | list | tuple) for b in branches)
+
+
 def leaves(tree: Any) -> list[Any]:
     found: list[Any] = []
     tree_map(found.append, tree)

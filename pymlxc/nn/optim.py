@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.common.settings import check_settings
-from pymlxc.core import Array, trace
+from pymlxc.core import Array, trace, trees
 from pymlxc.core.closure import array_list
 from pymlxc.nn.adamw import Moments, advance, check_gradients, norm_of
 from pymlxc.nn.joined import Masters, Shapes, is_narrow, join, part
@@ -71,18 +72,18 @@ class AdamW:
         self._m: list[Array] = []
         self._v: list[Array] = []
 
-    def step(
-        self,
-        parameters: Sequence[Array],
-        gradients: Sequence[Array],
-        grad_scale: float | Array = 1.0,
-    ) -> list[Array]:
+    def step(self, parameters: Any, gradients: Any, grad_scale: float | Array = 1.0) -> Any:
         """The updated parameters, each in its own dtype. Moments are matched by position.
 
         Gradients are multiplied by `grad_scale` first. The results start computing at once, so a
         loop that never reads them does not grow. A 16-bit parameter is updated in a float32 master
-        copy, so that small updates add up.
+        copy, so that small updates add up. Both arguments are lists, or dicts of the same form.
         """
+        if trees.is_nested(parameters):
+            paired = trees.leaves(trees.tree_map(lambda _, grad: grad, parameters, gradients))
+            return trees.rebuilt(
+                parameters, self.step(trees.leaves(parameters), paired, grad_scale)
+            )
         params, grads = array_list(parameters, "parameters"), array_list(gradients, "gradients")
         config, shapes = self._config(), self._checked_shapes(params, grads)
         self._check_place()

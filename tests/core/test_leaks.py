@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pymlxc import core as mx, fft, linalg, nn
+from pymlxc import core as mx, linalg, nn
 from pymlxc.core import extra
 from support.arrays import gradient
 
@@ -82,7 +82,9 @@ def test_error_paths_and_nested_transforms(fn):
 
 def test_gradients_of_trees_and_ops_with_several_results():
     def step():
-        grads = extra.grad(lambda tree: fft.irfft(fft.rfft(tree["x"])).sum())({"x": mx.ones(4)})
+        grads = extra.grad(lambda tree: extra.kron(*tree.values(), mx.ones(1)).sum())(
+            {"x": mx.ones(4)}
+        )
         mx.eval(*linalg.qr(extra.diag(grads["x"])), *linalg.svd(mx.eye(2)))
         extra.MetalKernelConfig().add_output_arg([1] * 64, mx.DTYPE_BOOL)
         with contextlib.suppress(linalg.LinAlgError):

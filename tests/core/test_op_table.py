@@ -9,24 +9,29 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc.core import trees
+from pymlxc.core.native import lib
 from support.arrays import close
 from support.op_table import ROWS, Draw
 
 SEEDS = range(4)
+# mlx-c v0.6.0 lacks these.
+OPTIONAL = {"mlx_fft_fft": r"fft\.i?r?fft(|2|n|freq)", "mlx_slice_update_add": r"slice_update_\w+"}
+ABSENT = "|".join(names for function, names in OPTIONAL.items() if not hasattr(lib, function))
+NAMES = [name for name in ROWS if not re.fullmatch(ABSENT, name)]
 STEPPED = {"all", "any", "argmax", "argmin", "argpartition", "argsort", "divmod"}
 # The others have no array to vary, or no rule in MLX.
 NO_GRADIENT = STEPPED | {"bartlett", "blackman", "hamming", "hanning", "identity", "tri"}
 NO_GRADIENT |= {"fft.fftfreq", "fft.rfftfreq", "scatter_prod", "segmented_mm"}
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", NAMES)
 def test_values(name):
     for seed in SEEDS:
         ours, answer, *arrays = ROWS[name](Draw(seed))
         close(trees.leaves(ours(*map(mlx.array, arrays))), trees.leaves(answer(*arrays)), 1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in ROWS if name not in NO_GRADIENT])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in NO_GRADIENT])
 def test_gradients(name):
     for seed in SEEDS:
         check_gradient(ROWS[name], Draw(seed))
@@ -58,7 +63,7 @@ def slopes(function, arrays, place, direction):
     return [(a - b) / 2e-6 for a, b in zip(*ends, strict=True)]
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", NAMES)
 def test_vmap_and_jvp_are_right_wherever_mlx_has_a_rule(name):
     for seed in SEEDS[:2]:
         check_transforms(name, Draw(seed))

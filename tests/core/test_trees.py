@@ -75,3 +75,9 @@ def test_descent_finds_the_least_squares_solution():
         params = mlx.tree_map(lambda p, g: p - 0.03 * g, params, grads)
         mlx.tree_map(mlx.eval, params)
     close(params["layers"][0]["w"], np.linalg.lstsq(np.c_[X, np.ones(8)], Y, None)[0][:3], 1e-3)
+
+
+def test_adamw_pairs_the_gradients_of_a_tree_by_key():
+    a, b = mlx.ones(2), mlx.array([2.0, 3.0])
+    stepped = mlx.new_adamw(0.1).step({"a": a, "more": [b]}, {"more": [-b], "a": a})
+    close([stepped["a"], *stepped["more"]], mlx.new_adamw(0.1).step([a, b], [a, -b]))

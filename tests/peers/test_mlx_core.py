@@ -12,7 +12,6 @@ from pymlxc.core import extra
 from support.arrays import close, normal
 
 
-
 @pytest.mark.parametrize("name", ["linalg", "fft", "distributed", ""])
 def test_arguments_have_mlx_cores_names_and_order(name):
     module, twin = (getattr(ours, name), getattr(theirs, name)) if name else (extra, theirs)
@@ -40,5 +39,7 @@ def test_arguments_have_mlx_cores_names_and_order(name):
 def test_a_key_gives_the_same_draws(name, arrays):
     draw, twin = getattr(ours, f"random_{name}"), getattr(theirs.random, name)
     with theirs.stream(theirs.cpu), ours.using_device("cpu"):
-        expected = np.array(twin(*map(theirs.array, arrays), shape=(3, 2), key=theirs.random.key(5)))
+        expected = np.array(
+            twin(*map(theirs.array, arrays), shape=(3, 2), key=theirs.random.key(5))
+        )
         close(draw(*map(ours.array, arrays), shape=(3, 2), key=ours.random_key(5)), expected)
