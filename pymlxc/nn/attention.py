@@ -54,8 +54,8 @@ def _attend(
     if mask is None and length == keys and (starts := _row_starts(first)):
         # One mask over joined rows would take memory for every pair of them.
         rows = zip(*(mx.split(x, starts, 2) for x in (q, k, v)), strict=True)
-        each = [_attend(*row, None, sinks, None, (None, scale, window, softcap)) for row in rows]
-        return mx.concatenate(each, 2)
+        alone = (None, scale, window, softcap)
+        return mx.concatenate([_attend(q, k, v, None, sinks, None, alone) for q, k, v in rows], 2)
     masks = {} if masks is None else masks
     if (keys, window) not in masks:
         masks[keys, window] = _visible(length, keys, first, window, mask)

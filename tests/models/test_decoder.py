@@ -5,6 +5,7 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc.core.kernels import table
+from pymlxc.models.batch import Layout, TokenRow
 from pymlxc.nn import attention
 from support import tiny
 from support.arrays import close
@@ -110,7 +111,9 @@ def test_layers_share_their_masks(model, monkeypatch):
     monkeypatch.setattr(table, "enabled", False)  # a kernel needs no mask
     monkeypatch.setattr(attention, "_visible", build := Mock(wraps=attention._visible))
     net = mlx.training_model(model)
-    net.loss_sum(net.make_batch(token_rows(), 64))
+    rows = [TokenRow([5, 6, 7], [1, 1, 1])] * 4
+    net.layout = Layout.PACKED  # a single sequence of joined rows needs no mask either
+    net.loss_sum(net.make_batch(rows, 4))
     assert build.call_count == 1 < net.num_layers()
 
 

@@ -22,6 +22,13 @@ _CPU_CHUNK_VALUES = 1 << 22
 _GPU_CHUNK_VALUES = 1 << 25
 
 
+def _hashed_order(name: str) -> tuple[int, int]:
+    """Checkpoints hold the teacher's hash, so it must not follow the order of loading."""
+    _, _, layer, *_, module = name.split(".")
+    first = {"q_proj": 0, "o_proj": 1, "k_proj": 2, "v_proj": 3}
+    return int(layer), first.get(module, len(first))
+
+
 def shared_vocab(teacher: Decoder, student: Decoder) -> int:
     """How many ids mean the same to both models. Heads may be padded beyond them."""
     heads = min(teacher.config.vocab_size, student.config.vocab_size)
@@ -83,7 +90,8 @@ class Teacher:
 
     def fingerprint(self, adapter: LoRA | None) -> str:
         """A hash of the teacher's adapter and of a few weights in each of its layers."""
-        arrays = [layer.weight[0, :16] for layer in self.decoder.projections.values()]
+        layers = self.decoder.projections
+        arrays = [layers[name].weight[0, :16] for name in sorted(layers, key=_hashed_order)]
         arrays += adapter.values() if adapter else []
         scale = adapter and adapter.settings().alpha / adapter.settings().rank
         digest = hashlib.sha256(repr(scale).encode())
