@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from pymlxc.packs.tokenizer import Tokenizer
@@ -140,20 +141,26 @@ class ChatWriter:
             return None  # the real chat then gives the error, with its own text
         if _fill(ChatRows(rows, outline.notices), awkward) != expected:
             return None
-        for row, source in zip(rows, outline.rows, strict=True):
-            head = as_format(self._constant_head(source.pieces[0]))
-            row.pieces[:1] = [head, "", row.pieces[0][len(head) :]]
+        rows = [TextRow(list(map(as_format, self._parted(row))), row.eos) for row in outline.rows]
         return ChatRows(rows, outline.notices)
 
-    def _constant_head(self, prompt: str) -> str:
-        """The start that all rows share, up to a token that parts it from the rest.
+    def _parted(self, row: TextRow) -> Iterator[str]:
+        """The row's pieces, with the template's own text apart, which is then tokenised only once.
 
-        It is often most of a short chat, and as a piece of its own it is tokenised only once.
+        It is often most of a short chat. The ids stay the same, as each cut is at an added token.
         """
-        ids, offsets = self._tokenizer.encode_with_offsets(MARK.split(prompt)[0])
         added = self._tokenizer.added_ids
-        starts = [start for token, (start, _) in zip(ids, offsets, strict=True) if token in added]
-        return prompt[: max(starts, default=0)]
+        for piece in row.pieces:
+            ids, offsets = self._tokenizer.encode_with_offsets(piece)
+            edges = [span for token, span in zip(ids, offsets, strict=True) if token in added]
+            cuts = {0, len(piece)}
+            for found in MARK.finditer(piece):
+                cuts.add(max((end for _, end in edges if end <= found.start()), default=0))
+                cuts.add(min((start for start, _ in edges if start >= found.end()), default=0))
+            parts = [piece[start:end] for start, end in pairwise(sorted(cuts))] or [""]
+            for part in parts[:-1]:
+                yield from (part, "")
+            yield parts[-1]
 
 
 def _fill(stencil: ChatRows, texts: Sequence[str]) -> ChatRows:

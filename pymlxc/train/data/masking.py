@@ -27,6 +27,7 @@ Render = Callable[[list[ChatMessage], bool], str]
 _ATOM = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]|\w+|\S")
 _OPENING_BLOCK = re.compile(r"\s*<(\w+)>(?P<text>.*?)(?P<end></\1>)\s*", re.DOTALL)
 _OPENED_BLOCK = re.compile(r"<([a-z]+)>\s+$")
+_QUESTION = [{"role": "user", "content": mark(0, "text")}]
 _NOT_FOUND = "the chat template does not write the assistant's reply, so there is nothing to train"
 _OTHER_PROMPT = (
     "have a reply that cannot follow the template's generation prompt, so it is trained after "
@@ -136,13 +137,16 @@ class _Frame:
         self.cue = self._past_anchor(prompt)
         self._own_mark = mark(len(self.before), "text")
         plain = self.shaped([*self.before, {"role": "assistant", "content": self._own_mark}], False)
-        self._header, found, _ = self._past_anchor(plain).partition(self._own_mark)
+        self._header, found, ending = self._past_anchor(plain).partition(self._own_mark)
         if not found:
             raise DataError(_NOT_FOUND)
-        self._has_cue = bool(self.before) and prompt != self.shaped(self.before, False)
+        past_turn = "".join(self.stop.split(ending, maxsplit=1)[1:]).strip()
+        always_cues = bool(past_turn) and self.cue.rstrip().endswith(past_turn)
+        cues = always_cues or self.shaped(_QUESTION, True) != self.shaped(_QUESTION, False)
+        self._has_cue = bool(prompt) and cues
         whole = self.shaped([*self.before, self.reply], False)
         own = [found for found in MARK.finditer(whole) if int(found["place"]) == len(self.before)]
-        self._ending = whole[own[-1].end() :] if own else plain.partition(self._own_mark)[2]
+        self._ending = whole[own[-1].end() :] if own else ending
 
     def outline(self) -> Turn:
         """The turn with marks for its texts."""
