@@ -18,8 +18,8 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 FIXED_HEAD = "{#- One of pymlxc's fixed chat formats. -#}\n"
 _FIXED_SOURCE = """{{- START -}}
 {%- for message in messages -%}
-    {%- if tools or message.tool_calls or message.content is not string -%}
-        {{- raise_exception("this chat format holds only text, and has no form for tools") -}}
+    {%- if message.tool_calls or message.content is not string -%}
+        {{- raise_exception("this chat format holds only text, and has no form for tool calls") -}}
     {%- endif -%}
     {{- HEADER + message.content + END -}}
 {%- endfor -%}

@@ -8,6 +8,7 @@ MAX_STEPS = 2_000_000
 #: A rendering may build this many characters, and `_COPIES` for each one that it is given.
 MAX_CHARACTERS = 32 << 20
 _COPIES = 64
+_ITEM = 8  # what a place in a list costs
 
 
 class Budget:
@@ -47,6 +48,8 @@ class Budget:
         value, times = (right, left) if operator == "*" and isinstance(left, int) else (left, right)
         if operator == "%":
             self.apply("format", left, right if isinstance(right, tuple) else [right])
+        elif operator == "+" and isinstance(left, list | tuple):
+            self.build(_ITEM * (len(left) + len(right)))  # the items are paid for when written
         elif operator == "+" or not isinstance(times, int):
             self.build(self.size(left) + self.size(right))
         elif isinstance(value, int):  # long arithmetic takes more than linear time
@@ -61,12 +64,12 @@ class Budget:
             return
         # A number among such arguments is a width.
         each = sum(abs(a) if isinstance(a, int) else self.size(a) for a in arguments)
-        size = self.size(value)
+        self.build(size := self.size(value))
         if name.startswith("format") and isinstance(value, str):
             widths = (int(digits[:18]) for digits in _FIELD_WIDTHS.findall(value))
             is_given = _GIVEN_WIDTH.search(value)
             each = max(widths, default=0) + (each if is_given else self.size(arguments))
-        self.build(size + each * _REPEATS[name](value, size, arguments))
+        self.build(each * _REPEATS[name](value, size, arguments))
 
 
 def _once(value: Any, size: int, arguments: Sequence[Any]) -> int:
@@ -100,6 +103,10 @@ _GIVEN_WIDTH = re.compile(r"\*|:[^{}]{0,9}\{")
 # The filters and methods whose result can be far longer than their input, and how often each
 # writes its arguments. The rest are paid for when they return.
 _REPEATS: dict[str, Callable[[Any, int, Sequence[Any]], int]] = {
+    # These write out a list, which may hold one long string many times.
+    **dict.fromkeys(["string", "pprint", "trim", "upper", "lower", "title", "capitalize"], _once),
+    **dict.fromkeys(["e", "escape", "forceescape", "safe", "striptags", "truncate"], _once),
+    **dict.fromkeys(["urlencode", "wordcount", "xmlattr"], _once),
     **dict.fromkeys(["center", "ljust", "rjust", "zfill", "to_bytes", "batch", "slice"], _once),
     **dict.fromkeys(["tojson", "wordwrap", "translate", "urlize"], _each_character),
     **dict.fromkeys(["indent", "expandtabs"], _each_line),

@@ -110,7 +110,7 @@ class Tokenizer:
         """A start of `text` whose first `count` + 1 tokens are the text's. 0 gives all of it."""
         wanted = count + _LONGEST_TOKEN  # the last few may differ, being cut
         size = wanted * _CHARACTERS_A_TOKEN
-        while count and 2 * size < len(text):
+        while count and size < len(text):
             if len(self._encode(text[:size], add_special_tokens=False)) > wanted:
                 return text[:size]
             size *= 2

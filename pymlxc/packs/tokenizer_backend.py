@@ -60,7 +60,9 @@ def _as_llama(tokenizers: Any, backend: Any, settings: Mapping[str, Any]) -> Any
     """Only a `legacy` tokenizer puts a space after each special token, and none doubles one."""
     scheme = "always" if settings.get("legacy") else "first"
     if settings.get("add_prefix_space") is False:
-        scheme = "never"
+        scheme, steps = "never", tokenizers.decoders
+        reading = [steps.Replace(_SPACE, " "), steps.ByteFallback(), steps.Fuse()]
+        backend.decoder = steps.Sequence(reading)  # a space at the start is now the text's own
     backend.normalizer = None
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
     # Added tokens are matched in the form that the normaliser gave them when they were loaded.

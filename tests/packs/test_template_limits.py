@@ -44,6 +44,7 @@ def growing(step, start="'ab'"):
         BIG + "{{ big.join(big) }}",
         BIG + "{{ range(999) | map('string') | join(big) }}",
         BIG + "{{ [big] * 99999 }}",
+        BIG + growing("n.s + n.s", "[big]").replace("60", "12").replace("s }}", "s | string }}"),
         BIG + "{% for i in range(99999) %}{{ big }}{% endfor %}",
         "{% for i in range(99999) %}" + "x" * 5000 + "{% endfor %}",
     ],
@@ -59,6 +60,13 @@ def test_a_growing_string_is_stopped(source, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < 20 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_list_of_the_longest_chat_can_be_built_a_message_at_a_time():
+    source = (
+        growing("n.s + [i]", "[]").replace("range(60)", "chat").replace("s }}", "s | length }}")
+    )
+    assert render(source, {"chat": [{"role": "user", "content": "a" * 1000}] * 1000}) == "1000"
 
 
 def test_the_limit_grows_with_what_the_template_is_given(monkeypatch):

@@ -177,3 +177,34 @@ def test_without_a_template_the_vocabulary_chooses_a_native_one(pieces):
 )
 def test_native_templates(name, expected):
     assert native_chat(CHAT, name) == expected
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizer", "PreTrainedTokenizerFast"])
+def test_a_normalised_eos_is_one_token_after_a_word(pieces, name):
+    description = json.loads((pieces / "tokenizer.json").read_text())
+    added = [token | {"normalized": True} for token in description["added_tokens"]]
+    tiny.edit_json(pieces / "tokenizer.json", added_tokens=added)
+    tiny.edit_json(pieces / "tokenizer_config.json", tokenizer_class=name)
+    tokenizer = load_tokenizer(pieces)
+    assert tokenizer.encode("a</s>") == [*tokenizer.encode("a"), tokenizer.eos()]
+
+
+@pytest.mark.parametrize(("legacy", "after"), [(False, "b"), (True, "▁b")])
+def test_only_a_legacy_llama_tokenizer_puts_a_space_after_a_special_token(pieces, legacy, after):
+    tiny.edit_json(
+        pieces / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy
+    )
+    tokenizer = load_tokenizer(pieces)
+    assert list(map(tokenizer.id_token, tokenizer.encode(" a</s>b"))) == [
+        "<s>",
+        "▁a",
+        "</s>",
+        after,
+    ]
+
+
+def test_a_template_sees_no_nulls_and_a_thought_and_extra_tokens_by_their_names(model):
+    tiny.edit_json(model / "tokenizer_config.json", extra_special_tokens={"go_token": "<|im_end|>"})
+    source = "{% set m = messages[0] %}{{ 'tool_calls' in m }} {{ m.reasoning_content + go_token }}"
+    message = {"role": "assistant", "content": "", "tool_calls": None, "reasoning": "hm"}
+    assert with_template(model, source).render_chat([message]) == "False hm<|im_end|>"

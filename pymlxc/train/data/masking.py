@@ -28,6 +28,7 @@ _ATOM = re.compile(r"<[^<>\s]{1,60}>|\[[^\[\]\s]{1,60}\]|\w+|\S")
 _OPENING_BLOCK = re.compile(r"\s*<(\w+)>(?P<text>.*?)(?P<end></\1>)\s*", re.DOTALL)
 _OPENED_BLOCK = re.compile(r"<([a-z]+)>\s+$")
 _QUESTION = [{"role": "user", "content": mark(0, "text")}]
+_OWN_VARIABLES = frozenset({"self", "messages", "tools", "add_generation_prompt"})
 _NOT_FOUND = "the chat template does not write the assistant's reply, so there is nothing to train"
 _OTHER_PROMPT = (
     "have a reply that cannot follow the template's generation prompt, so it is trained after "
@@ -62,6 +63,8 @@ class ReplyFinder:
         variables: Mapping[str, Any],
     ) -> Iterator[Turn]:
         """The chat's replies in order. Each is rendered only when it is asked for."""
+        if taken := _OWN_VARIABLES.intersection(variables):
+            raise DataError(f"'chat_template_kwargs' cannot set {min(taken)!r}")
         stand_ins = [marks.marked(message, place) for place, message in enumerate(messages)]
         tool_stand_ins = marks.marked_tools(tools)
         real = partial(self._render, tools, variables)
@@ -133,7 +136,9 @@ class _Frame:
     def __post_init__(self) -> None:
         prompt = self.shaped(self.before, True) if self.before else ""
         # The last text of the prompt, from which the cue leads to the reply.
-        self._anchor = next((found[0] for found in [*MARK.finditer(prompt)][-1:]), "")
+        written = [found[0] for found in MARK.finditer(prompt)]
+        self._anchor = written[-1] if written else ""
+        self._repeats = written.count(self._anchor)
         self.cue = self._past_anchor(prompt)
         self._own_mark = mark(len(self.before), "text")
         plain = self.shaped([*self.before, {"role": "assistant", "content": self._own_mark}], False)
@@ -224,7 +229,9 @@ class _Frame:
         return found[0] if found else ""
 
     def _past_anchor(self, text: str) -> str:
-        return text.partition(self._anchor)[2].rpartition(self._anchor)[2] if self._anchor else text
+        if self._anchor not in text:
+            raise DataError("the chat template writes the prompt differently once it is answered")
+        return text.split(self._anchor, self._repeats)[-1] if self._anchor else text
 
 
 class _Agreement(NamedTuple):

@@ -75,6 +75,20 @@ def test_a_rewritten_turn_is_trained_as_it_would_be_generated(tmp_path):
     assert text_of(tokenizer, later.ids).startswith(tokenizer.render_chat(row["messages"][:5]))
 
 
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "no_cue"])
+def test_each_reply_follows_the_very_ids_that_chat_sends(tmp_path, name):
+    tokenizer = make_tokenizer(tmp_path, TEMPLATES[name])
+    messages = chat("q1", "a1", "q2", "\na2", system="rules")["messages"]
+    prompts = [
+        ids[:start].tolist()
+        for ids, weights in encode(tokenizer, {"messages": messages})
+        for start in range(1, len(ids))
+        if weights[start] > weights[start - 1]
+    ]
+    sent = [tokenizer.render_chat(messages[:end]) for end in (2, 4)]
+    assert prompts == [tokenizer.encode(text, add_special_tokens=False) for text in sent]
+
+
 def test_reasoning_survives_a_template_that_cuts_it_from_every_turn(tmp_path):
     cutting = TEMPLATES["longer_cue"].replace("['content']", "['content'].split('</think>')[-1]")
     row = chat("q1", "<think>\nr1</think>a1", "q2", "<think>\nr2</think>a2")

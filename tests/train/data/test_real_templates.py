@@ -53,7 +53,7 @@ def outcome(tokenizer, encoder, chat):
     try:
         ((rows, notices),) = encoder.encode_many([SFTSample(**chat)])
     except ValueError as error:
-        assert re.search(REFUSALS, str(error))  # noqa: PT017 (a refusal is one of the outcomes)
+        assert re.search(REFUSALS, str(error))
         return "refused"
     found, told = list(replies(tokenizer, rows)), " ".join(notices)
     trained = WORD.findall("".join(reply for _, reply in found))
