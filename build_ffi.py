@@ -33,10 +33,15 @@ EXTENSION = "_mlxc.abi3.so"
 STABLE_ABI = "-DPy_LIMITED_API=0x030A0000"  # One build serves Python 3.10 and later.
 COMMON_FLAGS = ["-std=c++20", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-pthread"]
 ORIGIN = "@loader_path" if target.MACOS else "$ORIGIN"
-# vendor/cpu/vector/ is compiled once for each of these, and one is chosen at run time.
+# vendor/cpu/vector/ is compiled once for each level, and one is chosen at run time. A level that
+# differs from another only in its bfloat16 products has just that file.
+AVX512 = ["-march=x86-64-v4", "-mprefer-vector-width=512"]
+LEVELS = {"baseline": ("*.cpp", []), "amx_emulated": ("blocks.cpp", ["-DEMULATE_AMX"])}
 X86_LEVELS = {
-    "avx2": ["-march=x86-64-v3"],
-    "avx512": ["-march=x86-64-v4", "-mprefer-vector-width=512"],
+    "avx2": ("*.cpp", ["-march=x86-64-v3"]),
+    "avx512": ("*.cpp", AVX512),
+    "avx512_bf16": ("blocks.cpp", [*AVX512, "-mavx512bf16"]),
+    "amx": ("blocks.cpp", [*AVX512, "-mavx512bf16", "-DUSE_AMX"]),
 }
 # These let loops vectorise, and unlike -ffast-math keep infinities and NaN.
 VECTOR_FLAGS = [
@@ -144,10 +149,11 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
     sources += [source for part in parts for source in sorted((VENDOR / part).glob("*.cpp"))]
     units = [Unit(source.stem, source, ["-O1"], includes) for source in sources]
     if "cpu" in parts:
-        levels = {"baseline": [], **(X86_LEVELS if os.uname().machine == "x86_64" else {})}
-        for level, flags in levels.items():
+        levels = LEVELS | (X86_LEVELS if os.uname().machine == "x86_64" else {})
+        for level, (files, flags) in levels.items():
             flags = [*VECTOR_FLAGS, f"-DLEVEL={level}", *flags]
-            units.append(Unit(level, VENDOR / "cpu/vector/routines.cpp", flags, includes))
+            for source in sorted((VENDOR / "cpu/vector").glob(files)):
+                units.append(Unit(f"{source.stem}-{level}", source, flags, includes))
     return units
 
 

@@ -11,7 +11,7 @@ from pymlxc.models.feed_forward import MLP, FeedForward, LayerInputGate
 from pymlxc.models.mixer import Mixer
 from pymlxc.models.span import Span
 from pymlxc.models.weights import Norm, WeightReader
-from pymlxc.nn.fused import kept_and_normed
+from pymlxc.nn.fused import kept_and_normed, residual_sum
 from pymlxc.packs.config import DecoderConfig
 
 # By the kinds that a `LayerConfig` names. A block is made from the weights, config and layer index.
@@ -51,7 +51,7 @@ class Layer:
         x, normed = _branched(x, self.before_feed)
         x = self._added(x, self.feed_forward.forward(normed, x), self.after_feed)
         if self.input_gate is not None and layer_input is not None:
-            x = mx.add(x, self.input_gate.forward(x, layer_input))
+            x = residual_sum(x, self.input_gate.forward(x, layer_input))
         return x if self.scalar is None else mx.mul(x, self.scalar.value)
 
     def checkpointed(self, x: Array, span: Span, layer_input: Array | None) -> Array:
@@ -68,7 +68,7 @@ class Layer:
 
     def _added(self, x: Array, update: Array, norm: Norm | None) -> Array:
         update = norm.forward(update) if norm else update
-        return mx.add(x, update if self.residual_scale == 1 else update * self.residual_scale)
+        return residual_sum(x, update if self.residual_scale == 1 else update * self.residual_scale)
 
 
 def _branched(x: Array, norm: Norm | None) -> list[Array]:

@@ -15,6 +15,12 @@ def kept_and_normed(x: Array, gain: Array, eps: float, /) -> list[Array]:
     return [x, mx.rms_norm(x, gain, eps)]
 
 
+@kernels.op("residual_sum")
+def residual_sum(x: Array, update: Array, /) -> Array:
+    """`x + update`, where a residual block's branches meet."""
+    return mx.add(x, update)
+
+
 @kernels.op("gated_halves")
 def gated_halves(both: Array, activation: str, /) -> Array:
     """`gated(gate, up, activation)` for the two side by side: [..., 2 * N] -> [..., N]."""

@@ -5,12 +5,13 @@ import contextvars
 import dataclasses
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
 from pymlxc.nn.linear import Linear
 
+Factored = tuple[Linear, Array | None, Array | None]  # A base, and its adapter's A and B if any.
 _training = contextvars.ContextVar("training", default=False)
 
 
@@ -29,6 +30,32 @@ def working_dtype(activations: DType) -> DType:
     return activations if activations in kernels.choices().lora_dtypes else DType.FLOAT32
 
 
+def _adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /) -> list[Array]:
+    """Each layer's `base(x) + scale * (dropout(x) @ a.T) @ b.T`, where dropout keeps `keep`."""
+
+    def output(base: Linear, a: Array | None, b: Array | None) -> Array:
+        y = base.base_forward(x)
+        if a is None or b is None:
+            return y
+        dtype = working_dtype(x.dtype)
+        seen = x.astype(dtype)
+        if keep < 1:
+            seen = mx.where(mx.random_bernoulli(keep, x.shape), seen / keep, 0.0)
+        low = mx.matmul(seen, a.astype(dtype).T)
+        return mx.addmm(y.astype(dtype), low * scale, b.astype(dtype).T).astype(x.dtype)
+
+    return [output(*layer) for layer in layers]
+
+
+adapted = kernels.op("adapted")(_adapted)  # A kernel reads the bases' arrays, so takes no subclass.
+
+
+def kept_share(lora: "LoRALinear") -> float:
+    """The share of its input that a layer's dropout keeps now."""
+    drops = lora.dropout and (_training.get() or trace.is_differentiating())
+    return 1.0 - lora.dropout if drops else 1.0
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class LoRALinear:
     """`base(x) + scale * (x @ a.T) @ b.T`, with a [rank, in] and b [out, rank]."""
@@ -43,11 +70,9 @@ class LoRALinear:
 
     def forward(self, input: Array) -> Array:
         """[..., in] -> [..., out] in the input's dtype, whatever that of `a` and `b`."""
-        output = self.base.base_forward(input)
-        dtype = working_dtype(input.dtype)
-        low = mx.matmul(self._dropped(input.astype(dtype)), self.a.astype(dtype).T)
-        adapted = mx.addmm(output.astype(dtype), low * self.scale, self.b.astype(dtype).T)
-        return adapted.astype(input.dtype)
+        layers = [(self.base, self.a, self.b)]
+        run = adapted if type(self.base) is Linear else _adapted
+        return run(input, layers, self.scale, kept_share(self))[0]
 
     def apply(self, site: Linear, /, *inputs: Array) -> Array:
         return self.forward(*inputs)
@@ -66,12 +91,6 @@ class LoRALinear:
         """`a`, `b` and `scale`, unless dropout or a subclass makes the layer more than those."""
         is_plain = not self.dropout and type(self).forward is LoRALinear.forward
         return (self.a, self.b, self.scale) if is_plain else None
-
-    def _dropped(self, x: Array) -> Array:
-        if not self.dropout or not (_training.get() or trace.is_differentiating()):
-            return x
-        keep = 1.0 - self.dropout
-        return mx.where(mx.random_bernoulli(keep, x.shape), x / keep, 0.0)
 
     def delta(self) -> Array:
         """What the layer adds to the base weight: `scale * b @ a`, in float32."""

@@ -7,7 +7,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array, kernels
 from pymlxc.core.arrays import identity
 from pymlxc.nn.linear import Linear
-from pymlxc.nn.lora import working_dtype
+from pymlxc.nn.lora import Factored, LoRALinear, adapted, kept_share, working_dtype
 
 
 class Projections:
@@ -30,9 +30,26 @@ class Projections:
     def forward(self, x: Array) -> list[Array]:
         """`[layer.forward(x) for layer in layers]`."""
         stacked = self.stacked(x)
-        if stacked is None:
-            return [layer.forward(x) for layer in self.layers]
-        return mx.split(stacked, self._ends[:-1], axis=-1)
+        if stacked is not None:
+            return mx.split(stacked, self._ends[:-1], axis=-1)
+        return self._together(x) or [layer.forward(x) for layer in self.layers]
+
+    def _together(self, x: Array) -> list[Array] | None:
+        """The outputs from one op, if the updates are plain LoRA with the same settings."""
+        layers: list[Factored] = []
+        settings = set()
+        for layer in self.layers:
+            lora = layer.lora
+            if type(layer) is not Linear:
+                return None
+            if lora is None:
+                layers.append((layer, None, None))
+            elif type(lora) is LoRALinear and lora.base is layer:
+                layers.append((layer, lora.a, lora.b))
+                settings.add((lora.scale, kept_share(lora)))
+            else:
+                return None
+        return None if len(settings) > 1 else adapted(x, layers, *min(settings, default=(1.0, 1.0)))
 
     def stacked(self, x: Array) -> Array | None:
         """The outputs side by side, if they can be computed as one now."""

@@ -1,9 +1,5 @@
 """Each CPU kernel against the plain composition of mlx-c ops, in value and gradient."""
 
-import os
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
@@ -11,6 +7,7 @@ from pymlxc import core as mx, nn
 from pymlxc.core.kernels import table
 from pymlxc.nn.activation import gated
 from pymlxc.nn.attention import attention, take_tokens
+from pymlxc.nn.fused import kept_and_normed, residual_sum
 from pymlxc.nn.rotary import Rotary
 from support.arrays import close, normal, output_of, rand
 
@@ -123,6 +120,15 @@ def test_products_of_strided_and_non_finite_input(compare):
 def test_rms_norm(compare, shape, dtype):
     weight = None if dtype is None else rand(shape[-1], seed=2).astype(dtype)
     compare(lambda x: mx.rms_norm(x, weight, 1e-2), rand(*shape))
+
+
+@pytest.mark.parametrize("shape", [(17,), (3, 17), (2, 70, 131)])
+def test_a_residual_block_and_its_norms_weight(compare, shape):
+    def block(x, weight):
+        kept, normed = kept_and_normed(x, weight, 1e-2)
+        return residual_sum(kept, mx.rms_norm(normed * kept, weight, 1e-2))
+
+    compare(block, strided(rand(*shape)), rand(shape[-1], seed=2), tolerance=1e-4)
 
 
 def test_rms_norm_of_strided_and_non_finite_input(compare):
@@ -258,17 +264,6 @@ def test_mlx_products_shared_between_threads(forms, dtype):
             mx.array(x.T).T if f == "t" else mx.array(x) for x, f in zip((a, b), forms, strict=True)
         ]
         close(mx.matmul(*pair), a @ b, 1e-4)
-
-
-@pytest.mark.skipif("PYMLXC_CPU_LEVEL" in os.environ, reason="this is the run that it starts")
-@pytest.mark.parametrize(("level", "threads"), [("baseline", "1"), ("avx2", "5")])
-def test_narrower_instruction_sets_and_other_thread_counts(level, threads):
-    if level == "avx2" and mx.provider_info()["kernels"] == "baseline":
-        pytest.skip("this CPU has no AVX2")
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not environment", __file__]
-    settings = {"PYMLXC_CPU_LEVEL": level, "PYMLXC_NUM_THREADS": threads}
-    done = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
 
 
 def test_the_environment_and_affinity_choose_kernels_and_threads():

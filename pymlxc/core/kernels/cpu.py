@@ -1,4 +1,4 @@
-"""The kernels in vendor/cpu/, which compute in float32, and the CPU's choices."""
+"""The kernels in vendor/cpu/, and the CPU's choices."""
 
 import os
 import warnings
@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pymlxc.core import device, indexing, loader
+from pymlxc.core import device, indexing, loader, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import table
-from pymlxc.core.kernels.table import Choices, kernel, suit
-from pymlxc.core.native import BUILD, lib, text, version
+from pymlxc.core.kernels.precision import narrow
+from pymlxc.core.kernels.table import Choices, are_constant, kernel, suit
+from pymlxc.core.native import BUILD, ints, lib, text, version
+from pymlxc.core.random import next_key
 from pymlxc.core.shaping import broadcast_to, stack
 
 _BUILT = hasattr(lib, "pymlxc_linear")
@@ -51,17 +53,47 @@ def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: A
     return bits in (4, 8) and scales.dtype is biases.dtype and _takes(x, scales, biases)
 
 
-# The products widen or dequantise the weight a panel at a time.
-@kernel("linear", lambda x, w: _takes(live(x), live(w)) and w.shape[1:] == x.shape[-1:], (0,))
+@kernel("linear", lambda x, w: _takes(live(x), live(w)) and w.shape[1:] == x.shape[-1:], (0, 1))
 def _linear(x: Array, w: Array) -> Array:
-    return ops.pymlxc_linear(x, w, None, None, None, True, 0)
+    return list_ops.pymlxc_project(x, [w], *ints([0, 0, 0]), 1.0, 1.0, narrow.get())[0]
+
+
+def _takes_layers(x: Array, layers: Any, *_: Any) -> bool:
+    if not _takes(live(x)):
+        return False
+    for base, a, b in layers:
+        w, scales, bias = live(base.weight), base.scales, base.bias
+        if len(shape := w.shape) != 2 or not suit(w if scales is None else None, bias, a, b):
+            return False
+        if bias is not None and bias.shape != shape[:1]:
+            return False
+        if scales is None:
+            continue
+        if not _takes_weight(x, w, scales, base.biases, base.bits):
+            return False
+        if scales.shape[-1] * base.group_size != shape[1] * 32 // base.bits:
+            return False
+        if trace.is_differentiating() and not are_constant(scales, base.biases):
+            return False
+    return True
+
+
+@kernel("adapted", _takes_layers, (0,))
+def _adapted(x: Array, layers: Any, scale: float, keep: float) -> list[Array]:
+    parts, forms = [], []
+    for base, a, b in layers:
+        key = next_key() if a is not None and keep < 1 else None
+        codes = () if base.scales is None else (base.scales, base.biases)
+        parts += [part for part in (base.weight, *codes, base.bias, a, b, key) if part is not None]
+        forms += [base.bits if codes else 0, base.bias is not None, 0 if a is None else a.shape[0]]
+    return list_ops.pymlxc_project(x, parts, *ints(forms), scale, keep, narrow.get())
 
 
 @kernel("quantized", lambda x, w, *rest: w.ndim == 2 and _takes_weight(x, w, *rest), (0,))
 def _quantized(
     x: Array, w: Array, scales: Any, biases: Any, bits: int, _: int, transpose: bool, __: str
 ) -> Array:
-    return ops.pymlxc_linear(x, w, scales, biases, None, transpose, bits)
+    return ops.pymlxc_linear(x, w, scales, biases, None, transpose, bits, narrow.get())
 
 
 def _takes_experts(
@@ -79,7 +111,7 @@ def _experts(
     shape = np.broadcast_shapes(chosen.shape, x.shape[:-2])
     rows = broadcast_to(x, (*shape, *x.shape[-2:]))
     chosen = broadcast_to(indexing.in_range(chosen, w.dim(0), negative=False), shape)
-    return ops.pymlxc_linear(rows, w, scales, biases, chosen, True, 0 if scales is None else bits)
+    return ops.pymlxc_linear(rows, w, scales, biases, chosen, True, bits, narrow.get())
 
 
 def _takes_gate(gate: Array, up: Array, activation: str) -> bool:
@@ -98,12 +130,12 @@ def _rotate(rotation: Any, x: Array) -> Array:
 
 @kernel("attention", lambda q, k, v, mask, *_: mask is None and _takes(q, k, v), (0, 1, 2))
 def _attention(q: Array, k: Array, v: Array, _: None, sinks: Any, __: Any, options: Any) -> Array:
-    return ops.pymlxc_attention(q, k, v, sinks, *options)
+    return ops.pymlxc_attention(q, k, v, sinks, *options, narrow.get())
 
 
 @kernel("causal", lambda q, k, v, _: q.dim(2) <= k.dim(2) and _takes(q, k, v), (0, 1, 2))
 def _causal(q: Array, k: Array, v: Array, scale: float) -> Array:
-    return ops.pymlxc_attention(q, k, v, None, None, scale, 0, 0.0)
+    return ops.pymlxc_attention(q, k, v, None, None, scale, 0, 0.0, narrow.get())
 
 
 @kernel("adamw", lambda p, *_: _takes(p), ())
@@ -112,10 +144,22 @@ def _adamw(p: Array, m: Array, v: Array, g: Array, *terms: Array) -> list[Array]
 
 
 if _BUILT:  # These take the op's inputs as they are.
-    kernel("rms_norm", lambda x, weight, _: _takes(x, weight), (0,))(ops.pymlxc_rms_norm)
+    kernel("rms_norm", lambda x, weight, _: _takes(x, weight), (0, 1))(ops.pymlxc_rms_norm)
+    kernel("kept_and_normed", lambda x, w, _: _takes(x, w), (0, 1))(ops.pymlxc_kept_and_normed)
+    kernel("residual_sum", lambda a, b: _takes(a, b) and a.shape == b.shape, (0, 1))(ops.pymlxc_add)
     kernel("square_sum", _takes, ())(ops.pymlxc_square_sum)
     kernel("take_tokens", lambda x, _: _takes(x), (0,))(ops.pymlxc_take_tokens)
     kernel("cross_entropy", lambda logits, _: _takes(logits), (0,))(ops.pymlxc_cross_entropy)
+
+
+def fastest_precision() -> str:
+    """That in which this CPU's kernels multiply faster."""
+    return "bfloat16" if _BUILT and table.enabled and lib.pymlxc_has_bfloat16() else "float32"
+
+
+def keep_pages(limit: int) -> int:
+    """Let the kernels keep this many bytes of freed memory for reuse. Returns the earlier limit."""
+    return int(lib.pymlxc_keep_pages(limit)) if _BUILT else 0
 
 
 def provider_info() -> dict[str, object]:
@@ -127,5 +171,6 @@ def provider_info() -> dict[str, object]:
         "device_name": device.get_device_info().name,
         "blas": text(lib.pymlxc_blas_name()) if _BUILT else "MLX's own",
         "kernels": text(lib.pymlxc_level_name()) if _BUILT and table.enabled else "off",
+        "fastest_precision": fastest_precision(),
         "threads": lib.pymlxc_thread_count() if _BUILT else 1,
     }

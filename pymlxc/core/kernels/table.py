@@ -71,9 +71,14 @@ def kernel(
 def _covers(gradients: tuple[int, ...] | None, inputs: tuple[object, ...]) -> bool:
     if gradients is None or not trace.is_differentiating():
         return True
-    others = [x for i, x in enumerate(inputs) if i not in gradients and isinstance(x, Array)]
+    return are_constant(*(x for i, x in enumerate(inputs) if i not in gradients))
+
+
+def are_constant(*inputs: object) -> bool:
+    """Whether no array among these can need a gradient."""
+    arrays = [x for x in inputs if isinstance(x, Array)]
     # When a checkpoint recomputes, a weight becomes its traced twin only on passing through an op.
-    return not any(x.dtype.is_floating and trace.is_traced(ops.mlx_array_set(x)) for x in others)
+    return not any(x.dtype.is_floating and trace.is_traced(ops.mlx_array_set(x)) for x in arrays)
 
 
 def suit(*arrays: Array | None) -> bool:

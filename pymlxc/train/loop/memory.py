@@ -1,9 +1,11 @@
 """Bounds the buffers that MLX keeps for reuse, and reports its memory."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pymlxc import core as mx
+from pymlxc.core.kernels.cpu import keep_pages
 
 # Batches of new lengths need buffers of new sizes, so MLX's cache would grow without end.
 # A CPU allocates cheaply. A GPU does not, and needs room for a whole step's buffers.
@@ -17,9 +19,12 @@ def bounded_cache(limit: int, on_gpu: bool) -> Iterator[None]:
     default = _GPU_CACHE_BYTES if on_gpu else _CPU_CACHE_BYTES
     previous = mx.set_cache_limit(default)
     mx.set_cache_limit(limit or min(default, previous))
+    # The CPU's kernels reuse memory at any size, so they never keep more than a step needed.
+    kept = keep_pages(0 if on_gpu else limit or sys.maxsize)
     try:
         yield
     finally:
+        keep_pages(kept)
         mx.set_cache_limit(previous)
 
 

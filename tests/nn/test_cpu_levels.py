@@ -1,0 +1,68 @@
+"""The CPU kernels on each instruction set that this machine has, and on any number of threads."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pymlxc import core as mx
+from support.arrays import output_of
+
+LEVELS = ["amx_emulated", "baseline", "avx2", "avx512", "avx512_bf16", "amx"]
+BEST = mx.provider_info()["kernels"]
+pytestmark = pytest.mark.skipif(BEST == "off", reason="the CPU kernels are absent or off")
+
+
+@pytest.mark.parametrize("level", LEVELS[:-1])
+def test_the_slower_levels(level):
+    if LEVELS.index(level) >= LEVELS.index(BEST):
+        pytest.skip(f"this CPU's level is {BEST}")
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("cpu_products", "kernels")]
+    # The others differ from another level in their bfloat16 products alone.
+    chosen = "not environment" if level in ("baseline", "avx2") else "cpu_products and bfloat16"
+    command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
+    settings = {"PYMLXC_CPU_LEVEL": level, "PYMLXC_NUM_THREADS": "3"}
+    done = subprocess.run(command, env={**os.environ, **settings}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+@functools.cache
+def digest_of_gradients(threads):
+    script = """
+        import hashlib
+        from pymlxc import core as mx, nn
+        from pymlxc.core.kernels.precision import PRECISIONS, cpu_precision
+        from pymlxc.nn.activation import gated
+        from pymlxc.nn.attention import attention
+        from pymlxc.nn.fused import kept_and_normed, residual_sum
+
+        mx.set_default_device("cpu"), mx.seed(0)
+        shapes = [(1, 333, 210), (210,), (210, 210), (9, 210), (210, 9), (210, 1001)]
+        inputs, digest = [mx.random_normal(0, 0.1, shape) for shape in shapes], hashlib.sha256()
+
+        def loss(arrays):
+            x, gain, w, a, b, head = arrays
+            x, normed = kept_and_normed(x, gain, 1e-5)
+            h = nn.LoRALinear(nn.Linear(w), a, b, 2.0, 9, 18.0, 0.1).forward(normed)
+            q = h.reshape(1, -1, 6, 35).transpose(0, 2, 1, 3)
+            mixed = attention(q, q[:, :2], q[:, 4:], 0.3).transpose(0, 2, 1, 3).reshape(x.shape)
+            x = residual_sum(x, gated(mixed, h, "silu"))[0]
+            logits = nn.Linear(head.T).forward(x) + nn.Linear(head.T).forward(x[:2]).sum(0)
+            return [nn.cross_entropy_loss(logits, mx.arange(333))]
+
+        for precision in PRECISIONS:
+            with cpu_precision(precision):
+                for array in mx.value_and_grad(loss, *range(6)).apply(*inputs)[1]:
+                    assert mx.any(mx.abs(array) > 0).item()
+                    digest.update(array.numpy().tobytes())
+        print(digest.hexdigest())
+    """
+    return output_of(script, PYMLXC_NUM_THREADS=str(threads))
+
+
+@pytest.mark.parametrize("threads", [2, 13])
+def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads):
+    assert digest_of_gradients(threads) == digest_of_gradients(1)
