@@ -161,6 +161,7 @@ from pymlxc.core.io import (
     save_safetensors_to_writer as save_safetensors_to_writer,
 )
 from pymlxc.core.kernels.cpu import provider_info as provider_info
+from pymlxc.core.kernels.precision import cpu_precision as cpu_precision
 from pymlxc.core.memory import (
     clear_cache as clear_cache,
     gc as gc,

@@ -56,6 +56,7 @@ def digest_of_gradients(threads):
         for precision in PRECISIONS:
             with cpu_precision(precision):
                 for array in mx.value_and_grad(loss, *range(6)).apply(*inputs)[1]:
+                    array = nn.new_adamw(0.1).step([array], [array])[0] + array
                     assert mx.any(mx.abs(array) > 0).item()
                     digest.update(array.numpy().tobytes())
         print(digest.hexdigest())

@@ -152,9 +152,14 @@ if _BUILT:  # These take the op's inputs as they are.
     kernel("cross_entropy", lambda logits, _: _takes(logits), (0,))(ops.pymlxc_cross_entropy)
 
 
+def in_use() -> bool:
+    """Whether this build has the kernels, and they are on."""
+    return _BUILT and table.enabled
+
+
 def fastest_precision() -> str:
     """That in which this CPU's kernels multiply faster."""
-    return "bfloat16" if _BUILT and table.enabled and lib.pymlxc_has_bfloat16() else "float32"
+    return "bfloat16" if in_use() and lib.pymlxc_has_bfloat16() else "float32"
 
 
 def keep_pages(limit: int) -> int:
@@ -170,7 +175,7 @@ def provider_info() -> dict[str, object]:
         "device": str(device.default_device()),
         "device_name": device.get_device_info().name,
         "blas": text(lib.pymlxc_blas_name()) if _BUILT else "MLX's own",
-        "kernels": text(lib.pymlxc_level_name()) if _BUILT and table.enabled else "off",
+        "kernels": text(lib.pymlxc_level_name()) if in_use() else "off",
         "fastest_precision": fastest_precision(),
         "threads": lib.pymlxc_thread_count() if _BUILT else 1,
     }

@@ -81,6 +81,7 @@ class RunReport:
     totals: Totals = field(default_factory=Totals)
     validations: list[Validation] = field(default_factory=list)
     best: Validation | None = None
+    precision: str = "float32"  # of a CPU's products, which earlier releases did not record
     stopped: bool = field(default=False, metadata=SKIP)  # by a handler, a signal or `cancel`
     stopped_early: bool = field(default=False, metadata=SKIP)
     rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run

@@ -7,6 +7,7 @@ from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, check_type, one_of
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
+from pymlxc.core.kernels.precision import PRECISIONS
 
 
 @dataclass(kw_only=True)
@@ -24,6 +25,9 @@ class RunSettings:
     ).means("batches in one optimiser step")
     gradient_checkpointing: bool = Setting(False, flag="--grad-checkpoint").means(
         "compute each layer again in the backward pass, to use less memory"
+    )
+    precision: str = Setting("auto", one_of("auto", *PRECISIONS), flag="--precision").means(
+        "of a CPU's products; `auto` is bfloat16 where that is faster, unless the model is float32"
     )
     seed: int = Setting(0, flag="--seed", resume=True).means(
         "decides the first weights, the order of rows, dropout and sampling"

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Generic
 
 from pymlxc import core as mx
+from pymlxc.common.changes import check_same_run
 from pymlxc.common.moved import forwarder
 from pymlxc.common.records import from_json
 from pymlxc.common.settings import without_zeros
@@ -21,6 +22,7 @@ from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
 from pymlxc.train.loop.outputs import RunOutputs
+from pymlxc.train.loop.precision import precision_for
 from pymlxc.train.loop.process import Hooks, Position, Process, StepResult
 from pymlxc.train.loop.randomness import DROPOUT, PREPARE, VALIDATE, derive_key
 from pymlxc.train.loop.ranks import Ranks
@@ -93,7 +95,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     def validate(self) -> dict[str, float]:
         """The objective's means over the validation data, with the weights as they are now."""
-        with mx.using_device(self._device):
+        with mx.using_device(self._device), mx.cpu_precision(self.report.precision):
             prepared = self._prepare(self._data.validation, self._keys(VALIDATE), training=False)
             totals = self._ranks.sum_totals(self._gradients.measure(prepared))
         return {name: mean for name, mean in totals.means().items() if totals.counts[name]}
@@ -122,10 +124,17 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._steps_in_epoch = len(self._windows(self.epoch))
             self._count_epochs()
         report = self.report
+        report.precision = self._ranks.leader_value(lambda: self._precision(resumes=bool(values)))
         report.rank, report.peak_memory = self._ranks.rank, mx.get_peak_memory()
         runs, m, v = (_joined_now(arrays.pop(name, [])) for name in ("params", "m", "v"))
         masters, params = Masters.parted(runs, self.trainable.values())
         self._take(masters, params, Moments.of(runs, report.updates, m, v))
+
+    def _precision(self, resumes: bool) -> str:
+        saved = self.report.precision if resumes else None
+        chosen = precision_for(self.settings.precision, self.trainable.model, saved)
+        check_same_run({"precision": saved or chosen}, {"precision": chosen}, self.resumed_from)
+        return chosen
 
     def _take(self, masters: Masters, params: list[Array], state: Moments) -> None:
         self._gradients.masters, self._state = masters, state
@@ -138,6 +147,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self.report.stopped = False
         with (
             mx.using_device(self._device),
+            mx.cpu_precision(self.report.precision),
             bounded_cache(self.settings.cache_limit, self._on_gpu),
             self._outputs.opened(self.step),
         ):

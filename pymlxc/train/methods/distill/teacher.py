@@ -13,6 +13,7 @@ from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.layout import TOKENIZER_FILE
 from pymlxc.train.data.rows import target_count
+from pymlxc.train.loop.precision import as_teacher
 from pymlxc.train.methods.distill.settings import DistillSettings
 from pymlxc.train.methods.distill.soft_loss import log_probabilities, lumped, top_ids
 from pymlxc.tuning.lora import LoRA
@@ -85,7 +86,8 @@ class Teacher:
 
     def log_probabilities(self, hidden: Array) -> Array:
         """hidden [n, H] -> [n, vocab] at the temperature."""
-        logits = self.decoder.logits(hidden.astype(self.decoder.dtype))
+        with as_teacher(self.decoder):
+            logits = self.decoder.logits(hidden.astype(self.decoder.dtype))
         return log_probabilities(logits, self.vocab, self._temperature)
 
     def fingerprint(self, adapter: LoRA | None) -> str:
@@ -103,7 +105,7 @@ class Teacher:
         # A row's last bits depend on its neighbours in a batch. Alone, it gives the same targets
         # whenever it is asked, so a run that resumes with an empty cache is still exact.
         count = target_count(row)
-        with mx.using_device(self.decoder.device):
+        with mx.using_device(self.decoder.device), as_teacher(self.decoder):
             hidden = self.decoder.hidden_states(self.decoder.make_batch([row]))
             if not top_k:
                 return (hidden.astype(mx.DTYPE_FLOAT32).numpy()[:count].copy(),)
