@@ -9,7 +9,7 @@ from pymlxc.nn.attention import attention
 from pymlxc.nn.projection import Projections
 from support.arrays import rand
 
-FORMS = ["float32", "float16", "bfloat16", (4, 32), (4, 64), (4, 128), (8, 32), (8, 128)]
+FORMS = ["float32", "float16", "bfloat16", (4, 32), (4, 64), (4, 128), (8, 32), (8, 128), "mxfp4"]
 FEW_ROWS = 12  # Up to here, a forward product is float32 in any precision.
 pytestmark = pytest.mark.skipif(
     mx.provider_info()["kernels"] == "off", reason="this build has no CPU kernels, or they are off"
@@ -35,8 +35,14 @@ def error(array, expected):
     return np.abs(exact(array) - expected).max() / np.sqrt(np.mean(expected**2))
 
 
+def group_of(form):
+    return 32 if form == "mxfp4" else form[1]
+
+
 def layer_of(form, outer, inner, seed=0, bias=None):
     weight = rand(outer, inner, scale=inner**-0.5, seed=seed)
+    if form == "mxfp4":
+        return nn.Linear(*mx.quantize(weight, 32, 4, form)[:2], None, bias, 32, 4)
     if isinstance(form, str):
         return nn.Linear(weight.astype(mx.DType.parse(form)), bias=bias)
     bits, group = form
@@ -49,7 +55,7 @@ def layer_of(form, outer, inner, seed=0, bias=None):
     ("rows", "inner", "outer"), [(1, 333, 67), (11, 129, 35), (13, 1, 1), (51, 701, 813)]
 )
 def test_products_and_their_gradients(precision, form, rows, inner, outer):
-    inner = inner if isinstance(form, str) else -(-inner // form[1]) * form[1]
+    inner = inner if form in FORMS[:3] else -inner // group_of(form) * -group_of(form)
     layer, x, seed = layer_of(form, outer, inner), rand(rows, inner, seed=1), rand(rows, outer)
     (y,), (dx,) = mx.vjp(lambda xs: [layer.forward(xs[0])], [x], [seed])
     weight, forward = exact(layer.dense_weight()), precision if rows > FEW_ROWS else "float32"
@@ -73,7 +79,7 @@ def test_the_gradients_of_a_weight_and_a_bias(precision, rows, inner, outer):
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("forms", "rows", "inner"),
-    [(FORMS[:3], 3, 67), (FORMS[:3], 71, 67), ([(4, 64), "bfloat16", (8, 32)], 37, 704)],
+    [(FORMS[:3], 3, 67), (FORMS[:3], 71, 67), ([(4, 64), "mxfp4", (8, 32)], 37, 704)],
 )
 def test_adapted_projections(precision, dropout, forms, rows, inner):
     widths, ranks, scale, key = (45, 19, 130), {0: 5, 2: 33}, 1.5, mx.random_key(3)
