@@ -1,6 +1,8 @@
 """What go-mlx's training configs add to the engine's settings: second names and nested configs."""
 
+import copy
 import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
@@ -9,14 +11,54 @@ from pymlxc.common.checks import check_type
 from pymlxc.common.options import configured
 from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import SKIP
-from pymlxc.common.settings import Setting
+from pymlxc.common.settings import Setting, declared
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.tuning.settings import LoRASettings
 
 _Config = TypeVar("_Config", bound="RunConfig")
 _Class = TypeVar("_Class", bound=type[Any])
 
 
+def _shortcuts(holder: str, names: Mapping[str, str]) -> Callable[[_Class], _Class]:
+    """Let a config take fields of the one nested at `holder` as its own, under the given names."""
+
+    def shortcut(name: str) -> property:
+        def assign(self: Any, value: object) -> None:
+            nested = copy.copy(getattr(self, holder))  # since other configs may share it
+            setattr(nested, name, value)
+            setattr(self, holder, replace(nested))
+
+        return property(lambda self: getattr(getattr(self, holder), name), assign)
+
+    def decorate(cls: _Class) -> _Class:
+        construct = cls.__init__
+
+        @functools.wraps(construct)
+        def __init__(self: Any, *args: Any, **keywords: Any) -> None:
+            given = {name: keywords.pop(name) for name in names if name in keywords}
+            construct(self, *args, **keywords)
+            for name, value in given.items():
+                setattr(self, name, value)
+
+        cls.__init__ = __init__
+        cls.shortcuts = list(dict.fromkeys([*getattr(cls, "shortcuts", ()), *names]))
+        for name, own in names.items():
+            setattr(cls, name, shortcut(own))
+        return cls
+
+    return decorate
+
+
+batch_shortcuts = _shortcuts("batch", {f.name: f.name for f in fields(DatasetBatchConfig)})
+#: Each dataclass that extends `RunConfig` needs this, to take keywords that are named like flags.
+lora_shortcuts = _shortcuts(
+    "lora",
+    {it.flag[2:].replace("-", "_"): name for _, name, it in declared(LoRASettings) if it.flag},
+)
+
+
+@lora_shortcuts
 @dataclass(kw_only=True)
 class RunConfig(RunSettings):
     """`RunSettings`, with the adapter to train and a probe."""
@@ -42,27 +84,3 @@ def checked(kind: type[_Config], given: _Config | None, keywords: dict[str, Any]
     config = configured(kind, given, keywords)
     config.check()
     return config
-
-
-def batch_shortcuts(cls: _Class) -> _Class:
-    """Let a config that nests `batch` take that one's fields as its own, as `SFTConfig` does."""
-    construct, names = cls.__init__, [each.name for each in fields(DatasetBatchConfig)]
-
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **keywords: Any) -> None:
-        given = {name: keywords.pop(name) for name in names if name in keywords}
-        construct(self, *args, **keywords)
-        for name, value in given.items():
-            setattr(self, name, value)
-
-    def shortcut(name: str) -> property:
-        def assign(self: Any, value: object) -> None:
-            # A copy, since other configs may share the nested one.
-            self.batch = replace(self.batch, **{name: value})
-
-        return property(lambda self: getattr(self.batch, name), assign)
-
-    cls.__init__, cls.shortcuts = __init__, names
-    for name in names:
-        setattr(cls, name, shortcut(name))
-    return cls

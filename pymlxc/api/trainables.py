@@ -1,4 +1,4 @@
-"""Decides what a run trains: the model's adapter, a saved one or a new one."""
+"""Decides what a run trains: the model's adapter, a saved one, a new one, or the model itself."""
 
 import warnings
 from collections.abc import Iterator
@@ -13,23 +13,44 @@ from pymlxc.api.models.lora_config import LoRAConfig, is_implied, lora_settings
 from pymlxc.packs.layout import ADAPTER_CONFIG_FILE
 from pymlxc.train.loop.folder import STATE_FILE, newest_checkpoint
 from pymlxc.train.loop.randomness import INIT, derive_key
-from pymlxc.tuning.targets import match_targets, targets_for
+from pymlxc.tuning.full import FullTuning
+from pymlxc.tuning.settings import LoRASettings
+from pymlxc.tuning.targets import adapted_layers
+from pymlxc.tuning.tokens import trained_ids, with_tokens
 
 
 @contextmanager
-def trainable_for(model: AdaptableDecoder, config: RunConfig) -> Iterator[LoRAAdapter]:
-    """Yield the adapter to train. One that is new to the model leaves if the start is refused."""
+def trainable_for(model: AdaptableDecoder, config: RunConfig) -> Iterator[LoRAAdapter | FullTuning]:
+    """Yield what to train. What is new to the model leaves it again if the start is refused."""
     if model.adapter is not None:
         _check_same_adapter(config.lora, model.adapter)
         yield model.adapter
         return
-    with mx.using_device(model.device), mx.random_stream(derive_key(config.seed, INIT)):
-        adapter = _saved_adapter(model, config) or model.apply_lora(config.lora)
+    trainable = _new_trainable(model, config)
     try:
-        yield adapter
+        yield trainable
     except BaseException:
-        adapter.unload()
+        trainable.unload()
         raise
+
+
+@contextmanager
+def run_vocabulary(model: AdaptableDecoder, config: RunConfig) -> Iterator[None]:
+    """Within the block, the model has the tokens that the run will have. Read its data there."""
+    may_differ = model.adapter is None and (config.lora.add_tokens or config.resume_path)
+    trainable = _new_trainable(model, config) if may_differ else None
+    try:
+        yield
+    finally:
+        if trainable is not None:
+            trainable.unload()
+
+
+def _new_trainable(model: AdaptableDecoder, config: RunConfig) -> LoRAAdapter | FullTuning:
+    if config.lora.method == "full":
+        return FullTuning(model, lora_settings(replace(config.lora)))
+    with mx.using_device(model.device), mx.random_stream(derive_key(config.seed, INIT)):
+        return _saved_adapter(model, config) or model.apply_lora(config.lora)
 
 
 def _saved_adapter(model: AdaptableDecoder, config: RunConfig) -> LoRAAdapter | None:
@@ -69,21 +90,28 @@ def _check_same_adapter(wanted: LoRAConfig, existing: LoRAAdapter) -> None:
 
 def _differences(wanted: LoRAConfig, existing: LoRAAdapter) -> list[tuple[bool, str]]:
     """Each in words, after whether the caller must have chosen it, as it is not the default."""
-    model = existing.model
-    asked, default, found = (_shape(model, c) for c in (wanted, LoRAConfig(), existing.config))
+    settings, model = lora_settings(replace(wanted)), existing.model
+    default = _shape(LoRASettings(), adapted_layers(model, LoRASettings()))
+    asked = _shape(settings, adapted_layers(model, settings))
+    found = _shape(existing.settings(), existing.sorted_names())
+    if settings.layers or settings.freeze:
+        asked["layers"] = len(adapted_layers(model, settings))
+        found["layers"] = len(existing.layers)
+    if tokens := [*settings.add_tokens, *settings.train_tokens]:
+        asked["tokens"] = trained_ids(model, with_tokens(model, []), tokens)
+        found["tokens"] = next((rows.ids for rows in existing.weights().rows.values()), [])
     return [
-        (value != default[name] and name != "dtype", f"{name} {found[name]}, not {value}")
+        (value != default.get(name, ()) and name != "dtype", f"{name} {found[name]}, not {value}")
         for name, value in asked.items()
         if value != found[name]
     ]
 
 
-def _shape(model: AdaptableDecoder, config: LoRAConfig) -> dict[str, object]:
-    settings = lora_settings(replace(config))
-    layers = match_targets(targets_for(model, settings), model.projections)
+def _shape(settings: LoRASettings, layers: list[str]) -> dict[str, object]:
     return {
+        "method": settings.method,
         "rank": settings.rank,
-        "alpha": round(settings.alpha, 6),
+        "alpha": round(settings.effective_alpha(), 6),
         "targets": sorted({name.rpartition(".")[2] for name in layers}),
         "dropout": settings.dropout,
         "lambda": settings.lambda_,

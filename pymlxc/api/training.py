@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pymlxc.api.config import RunConfig
 from pymlxc.api.metadata import MetadataFile, Record, Result
-from pymlxc.api.models.adapter import AdaptableDecoder, LoRAAdapter
+from pymlxc.api.models.adapter import AdaptableDecoder
 from pymlxc.api.trainables import trainable_for
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.train.loop.events import Handlers, TrainingEvent
@@ -17,13 +17,14 @@ from pymlxc.train.loop.process import CheckpointHook, Hooks
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.loop.trainer import Trainer
 from pymlxc.tuning.chat_format import adopt_chat_format
+from pymlxc.tuning.trainable import Trainable
 
 __all__ = ["LoRATrainer"]
 
 
 def adapter_trainer(
     model: AdaptableDecoder,
-    objective: Callable[[LoRAAdapter], Objective[Item]],
+    objective: Callable[[Trainable], Objective[Item]],
     data: TrainingData[Item],
     config: RunConfig,
     hooks: Hooks,
@@ -32,8 +33,9 @@ def adapter_trainer(
     file: MetadataFile[Record],
     describe: Callable[[Path, Path], Record],
 ) -> Trainer[Item]:
-    """The trainer of the model's adapter, or a new one. `result` is current whenever a hook runs.
+    """The trainer of what `config.lora` says. `result` is current whenever a hook runs.
 
+    `data` has to be read within `run_vocabulary`.
     `summarise` fills in the method's own figures. `describe(folder, path)` gives the metadata of
     the checkpoint that is being written in `folder` and will appear at `path`.
     """
@@ -62,7 +64,7 @@ def adapter_trainer(
             "left to train; raise epochs or max_steps, or load it with adapter_path for a new run",
             stacklevel=3,
         )
-    result.adapter, result.run = adapter, trainer.report
+    result.adapter, result.run = model.adapter, trainer.report
     return trainer
 
 

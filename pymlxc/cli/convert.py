@@ -9,7 +9,7 @@ from pymlxc.cli.pack_flags import ADAPTER_FORMATS, add_output
 if TYPE_CHECKING:
     from pymlxc.packs.adapter_files import LoRAAdapterInfo
 
-SUMMARY = "Convert a LoRA adapter between the formats of go-mlx, mlx-lm and PEFT"
+SUMMARY = "Convert a LoRA adapter between the formats of go-mlx, mlx-lm, PEFT and pymlxc"
 EXAMPLE = "pymlxc convert --adapter adapter --to peft --out adapter-peft"
 
 
@@ -22,7 +22,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model",
         metavar="M",
-        help="the base model, to check the adapter against; needed if it is multimodal",
+        help="the base model, to check the adapter against; needed if it is multimodal, "
+        "or if the adapter changes its embeddings or head",
     )
 
 

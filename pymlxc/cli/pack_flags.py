@@ -2,7 +2,7 @@
 
 import argparse
 
-ADAPTER_FORMATS = ["go-mlx", "mlx-lm", "peft"]
+ADAPTER_FORMATS = ["go-mlx", "mlx-lm", "peft", "pymlxc"]
 
 
 def add_output(parser: argparse.ArgumentParser, labels: bool = True) -> None:

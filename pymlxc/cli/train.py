@@ -1,4 +1,4 @@
-"""`pymlxc train`: supervised fine-tuning of a LoRA adapter."""
+"""`pymlxc train`: supervised fine-tuning of an adapter or a whole model."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from pymlxc.cli.command import Report
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
 
-SUMMARY = "Fine-tune a LoRA adapter on chats, prompts and responses, text or token ids"
+SUMMARY = "Fine-tune an adapter or a whole model on chats, prompts and responses, text or token ids"
 EXAMPLE = (
     "pymlxc train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out adapter"
 )

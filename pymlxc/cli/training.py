@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `run_config` reads."""
-    flags.add_settings(parser.add_argument_group("a new adapter"), LoRASettings)
+    flags.add_settings(parser.add_argument_group("what is trained"), LoRASettings)
     flags.add_settings(parser.add_argument_group("the run"), RunSettings)
 
 
@@ -34,8 +34,8 @@ def run_config(args: argparse.Namespace, settings: type) -> dict[str, Any]:
     lora = flags.given_values(args, LoRASettings)
     if args.adapter and LoRASettings(**lora) != LoRASettings():
         raise ValueError(
-            "--adapter goes on training that adapter as it is, so --rank, --alpha, --targets "
-            "and --dropout do not apply"
+            "--adapter goes on training that adapter as it is, so --method, --rank, --targets and "
+            "the other flags for a new one do not apply; to build on it, fuse it first"
         )
     return ({"lora": LoRAConfig(**lora)} if lora else {}) | flags.values(args, settings)
 
@@ -83,4 +83,5 @@ def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, An
     if kept := report.kept_validation(args.keep_best):
         values["valid_step"] = kept.step
         values.update({f"valid_{name}": value for name, value in kept.metrics.items()})
-    return Report({**values, "adapter": args.checkpoint_dir, **own}, silent=report.rank > 0)
+    saved = "model" if args.method == "full" else "adapter"
+    return Report({**values, saved: args.checkpoint_dir, **own}, silent=report.rank > 0)

@@ -1,6 +1,7 @@
 """The one decoder, which a `DecoderConfig` turns into any supported architecture."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from pymlxc.models.mixer import State, offering
 from pymlxc.models.positions import Long, Positions
 from pymlxc.models.span import Span
 from pymlxc.models.weights import WeightReader
-from pymlxc.nn import Cache, Linear
+from pymlxc.nn import Cache, Embedding, Linear
 from pymlxc.nn.loss import linear_cross_entropy, linear_token_cross_entropy
 from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig, generation_eos_ids
@@ -135,6 +136,21 @@ class Decoder:
                 setattr(owner, part, value)
                 if self._tied and owner is self.embedding:
                     setattr(self.head, part, value)
+
+    def tables(self) -> tuple[Embedding, Linear | None]:
+        """The embedding table and the head, or None if that is tied, as they now are."""
+        head = None if self._tied else replace(self.head, lora=None)
+        return replace(self.embedding, lora=None), head
+
+    def set_tables(self, table: Embedding, head: Linear | None) -> None:
+        """Take the arrays of other `tables`, which may have another number of tokens."""
+        if self.layer_inputs and table.out_features > self.layer_inputs.table.out_features:
+            raise ValueError("a model with embeddings for each layer cannot take more tokens")
+        for site, new in ((self.embedding, table), (self.head, head or table.as_linear())):
+            vars(site).update(vars(new), lora=site.lora)
+        self.config, self._tied = replace(self.config, vocab_size=table.out_features), head is None
+        if head is not None:
+            self._places["lm_head.weight"] = self.head, "weight"
 
     @cached_property
     def layout(self) -> Layout:

@@ -160,8 +160,9 @@ class Embedding(Site):
         return rows.reshape(*ids.shape, self.in_features)
 
     def as_linear(self) -> Linear:
-        """The output head that is tied to this table. It shares the arrays."""
-        return Linear(self.weight, self.scales, self.biases, None, self.group_size, self.bits)
+        """The output head that is tied to this table. It shares the arrays and the update."""
+        layout = self.group_size, self.bits
+        return Linear(self.weight, self.scales, self.biases, None, *layout, self.lora)
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -59,7 +59,9 @@ class Projections:
         if not (kernels.choices().stack_multiple and kernels.suit(x)) or x.dim(-1) % self._multiple:
             return None
         # Merging an adapter replaces weights, and a caller may change a layer too.
-        if self._identify() != self._identities or not all(map(self._can_stack, self.layers)):
+        if self._identify() != self._identities:
+            self._weight = None  # or full fine-tuning would keep the first weights alive
+        if self._weight is None or not all(map(self._can_stack, self.layers)):
             return None
         params, blocks, scales, rank = [], [], set(), 0
         for layer, width, end in zip(self.layers, self.widths, self._ends, strict=True):

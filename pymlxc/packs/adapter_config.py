@@ -1,27 +1,25 @@
-"""adapter_config.json as go-mlx, mlx-lm and PEFT write it."""
+"""adapter_config.json as go-mlx, mlx-lm, PEFT and pymlxc write it."""
 
 import math
 import re
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pymlxc.common.records import errors_about, read_json
-from pymlxc.packs.layout import ADAPTER_WEIGHT_FILES
+from pymlxc.packs.layout import ADAPTER_WEIGHT_FILES, HEAD, TABLE, TABLES, canonical_name
 from pymlxc.packs.settings import Settings
 
-GO_MLX, MLX_LM, PEFT = ADAPTER_FORMATS = tuple(ADAPTER_WEIGHT_FILES)
+GO_MLX, MLX_LM, PEFT, PYMLXC = ADAPTER_FORMATS = tuple(ADAPTER_WEIGHT_FILES)
+VERSION = 1  # of pymlxc's own format
+PEFT_PREFIX = "base_model.model."
 
 _DEFAULT_RANK = 8
-_DORA = "DoRA rescales each weight's rows, which plain LoRA cannot express"
 _EXTRA_WEIGHTS = "the adapter changes weights outside its LoRA pairs"
 _VARIANT = "this variant does not compute scale * B @ A"
 _PEFT_REFUSED = {
-    "use_dora": _DORA,
-    "modules_to_save": _EXTRA_WEIGHTS,
-    "trainable_token_indices": _EXTRA_WEIGHTS,
     "lora_bias": _EXTRA_WEIGHTS,
     "layer_replication": "the adapter adds layers to the model",
     "target_parameters": "only linear layers can be adapted",
@@ -47,6 +45,11 @@ class AdapterConfig:
     rank_stabilised: bool = False
     rank_pattern: Mapping[str, int] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
+    dora: bool = False
+    token_ids: Mapping[str, list[int] | None] = field(default_factory=dict)  # None is all
+    vocab_size: int = 0
+    head_follows: bool = False
+    base_is_tied: bool | None = None
 
     def rank_of(self, module: str) -> int:
         """The rank of a layer, named as in the adapter's file."""
@@ -65,6 +68,8 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     """Detect the format of an adapter_config.json and read it, refusing what we cannot honour."""
     settings = Settings(read_json(path))
     with errors_about(path):
+        if settings.get("format") == PYMLXC:
+            return _pymlxc(settings, path)
         if "peft_type" in settings.values or ("r" in settings.values and not settings.get("rank")):
             return _peft(settings)
         if "lora_parameters" in settings.values or "fine_tune_type" in settings.values:
@@ -89,15 +94,30 @@ def _go_mlx(settings: Settings, path: Path) -> AdapterConfig:
         alpha=scale * rank or alpha or 2.0 * rank,
         dropout=_dropout(settings, "dropout"),
         targets=next(filter(None, map(_names, listings)), []),
+        rank_stabilised=settings.flag("rslora"),
+    )
+
+
+def _pymlxc(settings: Settings, path: Path) -> AdapterConfig:
+    if settings.integer("version") != VERSION:
+        raise settings.unsupported("version", "a newer pymlxc wrote this adapter")
+    is_stated = settings.get("base_is_tied") is not None
+    return replace(
+        _go_mlx(settings, path),
+        format=PYMLXC,
+        base_model=str(settings.get("base_model", "")),
+        dora=settings.flag("dora"),
+        token_ids=_token_ids(settings, "token_ids", settings.section("token_ids").values),
+        vocab_size=settings.integer("vocab_size", 0, minimum=0),
+        head_follows=settings.flag("head_follows"),
+        base_is_tied=settings.flag("base_is_tied") if is_stated else None,
     )
 
 
 def _mlx_lm(settings: Settings) -> AdapterConfig:
-    if settings.get("use_dora"):
-        raise settings.unsupported("use_dora", _DORA)
     kind = settings.get("fine_tune_type", "lora")
-    if kind != "lora":
-        raise settings.unsupported("fine_tune_type", _DORA if kind == "dora" else _EXTRA_WEIGHTS)
+    if kind not in ("lora", "dora"):
+        raise settings.unsupported("fine_tune_type", "make a model of it with mlx_lm.fuse")
     lora = settings.section("lora_parameters")
     rank, alpha = lora.integer("rank"), lora.number("alpha", 0)
     # Until June 2024 mlx-lm multiplied scale by alpha / rank; later it kept alpha and ignored it.
@@ -114,6 +134,8 @@ def _mlx_lm(settings: Settings) -> AdapterConfig:
         dropout=_dropout(lora, "dropout"),
         targets=_names(lora.get("keys")),
         base_model=str(settings.get("model", "")),
+        dora=kind == "dora" or settings.flag("use_dora"),
+        head_follows=True,
     )
 
 
@@ -126,6 +148,10 @@ def _peft(settings: Settings) -> AdapterConfig:
             _compile(pattern)
         except re.error as error:
             raise ValueError(f"the layer pattern {pattern!r} is malformed: {error}") from None
+    indices = settings.get("trainable_token_indices") or {}
+    by_layer = indices if isinstance(indices, dict) else {TABLE: indices}
+    some = _token_ids(settings, "trainable_token_indices", by_layer)
+    whole = dict.fromkeys(_names(settings.get("modules_to_save")))
     return AdapterConfig(
         PEFT,
         rank,
@@ -136,7 +162,24 @@ def _peft(settings: Settings) -> AdapterConfig:
         rank_stabilised=stabilised,
         rank_pattern={pattern: ranks.integer(pattern) for pattern in ranks.values},
         alpha_pattern={pattern: alphas.number(pattern, 0) for pattern in alphas.values},
+        dora=settings.flag("use_dora"),
+        token_ids=some | _token_ids(settings, "modules_to_save", whole),
+        head_follows=TABLE in some and some.get(HEAD, some[TABLE]) == some[TABLE],
     )
+
+
+def _token_ids(
+    settings: Settings, key: str, by_layer: Mapping[str, Any]
+) -> dict[str, list[int] | None]:
+    found = {}
+    for name, ids in by_layer.items():
+        if canonical_name(name) not in TABLES:
+            raise settings.unsupported(key, f"only {TABLE} and {HEAD} can be replaced")
+        is_list = isinstance(ids, list) and all(type(i) is int and i >= 0 for i in ids)
+        if ids is not None and not (is_list and 0 < len(ids) == len(set(ids))):
+            raise ValueError(f"{key} must list different token ids, got {ids!r:.60}")
+        found[canonical_name(name)] = ids
+    return found
 
 
 def _refuse_peft_variants(settings: Settings) -> None:
@@ -152,7 +195,7 @@ def _refuse_peft_variants(settings: Settings) -> None:
         )
     for key, value in settings.values.items():
         # PEFT switches each new variant on with a key of this form.
-        is_switch = key.startswith("use_") and key != "use_rslora"
+        is_switch = key.startswith("use_") and key not in ("use_rslora", "use_dora")
         if value and (key in _PEFT_REFUSED or is_switch):
             raise settings.unsupported(key, _PEFT_REFUSED.get(key, _VARIANT))
 

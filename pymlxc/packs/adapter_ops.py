@@ -10,6 +10,7 @@ from pymlxc.packs.adapter_files import (
     read_adapter,
     write_adapter,
 )
+from pymlxc.packs.adapter_tables import BaseTables, fitted
 from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.merge import ModelMergeSource, source_weights
 from pymlxc.packs.output import check_output
@@ -20,7 +21,7 @@ from pymlxc.packs.tokenizer_files import carried_by_all
 def convert_lora_adapter(
     adapter_path: StrPath, output_path: StrPath, format: str, model_path: StrPath | None = None
 ) -> LoRAAdapterInfo:
-    """Write an adapter again as `go-mlx`, `mlx-lm` or `peft`, with the same updates.
+    """Write an adapter again as `go-mlx`, `mlx-lm`, `peft` or `pymlxc`, with the same updates.
 
     With `model_path`, the adapter is checked against that model and its layers are named for it,
     which a go-mlx adapter for a multimodal checkpoint needs.
@@ -57,12 +58,18 @@ def _write(
         write_adapter(target, weights, format)
         return
     model = SourceModel(model_path)
-    weights.check_fits(model.layer_shapes())
-    write_adapter(target, weights, format, model.pack.num_layers, model.multimodal, str(model_path))
+    tables, depth = BaseTables.of(model), model.pack.num_layers
+    weights = fitted(weights, tables, model.layer_shapes())
+    write_adapter(target, weights, format, depth, model.multimodal, str(model_path), tables)
 
 
 def _concatenated(adapters: list[AdapterWeights], weights: list[float]) -> AdapterWeights:
     """[B1 B2] @ [A1; A2] is B1 @ A1 + B2 @ A2, whereas averaging A and B adds cross terms."""
+    if any(adapter.magnitudes or adapter.changes_tables for adapter in adapters):
+        raise ValueError(
+            "only plain LoRA of a model's blocks adds up, not DoRA or changes to the embedding "
+            "table or the head; fuse each adapter, and merge the models"
+        )
     first = adapters[0]
     scale = first.alpha / first.rank or 1.0
     pairs = {}

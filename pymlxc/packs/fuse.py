@@ -16,8 +16,9 @@ from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import output
 from pymlxc.packs.adapter_files import LoRAAdapterInfo, inspect_lora_adapter, read_adapter
+from pymlxc.packs.adapter_tables import BaseTables, fitted, with_row_count
 from pymlxc.packs.adapter_weights import AdapterWeights
-from pymlxc.packs.layout import INDEX_FILE
+from pymlxc.packs.layout import HEAD, INDEX_FILE, TABLE, TABLES
 from pymlxc.packs.output import LORA_FUSE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
@@ -107,7 +108,7 @@ def fuse_lora_into_model_pack(
         files = output.write_weights(
             staging, pieces, "fusing", index=had_index, cancel=cancel, progress=progress
         )
-        output.write_config(staging, source, dtype, fusion.quantization())
+        output.write_config(staging, source, dtype, fusion.quantization(), fusion.config_changes())
         keys, survival = sorted(fusion.layers), fusion.survival(*fusion.layers)
         provenance = LoRAFuseProvenance(
             source_model=source.pack,
@@ -152,9 +153,19 @@ class _Fusion:
         dtype: mx.DType | None,
         options: FuseLoRAOptions,
     ) -> None:
+        adapter = fitted(adapter, BaseTables.of(source), source.layer_shapes())
         self._source, self._adapter, self._dtype = source, adapter, dtype
-        adapter.check_fits(source.layer_shapes())
-        self.layers = {source.stored_names[f"{key}.weight"]: key for key in adapter.pairs}
+        keys = {*adapter.arrays(), *(TABLES if adapter.vocab_size else ())}
+        self._unties = bool(adapter.base_is_tied and adapter.changes_tables)
+        self._unties &= not adapter.head_follows
+        stored = {key: source.stored_names.get(f"{key}.weight") for key in (*keys, *TABLES)}
+        # Each changed tensor with its layer. A stored head that is tied counts as the table.
+        self.layers = {name: key for key in keys if (name := stored[key])}
+        if adapter.head_follows and (name := stored[HEAD]):
+            self.layers[name] = TABLE
+        self._origins = {}  # of tensors that the source lacks
+        if self._unties and not stored[HEAD] and (table := stored[TABLE]):
+            self.layers[source.head_name], self._origins[source.head_name] = HEAD, table
         self.packed = {
             name: settings
             for name, settings in source.quantized.items()
@@ -175,6 +186,7 @@ class _Fusion:
                 pieces.append(output.dense(source, name, self._dtype))
             else:
                 pieces.append(output.copied(source, name, self._dtype))
+        pieces += map(self._fused_piece, self._origins)
         return (
             pieces if self.packed and not self._as_shipped() else for_transformers(source, pieces)
         )
@@ -188,6 +200,13 @@ class _Fusion:
         layers = {name: self.packed.get(name) for name in self._source.quantized}
         return quantization_table(self._source.quantization, layers)
 
+    def config_changes(self) -> dict[str, Any]:
+        """What else differs in config.json."""
+        size = self._adapter.vocab_size
+        return ({"vocab_size": size} if size else {}) | (
+            {"tie_word_embeddings": False} if self._unties else {}
+        )
+
     def survival(self, *names: str) -> float:
         update = math.fsum(self._update_energy[name] for name in names)
         error = math.fsum(self._error_energy[name] for name in names)
@@ -199,19 +218,26 @@ class _Fusion:
         return method == "mxfp4" and self.packed == self._source.quantized
 
     def _fused_piece(self, name: str) -> Piece:
-        base = self._source.specs[name]
-        spec = TensorSpec(self._dtype or base.dtype, base.shape)
+        origin = self._origins.get(name, name)
+        base = self._source.specs[origin]
+        count, *others = base.shape
+        if self.layers[name] in TABLES:
+            count = self._adapter.vocab_size or count
+        spec = TensorSpec(self._dtype or base.dtype, (count, *others))
         settings = self.packed.get(name)
         specs = quantized_specs(name, spec, settings) if settings else {name: spec}
-        compute = partial(self._fuse, name, spec.dtype, list(specs.values()))
-        return Piece(output.shard_of(self._source, name), specs, compute)
+        compute = partial(self._fuse, name, spec, list(specs.values()))
+        return Piece(output.shard_of(self._source, origin), specs, compute)
 
-    def _fuse(self, name: str, dtype: mx.DType, specs: list[TensorSpec]) -> list[mx.Array]:
-        key, settings = self.layers[name], self.packed.get(name)
-        a, b = (matrix.astype(mx.DTYPE_FLOAT32).numpy() for matrix in self._adapter.pairs[key])
+    def _fuse(self, name: str, spec: TensorSpec, specs: list[TensorSpec]) -> list[mx.Array]:
+        key, settings, dtype = self.layers[name], self.packed.get(name), spec.dtype
+        tensor = self._source.load(self._origins.get(name, name))
+        if tensor.shape != spec.shape:
+            table = with_row_count(tensor.whole(), spec.shape[0])
+            tensor = DenseTensor(spec.shape, [mx.from_numpy(table)])
         blocks, row = [], 0
-        for base in self._source.load(name).chunks():
-            update = np.float32(self._adapter.scales[key]) * (b[row : row + len(base)] @ a)
+        for base in tensor.chunks():
+            update = self._adapter.change(key, base, row)
             row += len(base)
             if settings is None:
                 parts = [output.rounded(name, base + update, dtype)]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
 from pymlxc.common.records import read_json
@@ -18,12 +19,15 @@ ADAPTER_WEIGHT_FILES = {
     "go-mlx": "adapter.safetensors",
     "mlx-lm": "adapters.safetensors",
     "peft": "adapter_model.safetensors",
+    "pymlxc": "adapter.safetensors",
 }
+TABLE, HEAD = TABLES = "model.embed_tokens", "lm_head"
+LAYER_KEY = re.compile(r"model\.layers\.(?P<index>\d+)\.(?P<path>.+)")
 
 # transformers and mlx-lm nest the language model of a multimodal checkpoint differently.
-_NESTED_BODY = re.compile(r"(model\.)?language_model\.(model\.)?(?!lm_head\.)")
-_NESTED_HEAD = re.compile(r"(model\.)?language_model\.(?=lm_head\.)")
-_BARE_BODY = re.compile(r"(layers\.\d+|embed_tokens|norm)\.")
+_NESTED_BODY = re.compile(r"(model\.)?language_model\.(model\.)?(?!lm_head\b)")
+_NESTED_HEAD = re.compile(r"(model\.)?language_model\.(?=lm_head\b)")
+_BARE_BODY = re.compile(r"(layers\.\d+|embed_tokens|norm)(\.|$)")
 _OTHER_MODALITY = re.compile(
     r"(model\.)?(visual|vision_tower|vision_model|vision_embedder|audio_tower"
     r"|multi_modal_projector|embed_vision|embed_audio)\."
@@ -37,6 +41,11 @@ def canonical_name(stored: str) -> str:
     if nested := _NESTED_HEAD.match(stored):
         return stored[nested.end() :]
     return "model." + stored if _BARE_BODY.match(stored) else stored
+
+
+def layer_paths(layers: Iterable[str]) -> list[str]:
+    """The distinct names without a block's prefix, such as `self_attn.q_proj`, in order."""
+    return sorted({key["path"] if (key := LAYER_KEY.fullmatch(name)) else name for name in layers})
 
 
 def is_other_modality(stored: str) -> bool:

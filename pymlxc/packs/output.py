@@ -98,12 +98,14 @@ def write_config(
     source: SourceModel,
     dtype: mx.DType | None,
     quantization: Mapping[str, Any] | None,
+    changes: Mapping[str, Any] | None = None,
 ) -> None:
-    """Make config.json state the new weights' dtype, if given, their quantisation and head."""
+    """Make config.json state the weights' dtype, if given, their quantisation and any `changes`."""
     config = read_json(source.root / layout.CONFIG_FILE)
     for section in filter(None, (config, config.get("text_config"))):
         for key in QUANTIZATION_KEYS:
             section.pop(key, None)
+        section.update(changes or {})
         if source.has_own_head:
             section["tie_word_embeddings"] = False
         if dtype is not None:

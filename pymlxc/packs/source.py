@@ -102,6 +102,12 @@ class SourceModel:
             return True
         return not all(map(np.array_equal, head.chunks(), table.chunks()))
 
+    @property
+    def head_name(self) -> str:
+        """The name that a head of its own would be stored under."""
+        is_nested = self.stored_names[_EMBEDDING].startswith("language_model.")
+        return f"language_model.{_HEAD}" if is_nested else _HEAD
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each tensor's dense shape, by canonical name."""
         return {name: tuple(self.specs[stored].shape) for name, stored in self.stored_names.items()}

@@ -21,9 +21,10 @@ from pymlxc.packs.chat_template import (
 from pymlxc.packs.layout import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
+    TOKENIZER_CONFIG_FILE,
     TOKENIZER_FILE,
 )
-from pymlxc.packs.tokenizer_backend import make_backend, named_tokens, token_text
+from pymlxc.packs.tokenizer_backend import make_backend, named_tokens, token_text, with_added_tokens
 from pymlxc.packs.tokenizer_files import (
     MAX_TOKENIZER_BYTES as MAX_TOKENIZER_BYTES,
     SETTINGS_FILES,
@@ -165,6 +166,13 @@ class Tokenizer:
     def vocabulary(self) -> dict[str, int]:
         """Every token's id, added tokens included."""
         return dict(self._backend.get_vocab(with_added_tokens=True))
+
+    def files_with(self, tokens: Sequence[str]) -> TokenizerFiles:
+        """The files of this tokenizer with more tokens, which take the next ids."""
+        text, settings = with_added_tokens(self._backend, self._settings, tokens)
+        settings.pop("chat_template", None)
+        files = {TOKENIZER_FILE: text, TOKENIZER_CONFIG_FILE: json.dumps(settings, indent=2)}
+        return {**files, **(self.chat_template.files() if self.chat_template else {})}
 
     def fingerprint(self) -> str:
         """A hash of the token map: equal for two tokenizers whose ids mean the same."""

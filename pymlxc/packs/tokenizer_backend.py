@@ -1,6 +1,6 @@
 """Load a `tokenizer.json`, and change it as transformers does by the settings beside it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from pymlxc.common.extras import require
@@ -32,6 +32,20 @@ def make_backend(text: str, settings: Mapping[str, Any], name: object) -> Any:
         ) from error
     _keep_special_tokens_whole(tokenizers, backend, settings)
     return backend
+
+
+def with_added_tokens(
+    backend: Any, settings: Mapping[str, Any], tokens: Iterable[str]
+) -> tuple[str, dict[str, Any]]:
+    """The text of tokenizer.json with more tokens, and the settings, which list them too."""
+    tokenizers = require("tokenizers", "llm")
+    grown = tokenizers.Tokenizer.from_str(backend.to_str())
+    grown.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens])
+    added = {
+        index: {key: getattr(token, key) for key in ("content", *_ADDED_TOKEN_FLAGS)}
+        for index, token in grown.get_added_tokens_decoder().items()
+    }
+    return grown.to_str(), {**settings, "added_tokens_decoder": added}
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -1,9 +1,8 @@
 """A LoRA adapter: its layers, its parameters, and its life from attaching to merging."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,17 @@ from pymlxc.common.records import StrPath
 from pymlxc.core import Array, DType
 from pymlxc.models.decoder import Decoder
 from pymlxc.models.weights import float_dtype
-from pymlxc.nn.lora import LoRALinear, new_lora_linear, working_dtype
-from pymlxc.packs.adapter_files import AdapterWeights, read_adapter, write_adapter
+from pymlxc.nn.dora import DoRALinear
+from pymlxc.nn.lora import LoRALinear, working_dtype
+from pymlxc.nn.site import Site
+from pymlxc.nn.tables import TokenRows
+from pymlxc.packs.adapter_files import USUAL_FORMAT, read_adapter, write_adapter
+from pymlxc.packs.adapter_weights import AdapterWeights, Rows
+from pymlxc.packs.layout import HEAD, TABLE
 from pymlxc.tuning.settings import LoRASettings
-from pymlxc.tuning.targets import match_targets
-from pymlxc.tuning.trainable import Trainable
+from pymlxc.tuning.tokens import base_tables, resize
+from pymlxc.tuning.trainable import Reference, Trainable, digest
+from pymlxc.tuning.updates import TableChanges, saved_updates
 
 _SAMPLED_WEIGHTS = 16
 
@@ -26,11 +31,17 @@ class LoRA(Trainable):
     """`LoRALinear` layers for one model, by names such as `model.layers.0.self_attn.q_proj`."""
 
     def __init__(
-        self, layers: dict[str, LoRALinear], model: Decoder, settings: LoRASettings
+        self,
+        layers: dict[str, LoRALinear],
+        model: Decoder,
+        settings: LoRASettings,
+        tables: TableChanges | None = None,
     ) -> None:
         self.layers, self.model, self._settings = layers, model, settings
-        self._attached = False
-        self.carried = model.merged_carried  # the tokenizer files that go with it
+        self._tables = tables or TableChanges(carried=getattr(model, "merged_carried", {}))
+        self.carried = self._tables.carried
+        self._base_tables = model.tables() if isinstance(model, Decoder) else None
+        self._is_new = self._was_unloaded = self._is_disabled = False
 
     def settings(self) -> LoRASettings:
         """The adapter's shape."""
@@ -41,46 +52,65 @@ class LoRA(Trainable):
         return sorted(self.layers)
 
     def parameters(self) -> dict[str, Array]:
-        """A [rank, in] and then B [out, rank] of each layer, by name."""
+        """A [rank, in], B [out, rank] and any magnitudes of each layer, and then tokens' rows."""
         return {
             f"{name}.{part}": array
-            for name in self.sorted_names()
-            for part, array in self.layers[name].parameters().items()
+            for name, update in self._updates()
+            for part, array in update.parameters().items()
         }
 
     def _install(self, params: Mapping[str, Array]) -> None:
-        for name, layer in self.layers.items():
-            layer.set_params(params[f"{name}.lora_a"], params[f"{name}.lora_b"])
+        for name, update in self._updates():
+            update.set_params(*(params[f"{name}.{part}"] for part in update.parameters()))
+
+    def assign(self, params: Sequence[Array]) -> None:
+        super().assign(params)
+        self._is_new = False
 
     def penalty(self) -> float:
         return self.settings().lambda_
 
     def working_dtype(self) -> DType:
-        return working_dtype(self.model.dtype)
+        # In 16 bits, DoRA's magnitudes would be off by more than a step moves them.
+        return mx.DTYPE_FLOAT32 if self._magnitudes() else working_dtype(self.model.dtype)
 
     def attach(self) -> None:
         """Put the layers on the model."""
+        self._was_unloaded = False
+        if isinstance(self.model, Decoder):
+            self._base_tables = self.model.tables()
+            resize(self.model, self._tables.vocab_size or self.model.config.vocab_size)
+            self.model.use_carried(self.carried)
         self._switch(True)
-        self._attached = True
-        self.model.use_carried(self.carried)
 
     def unload(self) -> None:
         """Take the adapter off its model, which is then as it was before."""
         self._switch(False)
-        self._attached = False
-        self.model.use_carried(self.model.merged_carried)
+        if self._base_tables and not self._was_unloaded:
+            self.model.use_carried(self.model.merged_carried)
+            if self._tables.vocab_size:
+                self.model.set_tables(*self._base_tables)
+        self._was_unloaded = True
 
     @contextmanager
-    def reference(self) -> Iterator[None]:
+    def disabled(self) -> Iterator[None]:
         """Within the block, the model computes as if it had no adapter."""
-        active = [layer for layer in self.layers.values() if layer.base.lora is layer]
+        active = [(site, update) for site, update in self._slots() if site.lora is update]
+        was_disabled, self._is_disabled = self._is_disabled, True
         try:
             self._switch(False)
             yield
         finally:
-            if self._is_attached():  # it may have been unloaded or merged meanwhile
-                for layer in active:
-                    layer.base.lora = layer
+            self._is_disabled = was_disabled
+            if not self._was_unloaded:  # it may have been unloaded or merged meanwhile
+                for site, update in active:
+                    site.lora = update
+
+    def origin_for(self, reference: Reference) -> list[Array]:
+        return self.values() if reference == "start" and not self._is_new else []
+
+    def reference(self) -> AbstractContextManager[object]:
+        return super().reference() if self.origin else self.disabled()
 
     def merge(self, dtype: DType | str = mx.DTYPE_FLOAT32) -> None:
         """Add `scale * B @ A` to each base weight in float32, and leave the adapter empty.
@@ -88,49 +118,68 @@ class LoRA(Trainable):
         The changed layers become dense in `dtype`. 16 bits would round a small update away.
         """
         dtype = float_dtype("dtype", dtype)
-        if self.layers and not self._is_attached():
+        if not self.layers:
+            return
+        if self._was_unloaded:
             raise ValueError("cannot merge an adapter that is no longer on its model")
         self._switch(True)
-        with mx.using_device(self.model.device):
-            for name, layer in list(self.layers.items()):
-                layer.base.merge(dtype)
-                del self.layers[name]
-        self.model.merged_carried = self.carried
+        updates, follows = self._outermost(), self._tables.head_follows
+        with mx.using_device(self.model.device if self._base_tables else mx.default_device()):
+            for update in updates.values():
+                update.base.merge(dtype)
+        self._switch(False)
+        if self._base_tables:
+            self.model.merged_carried = self.carried
+            if TABLE in updates or HEAD in updates:
+                self.model.set_tables(self.model.embedding, None if follows else self.model.head)
+        self.layers.clear()
+        self._tables = TableChanges()
         self.unload()
 
     def weights(self) -> AdapterWeights:
         """The matrices and scales, apart from any model."""
         if not self.layers:
             raise ValueError("the adapter is empty: it was merged into its model")
-        settings = self.settings()
+        settings, tables, model = self.settings(), self._tables, self._base_tables and self.model
         return AdapterWeights(
             pairs={name: (layer.a, layer.b) for name, layer in self.layers.items()},
             scales={name: layer.scale for name, layer in self.layers.items()},
             rank=settings.rank,
-            alpha=settings.alpha,
+            alpha=settings.effective_alpha(),
             dropout=settings.dropout,
-            multimodal=bool(self.model.config.raw.get("text_config")),
-            base_model=self.model.name,
+            multimodal=bool(model and model.config.raw.get("text_config")),
+            base_model=model.name if model else "",
             carried=self.carried,
+            rank_stabilised=settings.rslora,
+            magnitudes=self._magnitudes(),
+            rows={name: Rows(each.ids, each.rows) for name, each in tables.rows.items()},
+            vocab_size=tables.vocab_size,
+            head_follows=tables.head_follows,
+            base_is_tied=self._base_tables is not None and self._base_tables[1] is None,
         )
 
-    def save(self, path: StrPath, format: str = "go-mlx") -> None:
-        """Write the adapter as `go-mlx`, `mlx-lm` or `peft` does, to a folder or a weight file."""
-        write_adapter(path, self.weights(), format=format, num_layers=self.model.num_layers())
+    def save(self, path: StrPath, format: str = USUAL_FORMAT) -> None:
+        """Write the adapter as `go-mlx`, `mlx-lm`, `peft` or `pymlxc` does, to a folder or a file.
+
+        Without `format`, an adapter that go-mlx's cannot hold is written in pymlxc's.
+        """
+        depth = self.model.num_layers() if self._base_tables else None
+        tables = self._base_tables and base_tables(*self._base_tables)
+        write_adapter(path, self.weights(), format, depth, tables=tables)
 
     def read(self, path: Path) -> list[Array]:
-        weights, params = read_adapter(path), []
-        if sorted(weights.pairs) != self.sorted_names():
+        with off_its_model(self):
+            layers, tables = saved_updates(self.model, read_adapter(path))
+            saved = LoRA(layers, self.model, self._settings, tables)
+        if list(saved.parameters()) != list(self.parameters()):
             raise ValueError(
                 f"cannot resume from {path}: it adapts other layers than this run does"
             )
-        for name in self.sorted_names():
-            layer, (a, b) = self.layers[name], weights.pairs[name]
-            saved = {"shapes": [a.shape, b.shape], "scale": round(weights.scales[name], 6)}
-            wanted = {"shapes": [layer.a.shape, layer.b.shape], "scale": round(layer.scale, 6)}
-            check_same_run(saved, wanted, f"{path} ({name})")
-            params += [a.astype(layer.a.dtype), b.astype(layer.b.dtype)]
-        return params
+        for (name, theirs), (_, ours) in zip(saved._updates(), self._updates(), strict=True):
+            check_same_run(_outline(theirs), _outline(ours), f"{path} ({name})")
+        return [
+            new.astype(old.dtype) for new, old in zip(saved.values(), self.values(), strict=True)
+        ]
 
     def identity(self) -> dict[str, Any]:
         names, config = self.sorted_names(), self.model.config
@@ -138,58 +187,56 @@ class LoRA(Trainable):
         shape = (config.architecture, config.vocab_size, config.num_layers, config.hidden_size)
         corners = [layer.base.weight[0, :_SAMPLED_WEIGHTS] for layer in layers]
         sample = mx.concatenate([corner.astype(mx.DTYPE_FLOAT32) for corner in corners], 0)
+        rows = {name: each.ids for name, each in self._tables.rows.items()}
         return {
             "model": hashlib.sha256(repr(shape).encode() + sample.numpy().tobytes()).hexdigest(),
-            "LoRA targets": hashlib.sha256(" ".join(names).encode()).hexdigest(),
+            "LoRA targets": digest(" ".join(names)),
             "rank": max(layer.rank for layer in layers),
             "alpha": max(layer.alpha for layer in layers),
             "dropout": max(layer.dropout for layer in layers),
             "lambda": self.penalty(),
             "LoRA dtype": str(layers[0].a.dtype),
+            # None is what a checkpoint from before these keys counts as having.
+            "tuning": "dora" if self._magnitudes() else None,
+            "trained tokens": digest(repr(rows)) if rows else None,
         }
 
-    def _is_attached(self) -> bool:
-        return self._attached
+    def _updates(self) -> list[tuple[str, LoRALinear | TokenRows]]:
+        return [*sorted(self.layers.items()), *sorted(self._tables.rows.items())]
+
+    def _outermost(self) -> dict[str, LoRALinear | TokenRows]:
+        """What goes in each site's slot. LoRA on a table takes in any rows of that table."""
+        return {**self._tables.rows, **self.layers}
+
+    def _slots(self) -> list[tuple[Site, LoRALinear | TokenRows]]:
+        updates = self._outermost()
+        head = [(self.model.head, updates[TABLE])] if self._tables.head_follows else []
+        return [*((update.base, update) for update in updates.values()), *head]
+
+    def _magnitudes(self) -> dict[str, Array]:
+        layers = self.layers.items()
+        return {name: layer.magnitude for name, layer in layers if isinstance(layer, DoRALinear)}
 
     def _switch(self, on: bool) -> None:
-        for layer in self.layers.values():
-            if on or layer.base.lora is layer:
-                layer.base.lora = layer if on else None
+        for site, update in self._slots():
+            if on or site.lora is update:
+                site.lora = update if on else None
 
 
-def new_layers(model: Decoder, settings: LoRASettings) -> dict[str, LoRALinear]:
-    """Untrained layers for the model's targets."""
-    dtype = DType.parse(settings.dtype)
-    with mx.using_device(model.device):
-        return {
-            name: new_lora_linear(
-                model.projections[name], settings.rank, settings.alpha, dtype, settings.dropout
-            )
-            for name in match_targets(settings.target_keys, model.projections)
-        }
+@contextmanager
+def off_its_model(adapter: LoRA | None) -> Iterator[None]:
+    """Within the block, the model has its own vocabulary too."""
+    if adapter is not None:
+        adapter.unload()
+    try:
+        yield
+    finally:
+        if adapter is not None:
+            adapter.attach()
 
 
-def saved_layers(model: Decoder, weights: AdapterWeights) -> dict[str, LoRALinear]:
-    """The layers of a saved adapter, if it fits the model."""
-    weights = _without_unused_layers(weights, model)
-    projections = model.projections.items()
-    weights.check_fits({name: (base.out_features, base.in_features) for name, base in projections})
-    layers = {}
-    for name, (a, b) in weights.pairs.items():
-        rank, scale = a.shape[0], weights.scales[name]
-        base = model.projections[name]
-        layers[name] = LoRALinear(base, a, b, scale, rank, scale * rank, weights.dropout)
-    return layers
-
-
-def _without_unused_layers(weights: AdapterWeights, model: Decoder) -> AdapterWeights:
-    """Checkpoints can hold, and so adapters wrap, projections of layers that borrow their keys."""
-    unused = {
-        f"model.layers.{index}.self_attn.{projection}"
-        for index, layer in enumerate(model.config.layers)
-        if layer.kv_source is not None
-        for projection in ("k_proj", "v_proj")
-    }
-    pairs = {name: pair for name, pair in weights.pairs.items() if name not in unused}
-    # An adapter with nothing else would load and do nothing, so it is left to be refused.
-    return replace(weights, pairs=pairs) if pairs else weights
+def _outline(update: LoRALinear | TokenRows) -> dict[str, object]:
+    shapes = {"shapes": [array.shape for array in update.parameters().values()]}
+    if isinstance(update, TokenRows):
+        return shapes | {"tokens": update.ids}
+    return shapes | {"scale": round(update.scale, 6)}

@@ -1,6 +1,8 @@
-"""The shape of a new LoRA adapter."""
+"""What a run trains: the shape of a new adapter, or the model's own tensors."""
 
+import math
 from dataclasses import dataclass
+from numbers import Integral
 
 from pymlxc.common.checks import (
     BELOW_ONE,
@@ -20,9 +22,16 @@ def _split(text: str) -> list[str]:
 
 
 NAMES = list_of("names", lambda name: isinstance(name, str), parse=_split, metavar="NAME,...")
-
-
-ALL_LINEAR = "all-linear"
+TEXTS = NAMES._replace(
+    expected="a list of texts", accepts=lambda texts: NAMES.accepts(texts) and all(texts)
+)
+TOKENS = list_of(
+    "tokens or ids",
+    lambda token: isinstance(token, str | Integral),
+    parse=_split,
+    metavar="TOKEN,...",
+)
+ALL_LINEAR, ALL_TOKENS = "all-linear", "all-tokens"
 
 
 class FamilyTargets(list[str]):
@@ -44,13 +53,29 @@ def are_given(targets: object) -> bool:
 class LoRASettings:
     """Which layers are adapted, and how."""
 
+    method: str = Setting("lora", one_of("lora", "dora", "full"), flag="--method").means(
+        "train a LoRA adapter, a DoRA adapter, or the model's own weights"
+    )
     rank: int = Setting(8, POSITIVE_COUNT, flag="--rank").means("the rank of each update")
     alpha: float = Setting(16.0, POSITIVE_AMOUNT, flag="--alpha").means(
         "updates are scaled by `alpha / rank`"
     )
     target_keys: list[str] = Setting(FAMILY_TARGETS, NAMES, flag="--targets").means(
-        "the layers to adapt, by the ends of their names, such as `layers.3.mlp.up_proj`, or "
-        "`all-linear`; some families have other defaults"
+        "the layers to adapt, by the ends of their names, such as `layers.3.mlp.up_proj`, "
+        "`lm_head` or `all-linear`; some families have other defaults"
+    )
+    layers: int = Setting(0, flag="--layers").means("train only this many last layers; 0 is all")
+    freeze: list[str] = Setting([], TEXTS, flag="--freeze").means(
+        "leave alone whatever has one of these in its name, such as `embed_tokens` or `*_norm`"
+    )
+    rslora: bool = Setting(False, flag="--rslora").means(
+        "scale updates by `alpha / sqrt(rank)`, as rank-stabilised LoRA does"
+    )
+    add_tokens: list[str] = Setting([], TEXTS, flag="--add-tokens").means(
+        "new tokens for the vocabulary, whose rows in the embedding table and the head are trained"
+    )
+    train_tokens: list[str | int] = Setting([], TOKENS, flag="--train-tokens").means(
+        "tokens whose rows in the embedding table and the head are trained too, or `all-tokens`"
     )
     dropout: float = Setting(0.0, BELOW_ONE, flag="--dropout", cli_kind=FRACTION).means(
         "dropout on the adapter's input, in training only"
@@ -59,3 +84,7 @@ class LoRASettings:
         "of A and B, on a base of any dtype"
     )
     lambda_: float = Setting(0.0).means("the loss gains this times each matrix's mean square")
+
+    def effective_alpha(self) -> float:
+        """The alpha with which plain LoRA has the same scale."""
+        return self.alpha * math.sqrt(self.rank) if self.rslora else self.alpha

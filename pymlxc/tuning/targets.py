@@ -1,37 +1,74 @@
-"""The layers that a list of targets selects."""
+"""The layers and tensors that a run's settings select."""
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from fnmatch import fnmatchcase
 
 from pymlxc.models.decoder import Decoder
+from pymlxc.packs.layout import HEAD, LAYER_KEY, TABLE, TABLES, layer_paths
 from pymlxc.tuning.settings import ALL_LINEAR, LoRASettings, are_given
-
-_LAYER_PREFIX = re.compile(r"model\.layers\.\d+\.")
 
 
 def targets_for(model: Decoder, settings: LoRASettings) -> list[str]:
     """The targets that were given, or else those of the family's that this model has."""
     if are_given(settings.target_keys):
         return list(settings.target_keys)
-    return [t for t in model.config.family.default_targets if _named(t, model.projections)]
+    defaults = model.config.family.default_targets
+    return [t for t in defaults if any(_is_target(t, name) for name in model.projections)]
 
 
-def match_targets(targets: Sequence[str], layers: Collection[str]) -> list[str]:
-    """The sorted layers that the targets name. Every target has to match at least one."""
-    matches = {target: _named(target, layers) for target in targets}
-    unmatched = [repr(target) for target, names in matches.items() if not names]
-    if unmatched:
+def adapted_layers(model: Decoder, settings: LoRASettings) -> list[str]:
+    """The sorted layers for a new adapter. A tied head goes by the name of its table."""
+    targets, names = targets_for(model, settings), [*model.projections, *TABLES]
+    chosen = _matching("lora target", targets, names, _is_target)
+    # The table and the head are in no block, so they stay if they were named.
+    kept = [*_in_last_blocks(model, settings.layers, chosen), *chosen.intersection(TABLES)]
+    _matching("lora target", targets, kept, _is_target)
+    return sorted({_shared(model, name) for name in _unfrozen(model, settings.freeze, kept)})
+
+
+def trained_tensors(model: Decoder, settings: LoRASettings) -> list[str]:
+    """The tensors that full fine-tuning changes, in the model's order."""
+    names = list(model.parameters())
+    if settings.layers:
+        names = _in_last_blocks(model, settings.layers, names)
+    return _unfrozen(model, settings.freeze, names)
+
+
+def _in_last_blocks(model: Decoder, count: int, names: Collection[str]) -> list[str]:
+    depth = model.num_layers()
+    if count > depth:
+        raise ValueError(f"cannot train the last {count} layers of a model that has {depth}")
+    keys = filter(None, map(LAYER_KEY.fullmatch, names))
+    return [key[0] for key in keys if int(key["index"]) >= depth - (count or depth)]
+
+
+def _unfrozen(model: Decoder, patterns: Sequence[str], names: Collection[str]) -> list[str]:
+    def is_part(pattern: str, name: str) -> bool:
+        spellings = {name, name.replace(TABLE, HEAD) if _shared(model, HEAD) == TABLE else name}
+        return any(fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in spellings)
+
+    frozen = _matching("the name to freeze", patterns, {*model.parameters(), *names}, is_part)
+    if not (left := [name for name in names if name not in frozen]):
+        raise ValueError("everything is frozen, so nothing is left to train")
+    return left
+
+
+def _matching(
+    what: str, patterns: Sequence[str], names: Collection[str], fits: Callable[[str, str], bool]
+) -> set[str]:
+    """The names that fit any pattern. Every pattern has to match at least one."""
+    matches = {pattern: [name for name in names if fits(pattern, name)] for pattern in patterns}
+    if unmatched := [repr(pattern) for pattern, found in matches.items() if not found]:
         raise ValueError(
-            f"lora target {', '.join(unmatched)} matches no layer; "
-            f"this model has {', '.join(layer_paths(layers))}"
+            f"{what} {', '.join(unmatched)} matches no layer; "
+            f"there are {', '.join(layer_paths(names))}"
         )
-    return sorted({name for names in matches.values() for name in names})
+    return {name for found in matches.values() for name in found}
 
 
-def layer_paths(layers: Collection[str]) -> list[str]:
-    """The distinct names within a layer, such as `self_attn.q_proj`, in order."""
-    return sorted({_LAYER_PREFIX.sub("", name) for name in layers})
+def _is_target(target: str, name: str) -> bool:
+    return name not in TABLES if target == ALL_LINEAR else f".{name}".endswith(f".{target}")
 
 
-def _named(target: str, layers: Collection[str]) -> list[str]:
-    return [name for name in layers if target == ALL_LINEAR or f".{name}".endswith(f".{target}")]
+def _shared(model: Decoder, name: str) -> str:
+    return TABLE if name == HEAD and model.tables()[1] is None else name

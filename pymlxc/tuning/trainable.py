@@ -1,21 +1,28 @@
 """What the trainer needs of the thing that it trains."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Literal
 
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array, DType
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 
+#: The model that a loss compares with: none, that without any adapter, or that at the run's start.
+Reference = Literal["", "base", "start"]
+
 
 class Trainable(ABC):
     """Named parameters that take part in `model`. Lists of them follow `parameters()`' order."""
 
     model: Decoder
+    carried: TokenizerFiles = MappingProxyType({})  # the tokenizer files that are saved with it
+    origin: Sequence[Array] = ()  # the reference's values, which the trainer sets and checkpoints
 
     @abstractmethod
     def parameters(self) -> dict[str, Array]:
@@ -26,16 +33,24 @@ class Trainable(ABC):
         """Make the model compute with these values, which may be traced."""
 
     @abstractmethod
-    def reference(self) -> AbstractContextManager[object]:
-        """Within the block, the model is the one that a KL penalty holds it to."""
-
-    @abstractmethod
     def identity(self) -> dict[str, Any]:
         """JSON values that a resume must find unchanged, the model's fingerprint among them."""
 
     @abstractmethod
     def save(self, path: StrPath) -> None:
         """Write the result, in the form that users load, into a folder."""
+
+    def origin_for(self, reference: Reference) -> list[Array]:
+        """The values that a run which starts now has to keep for that reference."""
+        return self.values() if reference else []
+
+    def reference(self) -> AbstractContextManager[object]:
+        """Within the block, the model is the one that the objective's `reference` names."""
+        if not self.origin:
+            raise ValueError(
+                'to keep the weights as they were, set the objective\'s reference="start"'
+            )
+        return self.using(self.origin)
 
     def read(self, path: Path) -> list[Array]:
         """The values in a folder that `save` wrote, for a new run to start from."""
@@ -82,3 +97,8 @@ class Trainable(ABC):
             if new.shape != old.shape:
                 raise ValueError(f"{name} has shape {list(old.shape)}, got {list(new.shape)}")
         return dict(zip(own, params, strict=True))
+
+
+def digest(text: str) -> str:
+    """A hash, for an `identity` that would be long."""
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,12 +1,11 @@
 """Adapters made by the real mlx-lm and PEFT run here, and ours run there."""
 
-import json
-
 import numpy as np
 import pytest
 
 import pymlxc
 from support import packs, peer_logits as logits, tiny
+from support.peer_adapters import train_with_mlx_lm, train_with_peft
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
 mlx_lm = pytest.importorskip("mlx_lm")
@@ -29,37 +28,6 @@ PEFT_CASES = {
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("model"))
-
-
-def train_with_peft(model, folder, **settings):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 8, "task_type": "CAUSAL_LM", **settings})
-    tuned = peft.get_peft_model(logits.load_transformers(model), config)
-    for name, parameter in tuned.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.1)
-    tuned.save_pretrained(folder)
-    return logits.of_torch_model(tuned)
-
-
-def train_with_mlx_lm(model, folder, num_layers, use_dora=False, **settings):
-    import mlx.core as mx
-    from mlx.utils import tree_flatten
-    from mlx_lm.tuner.utils import linear_to_lora_layers
-
-    mx.random.seed(0)
-    lora = {"rank": 4, "scale": 20.0, "dropout": 0.0, **settings}
-    tuned, _ = mlx_lm.utils.load_model(model)
-    tuned.freeze()
-    linear_to_lora_layers(tuned, num_layers, lora, use_dora)
-    weights = dict(tree_flatten(tuned.trainable_parameters()))
-    weights |= {k: 0.01 * mx.random.normal(v.shape) for k, v in weights.items() if "lora_b" in k}
-    tuned.load_weights(list(weights.items()), strict=False)
-    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
-    kind = "dora" if use_dora else "lora"
-    config = {"fine_tune_type": kind, "num_layers": num_layers, "lora_parameters": lora}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return logits.of_mlx_model(tuned)
 
 
 def assert_travels(model, adapter, expected, model_path=None):
@@ -118,19 +86,12 @@ def test_a_multimodal_checkpoints_layer_names(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["input_layernorm"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
-        ({"target_modules": ["q_proj", "embed_tokens"]}, "embed_tokens"),
+        ({"target_modules": ["embed_tokens"], "use_dora": True}, "DoRA on model.embed_tokens"),
     ],
 )
 def test_peft_variants_are_refused_by_name(model, tmp_path, settings, message):
     train_with_peft(model, tmp_path, **settings)
     with pytest.raises(ValueError, match=message):
-        logits.ours(model, tmp_path)
-
-
-def test_mlx_lms_dora_is_refused_by_name(model, tmp_path):
-    train_with_mlx_lm(model, tmp_path, 2, use_dora=True)
-    with pytest.raises(ValueError, match="DoRA"):
         logits.ours(model, tmp_path)

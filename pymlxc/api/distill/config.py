@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pymlxc.api.config import RunConfig, batch_shortcuts
+from pymlxc.api.config import RunConfig, batch_shortcuts, lora_shortcuts
 from pymlxc.common.options import choice
 from pymlxc.train.methods.distill.settings import DistillLossKind, DistillSettings
 
@@ -11,6 +11,7 @@ DISTILL_LOSS_SOFT_CROSS_ENTROPY = DistillLossKind.SOFT_CROSS_ENTROPY
 
 
 @batch_shortcuts
+@lora_shortcuts
 @dataclass(kw_only=True)
 class DistillConfig(DistillSettings, RunConfig):
     """The settings of a run and of its batches, the loss, and the teacher's cache.

@@ -17,6 +17,7 @@ from pymlxc.api.distill.runner import (
     describe_checkpoint,
     record_evaluation,
 )
+from pymlxc.api.trainables import run_vocabulary
 from pymlxc.api.training import adapter_trainer
 from pymlxc.models.identity import model_identity
 from pymlxc.train.data.dataset import Data
@@ -45,18 +46,19 @@ def train_student(
         raise ValueError(f"a model runner takes its own steps and cannot use {given[0]}")
     assert runner.models is not None
     (model, student), config = runner.models, result.config
-    teacher = Teacher(model, student, config)
-    feed = make_feed(
-        student,
-        dataset,
-        valid,
-        config.batch,
-        config,
-        max_samples=config.max_samples,
-        teacher=model,
-        cancel=hooks.cancel,
-        progress=hooks.progress,
-    )
+    with run_vocabulary(student, config):
+        teacher = Teacher(model, student, config)
+        feed = make_feed(
+            student,
+            dataset,
+            valid,
+            config.batch,
+            config,
+            max_samples=config.max_samples,
+            teacher=model,
+            cancel=hooks.cancel,
+            progress=hooks.progress,
+        )
     feed.data.identity["the teacher"] = teacher.fingerprint(model.adapter)
     feed.data.identity |= model_identity(model, "the teacher")
     result.data = feed.report

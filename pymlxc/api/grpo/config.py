@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 
-from pymlxc.api.config import RunConfig
+from pymlxc.api.config import RunConfig, lora_shortcuts
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 from pymlxc.train.methods.grpo.types import GRPOSample
 
 
+@lora_shortcuts
 @dataclass(kw_only=True)
 class GRPOConfig(GRPOSettings, RunConfig):
     """The settings of a run, with how completions are sampled, rewarded and learnt from."""

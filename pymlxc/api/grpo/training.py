@@ -21,6 +21,7 @@ from pymlxc.api.grpo.runner import (
     record_means,
 )
 from pymlxc.api.models import training_model
+from pymlxc.api.trainables import run_vocabulary
 from pymlxc.api.training import adapter_trainer
 from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.process import Hooks
@@ -91,10 +92,12 @@ def train_policy(
 
     own: Handlers = {"batchStart": lambda event: groups.clear(), "batchEnd": after_step}
     sampler = None if runner.rollout is None else rollouts
+    with run_vocabulary(decoder, config):
+        data = plan_prompts(decoder, samples, valid, config)
     trainer = adapter_trainer(
         decoder,
         partial(GRPOObjective, config=config, rollouts=sampler, on_groups=groups.extend),
-        plan_prompts(decoder, samples, valid, config),
+        data,
         config,
         replace(hooks, events=[own, *hooks.events]),
         result,

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from math import isfinite
+from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.api.models.batch import Batch, Targets, mean_loss_and_gradient
@@ -19,9 +20,11 @@ from pymlxc.models.decoder import Decoder
 from pymlxc.nn import AdamW, LoRALinear
 from pymlxc.nn.optim import global_norm
 from pymlxc.packs.adapter_files import LoRAAdapterInfo, inspect_lora_adapter, read_adapter
-from pymlxc.tuning.lora import LoRA, new_layers, saved_layers
+from pymlxc.packs.layout import layer_paths
+from pymlxc.tuning.lora import LoRA, off_its_model
 from pymlxc.tuning.settings import LoRASettings, are_given
-from pymlxc.tuning.targets import layer_paths, targets_for
+from pymlxc.tuning.targets import targets_for
+from pymlxc.tuning.updates import TableChanges, new_updates, saved_updates
 
 
 class AdaptableDecoder(Decoder):
@@ -37,7 +40,12 @@ class AdaptableDecoder(Decoder):
         cfg = replace(cfg)  # a checked copy: fields may have been set since it was made
         if not are_given(cfg.target_keys):
             cfg.target_keys = targets_for(self, lora_settings(cfg))
-        adapter = LoRAAdapter(new_layers(self, lora_settings(cfg)), cfg, self)
+        if cfg.method == "full":
+            raise ValueError('method="full" makes no adapter; give it to a training run')
+        with off_its_model(self.adapter):
+            layers, tables = new_updates(self, lora_settings(cfg))
+            adapter = LoRAAdapter(layers, cfg, self, tables=tables)
+        adapter._is_new = True
         if self.adapter is not None:
             warnings.warn(
                 "the new adapter replaces the model's current one; merge that first to build on it",
@@ -65,22 +73,26 @@ class LoRAAdapter(LoRA):
     """The `LoRALinear` layers on one model, by names such as `model.layers.0.self_attn.q_proj`.
 
     A model has one adapter at a time. An unloaded adapter keeps its weights and can be saved.
+    One that is built by hand needs no model to be saved, and steps with any `InternalModel`.
     """
 
     model: AdaptableDecoder
 
     def __init__(
         self,
-        layers: dict[str, LoRALinear],
-        config: LoRAConfig,
-        model: AdaptableDecoder,
+        layers: dict[str, LoRALinear] | None = None,
+        config: LoRAConfig | None = None,
+        model: Any = None,
         source: LoRAAdapterInfo | None = None,
+        *,
+        tables: TableChanges | None = None,
     ) -> None:
-        super().__init__(layers, model, lora_settings(config))
-        self.config = config
+        layers = {} if layers is None else layers
+        if config is None and (first := next(iter(layers.values()), None)):
+            config = LoRAConfig(first.rank, scale=abs(first.scale), target_keys=layer_paths(layers))
+        self.config = config or LoRAConfig()
+        super().__init__(layers, model, lora_settings(self.config), tables)
         self._source = source  # the files that still hold exactly these weights
-
-    disabled = LoRA.reference
 
     def settings(self) -> LoRASettings:
         return lora_settings(self.config)
@@ -102,18 +114,16 @@ class LoRAAdapter(LoRA):
         self._source = None
 
     def attach(self) -> None:
-        if self.model.adapter is not None:
-            self.model.adapter.unload()
+        if isinstance(self.model, AdaptableDecoder):
+            if self.model.adapter is not None:
+                self.model.adapter.unload()
+            self.model.adapter = self
         super().attach()
-        self.model.adapter = self
 
     def unload(self) -> None:
-        if self.model.adapter is self:
-            super().unload()
+        super().unload()
+        if getattr(self.model, "adapter", None) is self:
             self.model.adapter = None
-
-    def _is_attached(self) -> bool:
-        return self.model.adapter is self
 
     def step(self, batch: Batch, targets: Targets, optimizer: AdamW) -> Array:
         """Train on one batch and return its mean loss. `targets` are already shifted."""
@@ -123,11 +133,14 @@ class LoRAAdapter(LoRA):
         self, batches: Sequence[Batch], targets: Sequence[Targets], optimizer: AdamW
     ) -> Array:
         """Make one update from several batches, weighing every token alike."""
-        if self.model.adapter is not self:
+        if self._was_unloaded:
             raise ValueError("cannot train an adapter that is no longer on its model")
-        if any(layer.base.lora is not layer for layer in self.layers.values()):
-            raise ValueError("cannot train an adapter while it is disabled")
-        with mx.using_device(self.model.device):
+        if self.model is None or not self.layers:
+            raise ValueError("cannot train an adapter that has no model or no layers")
+        is_ours = isinstance(self.model, Decoder)
+        if self._is_disabled or (is_ours and any(s.lora is not u for s, u in self._slots())):
+            raise ValueError("cannot train an adapter while it is disabled or not attached")
+        with mx.using_device(self.model.device if is_ours else mx.default_device()):
             loss, *grads = mean_loss_and_gradient(self, batches, targets)
             value, norm = loss.float(), global_norm(grads).float()
             if not (isfinite(value) and isfinite(norm)):
@@ -155,16 +168,18 @@ class LoRAAdapter(LoRA):
 def load_adapter(model: AdaptableDecoder, path: StrPath) -> LoRAAdapter:
     """Attach a saved adapter in place of any that the model has. A bad one changes nothing."""
     weights = read_adapter(path)
-    layers = saved_layers(model, weights)
-    config = LoRAConfig(
-        rank=weights.rank,
-        alpha=abs(weights.alpha),
-        target_keys=layer_paths(layers),
-        dtype=next(iter(layers.values())).a.dtype,
-        dropout=weights.dropout,
-    )
-    adapter = LoRAAdapter(layers, config, model, inspect_lora_adapter(path))
-    adapter.carried = {**adapter.carried, **weights.carried}
+    with off_its_model(model.adapter):
+        layers, tables = saved_updates(model, weights)
+        config = LoRAConfig(
+            rank=weights.rank,
+            alpha=abs(weights.alpha) / (weights.rank**0.5 if weights.rank_stabilised else 1),
+            target_keys=layer_paths(layers),
+            dtype=next(iter(layers.values())).a.dtype,
+            dropout=weights.dropout,
+            method="dora" if weights.magnitudes else "lora",
+            rslora=weights.rank_stabilised,
+        )
+        adapter = LoRAAdapter(layers, config, model, inspect_lora_adapter(path), tables=tables)
     adapter.attach()
     return adapter
 

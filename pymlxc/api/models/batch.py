@@ -1,15 +1,18 @@
 """go-mlx's token batch, and the gradient of its loss."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.models.batch import ShiftedRow, TokenBatch
+from pymlxc.models.batch import ShiftedRow
+from pymlxc.models.decoder import Decoder
+from pymlxc.nn.loss import masked_cross_entropy_loss
 from pymlxc.tuning.step import penalty
 from pymlxc.tuning.trainable import Trainable
 
@@ -56,9 +59,9 @@ def mean_loss_and_gradient(
     if not any(totals):
         raise ValueError("the batch has no token in the loss")
 
-    def share_of_loss(batch: TokenBatch, params: list[Array]) -> list[Array]:
+    def share_of_loss(loss_sum: Callable[[], Array], params: list[Array]) -> list[Array]:
         with trainable.using(params):
-            return [trainable.model.loss_sum(batch) / sum(totals)]
+            return [loss_sum() / sum(totals)]
 
     params = trainable.values()
     sums: list[Array] = []
@@ -66,9 +69,31 @@ def mean_loss_and_gradient(
         cost, slopes = penalty(params, trainable.penalty())
         sums = [cost, *slopes]
     for rows in compress(groups, totals):
-        share = partial(share_of_loss, trainable.model.make_shifted_batch(rows))
+        share = partial(share_of_loss, _loss_sum(trainable.model, rows))
         values, grads = mx.value_and_grad(share, *range(len(params))).apply(*params)
         parts = [part.astype(mx.DTYPE_FLOAT32) for part in (*values, *grads)]
         sums = [a + b for a, b in zip(sums, parts, strict=True)] if sums else parts
         mx.eval(*sums)  # so that only one batch's activations are alive
     return sums
+
+
+def _loss_sum(model: Any, rows: list[ShiftedRow]) -> Callable[[], Array]:
+    """The rows' weighted loss. A caller's own `InternalModel` is asked as go-mlx asks it."""
+    if isinstance(model, Decoder):
+        return partial(model.loss_sum, model.make_shifted_batch(rows))
+    lengths = np.array([np.size(row.inputs) for row in rows])
+    places = np.arange(lengths.max())
+    tokens, targets, weights = (
+        mx.array(np.array([[*row, *[0] * (len(places) - len(row))] for row in column], dtype))
+        for column, dtype in zip(
+            zip(*rows, strict=True), ("int32", "int32", "float32"), strict=True
+        )
+    )
+    seen = (places <= places[:, None]) & (places < np.maximum(lengths, 1)[:, None, None, None])
+    mask = mx.array(np.where(seen, 0, -np.inf).astype(np.float32))
+
+    def loss_sum() -> Array:
+        logits = model.forward_masked(tokens, mask, model.new_cache())
+        return masked_cross_entropy_loss(logits, targets, weights) * mx.sum(weights)
+
+    return loss_sum

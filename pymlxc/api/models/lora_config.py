@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 from pymlxc import core as mx
@@ -35,7 +35,8 @@ class LoRAConfig:
     `alpha` wins over `scale`. `target_layers` is another name for `target_keys`. A target is the
     end of a layer's name: `q_proj`, `self_attn.q_proj` or `layers.3.self_attn.q_proj`.
     `all-linear` is every linear layer of the blocks. Without targets, the model's family chooses.
-    A field that is assigned later takes its other name along.
+    A field that is assigned later takes its other name along. The fields from `method` on are
+    the flags of the same names; `method="full"` is for a training run, and makes no adapter.
     """
 
     rank: int = _DEFAULT.rank
@@ -47,6 +48,13 @@ class LoRAConfig:
     dtype: DType = mx.DTYPE_FLOAT32
     probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
     dropout: float = 0.0
+    _: KW_ONLY
+    method: str = _DEFAULT.method
+    layers: int = 0
+    freeze: list[str] = field(default_factory=list)
+    rslora: bool = False
+    add_tokens: list[str] = field(default_factory=list)
+    train_tokens: list[str | int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for name in ("alpha", "scale"):
@@ -68,12 +76,13 @@ class LoRAConfig:
         values.pop("_is_implied", None)
         if is_change and name in _SECOND_NAMES:
             values[_SECOND_NAMES[name]] = value if name.startswith("target") else 0.0
-        if is_change and name in ("rank", "alpha", "scale"):
+        if is_change and name in ("rank", "alpha", "scale", "rslora"):
             with suppress(TypeError, ArithmeticError):  # a bad value is refused when it is used
                 self._settle_scale()
 
     def _settle_scale(self) -> None:
-        alpha, scale, divisor = self.alpha, self.scale, self.rank
+        alpha, scale = self.alpha, self.scale
+        divisor = self.rank**0.5 if self.rslora else self.rank
         if _is_given(scale) and not _is_given(alpha):
             alpha = _Derived(scale * divisor)
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields, make_dataclass, replace
 from typing import TYPE_CHECKING
 
 from pymlxc.api.batches import SFTBatch, build_dataset_batches
-from pymlxc.api.config import RunConfig
+from pymlxc.api.config import RunConfig, lora_shortcuts
 from pymlxc.common.checks import list_of
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import Setting
@@ -27,6 +27,7 @@ else:  # the same fields, for keywords only
     )
 
 
+@lora_shortcuts
 @dataclass(kw_only=True)
 class SFTConfig(RunConfig, _Batching):
     """The settings of a run and of its batches, and what happens to the adapter at the end."""

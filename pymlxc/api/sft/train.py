@@ -15,16 +15,18 @@ from pymlxc.api.sft.results import (
     SFTResult,
     new_sft_artifact_metadata,
 )
+from pymlxc.api.trainables import run_vocabulary
 from pymlxc.api.training import adapter_trainer
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import without_zeros
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapter_files import check_adapter_target
+from pymlxc.packs.output import check_output
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.feed import make_feed
-from pymlxc.train.loop.events import Handler, Handlers, TrainingEvent
+from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.methods.sft import NextTokenObjective
@@ -41,16 +43,18 @@ def train_sft(
     progress: bool = False,
     **settings: Any,
 ) -> SFTResult:
-    """Train the model's LoRA adapter, or a new one, on a dataset's replies.
+    """Train the model's adapter, a new one or with `method="full"` itself, on a dataset's replies.
 
     `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
     Other keywords override the fields of `cfg`. The adapter stays on the model.
     """
     cfg = without_zeros(checked(SFTConfig, cfg, settings))
-    if cfg.save_path:
-        check_adapter_target(Path(cfg.save_path))
     decoder, batching = training_model(model), cfg.batching()
-    feed = make_feed(decoder, dataset, valid, batching, cfg, cancel=cancel, progress=progress)
+    if cfg.save_path:
+        _check_save_path(decoder, cfg)
+    with run_vocabulary(decoder, cfg):
+        feed = make_feed(decoder, dataset, valid, batching, cfg, cancel=cancel, progress=progress)
+        prompts = [_prompt_ids(decoder, prompt) for prompt in cfg.eval_prompts]
     result = SFTResult(data=feed.report, valid_data=feed.valid_report)
 
     def summarise(report: RunReport) -> None:
@@ -60,7 +64,7 @@ def train_sft(
 
     # Saving is a handler, because Ctrl-C, SIGTERM and `cancel` take their course within the run.
     save = partial(_save, cfg, result)
-    continue_prompts = _prompt_continuer(decoder, cfg, result)
+    continue_prompts = partial(_continue_prompts, decoder, cfg, result, prompts)
     adapter_trainer(
         decoder,
         lambda _: NextTokenObjective(decoder, cfg, batching),
@@ -80,6 +84,16 @@ def train_sft(
     return result
 
 
+def _check_save_path(decoder: Decoder, config: SFTConfig) -> None:
+    path = Path(config.save_path)
+    is_resumed = config.resume or config.resume_path  # the stopped run saved its model there
+    if config.lora.method == "full" and (
+        not is_resumed or path.resolve() == decoder.root.resolve()
+    ):
+        check_output(path, decoder.root)
+    check_adapter_target(path)
+
+
 def _save(config: SFTConfig, result: SFTResult, event: TrainingEvent) -> None:
     trainer = event.process
     if not (trainer.is_leader and trainer.step):
@@ -96,18 +110,15 @@ def _save(config: SFTConfig, result: SFTResult, event: TrainingEvent) -> None:
         METADATA_FILE.save(path, result.adapter_metadata)
 
 
-def _prompt_continuer(decoder: Decoder, config: SFTConfig, result: SFTResult) -> Handler:
-    prompts = [_prompt_ids(decoder, prompt) for prompt in config.eval_prompts]
-
-    def continue_prompts(event: TrainingEvent) -> None:
-        if not (prompts and config.eval_every) or result.steps % config.eval_every:
-            return
-        replies = sample_batch(decoder, prompts, GenerateConfig(config.eval_max_tokens))
-        for prompt, ids in zip(config.eval_prompts, replies, strict=True):
-            text = decoder.tokenizer().decode(i for i in ids if i not in decoder.stop_ids)
-            result.evaluations.append(SFTEvalResult(result.steps, prompt, text))
-
-    return continue_prompts
+def _continue_prompts(
+    decoder: Decoder, config: SFTConfig, result: SFTResult, prompts: list[list[int]], _: object
+) -> None:
+    if not (prompts and config.eval_every) or result.steps % config.eval_every:
+        return
+    replies = sample_batch(decoder, prompts, GenerateConfig(config.eval_max_tokens))
+    for prompt, ids in zip(config.eval_prompts, replies, strict=True):
+        text = decoder.tokenizer().decode(i for i in ids if i not in decoder.stop_ids)
+        result.evaluations.append(SFTEvalResult(result.steps, prompt, text))
 
 
 def _holds_weights(path: StrPath) -> bool:

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
+from pymlxc.tuning.trainable import Reference
 
 Item = TypeVar("Item")
 
@@ -44,6 +45,9 @@ class Objective(ABC, Generic[Item]):
     #: The validation figure that keep-best and early stopping follow, and its direction.
     monitor: str = "loss"
     maximise: bool = False
+    #: What `Trainable.reference()` gives: "base" switches any adapter off, and "start" is the
+    #: model as the run began, also after a resume.
+    reference: Reference = ""
 
     @abstractmethod
     def prepare(self, items: Sequence[Item], training: bool) -> MicroBatch:

@@ -60,7 +60,9 @@ def find_start(
     found = ranks.leader_value(decide)
     arrays = {}
     for group, count in found["counts"].items():
-        like = params if group == "best" else [p.astype(mx.DTYPE_FLOAT32) for p in params]
+        like = (
+            params if group in ("best", "origin") else [p.astype(mx.DTYPE_FLOAT32) for p in params]
+        )
         arrays[group] = ranks.leader_arrays(state.arrays.get(group, like[:count]))
     source = Path(found["source"]) if found["source"] else None
     return source, SavedState(found["values"], arrays)

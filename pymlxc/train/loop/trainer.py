@@ -123,6 +123,11 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._best_params = arrays["best"]
             self._steps_in_epoch = len(self._windows(self.epoch))
             self._count_epochs()
+            self.trainable.origin = arrays.get("origin", [])
+        else:
+            if self.resumed_from:
+                self.trainable.assign(arrays["params"])
+            self.trainable.origin = self.trainable.origin_for(self._objective.reference)
         report = self.report
         report.precision = self._ranks.leader_value(lambda: self._precision(resumes=bool(values)))
         report.rank, report.peak_memory = self._ranks.rank, mx.get_peak_memory()
@@ -354,7 +359,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         arrays = {name: part(runs, self._apply.shapes) for name, runs in groups.items()}
         state = SavedState(
             {"identity": self._identity, "position": self.position, "report": self.report},
-            arrays | {"best": self._best_params},
+            arrays | {"best": self._best_params, "origin": list(self.trainable.origin)},
         )
         self.report.last_checkpoint = self._outputs.write_checkpoint(
             self.step, self.trainable, state, self.settings.keep_checkpoints

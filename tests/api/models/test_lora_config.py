@@ -7,6 +7,7 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc import inference
+from pymlxc.packs.families import FAMILIES
 from support import tiny
 
 ROWS = [{"input_ids": [3, 4, 5, 6]}]
@@ -45,11 +46,11 @@ def test_a_field_that_is_assigned_later_is_honoured(folder, made, later, scale, 
         )
 
 
-def test_the_family_chooses_only_the_targets_that_were_not_given(folder):
+def test_the_family_chooses_only_the_targets_that_were_not_given(folder, monkeypatch):
     def targets(config):
         net = mlx.training_model(mlx.load_model(folder))
         family = replace(net.config.family, default_targets=("up_proj", "absent"))
-        net.config = type("Config", (), {"family": family})()
+        monkeypatch.setitem(FAMILIES, "llama", family)
         return ends(net.apply_lora(config))
 
     grown = mlx.LoRAConfig()
@@ -92,3 +93,28 @@ def test_every_weight_file_of_an_adapter_is_read(folder, tmp_path):
     adapter.save(tmp_path / "older.safetensors")
     with pytest.warns(UserWarning, match="not older.safetensors"):
         mlx.load_model(folder).load_lora(tmp_path)
+
+
+def test_an_adapter_that_is_built_by_hand_saves_steps_and_merges(tmp_path):
+    base = mlx.new_linear(mlx.zeros((3, 2)))
+    layer = mlx.new_lora_linear(base, 1, 4.0)
+
+    class Own:
+        def new_cache(self):
+            return []
+
+        def forward_masked(self, tokens, mask, caches):
+            assert mask.shape == (2, 1, 2, 2) and mask.numpy()[1, 0, 1].tolist() == [0, -np.inf]
+            return layer.forward(mlx.ones((*tokens.shape, 2)))
+
+    layers = {"model.layers.0.self_attn.q_proj": layer}
+    mlx.LoRAAdapter(layers).save(tmp_path)
+    info = mlx.inspect_lora_adapter(tmp_path)
+    assert (info.rank, info.alpha) == (1, 4)
+    adapter, optimizer = mlx.LoRAAdapter(layers, model=Own()), mlx.new_adamw(0.1)
+    losses = [adapter.step(mlx.Batch([[0, 1], [2]]), [[1, 1], [1]], optimizer) for _ in range(2)]
+    assert losses[0].item() == pytest.approx(np.log(3)) and losses[1].item() < losses[0].item()
+    change = layer.delta().numpy()
+    adapter.merge()
+    np.testing.assert_allclose(base.weight.numpy(), change)
+    assert adapter.total_params() == mlx.LoRAAdapter().total_params() == 0

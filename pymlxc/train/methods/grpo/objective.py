@@ -49,6 +49,7 @@ class GRPOObjective(Objective[Prompt]):
     tallies = TALLIES
     monitor = "reward"
     maximise = True
+    reference = "base"
 
     def __init__(
         self,
