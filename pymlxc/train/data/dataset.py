@@ -1,67 +1,89 @@
-"""Datasets: go-mlx's interface, the in-memory ones, and loading."""
+"""Datasets: the in-memory ones, and loading."""
 
-import os
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from itertools import islice
-from typing import Protocol, runtime_checkable
 
-from pymlxc.common.checks import check_type
-from pymlxc.train.data.record import DataError, make_record
+from pymlxc.train.data.edits import with_go_view
+from pymlxc.train.data.notices import Tally, warn_of
+from pymlxc.train.data.reading import Given, Reading, entries
 from pymlxc.train.data.sample import SFTSample
-from pymlxc.train.data.shapes import DatasetConfig, SampleReader
-from pymlxc.train.data.sources import DataSource, is_rows, read_records, source_name, split_file
-
-
-@runtime_checkable
-class SFTDataset(Protocol):
-    """A stream of samples."""
-
-    def next(self) -> tuple[SFTSample, bool]:
-        """The next sample and True, or any sample and False at the end."""
-
-
-@runtime_checkable
-class SFTResetter(Protocol):
-    """A dataset that can start again."""
-
-    def reset(self) -> None:
-        """Go back to the first sample."""
-
-
-Data = SFTDataset | DataSource
+from pymlxc.train.data.shapes import DatasetConfig
+from pymlxc.train.data.sources import (
+    Data as Data,
+    DataSource,
+    SFTDataset as SFTDataset,
+    SFTResetter as SFTResetter,
+)
 
 
 class SFTSliceDataset:
-    """Samples held in memory. It also has a length, and iterates over them all."""
+    """Samples held in memory. It also has a length, and iterates over them all.
+
+    It keeps copies and hands out copies, so editing a sample does not change the dataset.
+    """
 
     def __init__(self, samples: Iterable[SFTSample] = ()) -> None:
-        self._samples = list(samples)
+        self._samples: list[SFTSample] | _Loaded = (
+            samples if isinstance(samples, _Loaded) else [deepcopy(each) for each in samples]
+        )
         self._position = 0
+        self._rest: Iterator[SFTSample] | None = None
 
     def next(self) -> tuple[SFTSample, bool]:
         """The next sample and True, or an empty sample and False at the end."""
         if self._position == len(self._samples):
             return SFTSample(), False
+        self._rest = self._rest or islice(self._copies(), self._position, None)
         self._position += 1
-        return self._samples[self._position - 1], True
+        return next(self._rest), True
 
     def reset(self) -> None:
         """Go back to the first sample."""
-        self._position = 0
+        self._position, self._rest = 0, None
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def __iter__(self) -> Iterator[SFTSample]:
-        return iter(self._samples)
+        return self._copies()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_rest": None}
+
+    def _copies(self) -> Iterator[SFTSample]:
+        samples = self._samples
+        return iter(samples) if isinstance(samples, _Loaded) else map(deepcopy, samples)
 
 
 class JSONLDataset(SFTSliceDataset):
     """The samples that were read from a source."""
 
     def samples(self) -> list[SFTSample]:
-        """All the samples, in a new list."""
-        return list(self._samples)
+        """Copies of all the samples."""
+        return list(self._copies())
+
+
+class _Loaded:
+    """A source that has been read to its end and checked. Each pass makes its samples anew."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        unused = Tally()
+        for block in reading.blocks():
+            reading.samples(block, unused)
+        if not reading.told:
+            warn_of(unused.as_unused(reading.count))
+        reading.told = True
+
+    def __len__(self) -> int:
+        return self.reading.count
+
+    def __iter__(self) -> Iterator[SFTSample]:
+        template = self.reading.config.chat_template
+        for block in self.reading.blocks():
+            for entry, sample in zip(entries(block), self.reading.samples(block, Tally()), strict=True):
+                yield entry.sample() if isinstance(entry, Given) else with_go_view(sample, template)
 
 
 def new_sft_slice_dataset(samples: Iterable[SFTSample]) -> SFTSliceDataset:
@@ -76,54 +98,34 @@ def new_jsonl_dataset(samples: Iterable[SFTSample]) -> JSONLDataset:
 
 def load_jsonl_dataset(reader: DataSource, cfg: DatasetConfig | None = None) -> JSONLDataset:
     """Read an open file or a path. Unlike `load_dataset`, it accepts an empty one."""
-    return JSONLDataset(_stream(reader, cfg or DatasetConfig()))
+    return JSONLDataset(_Loaded(Reading(reader, cfg)))
 
 
 def load_dataset(
     source: Data, cfg: DatasetConfig | None = None, *, split: str = "train"
 ) -> JSONLDataset:
-    """Read a JSONL, JSON, CSV or TSV file, a folder's `split`, or any iterable of rows.
+    """Read a file, the `split` of a folder or Hub data set, a list of those, or any rows.
 
-    A broken or ambiguous row raises `DataError` with its file, its line and the cause.
+    A broken or ambiguous row raises `DataError` with its file, its line and the cause. Keys that
+    are not used are named in one `DataWarning`.
     """
-    return JSONLDataset(read_samples(source, cfg, split=split))
+    return JSONLDataset(_Loaded(open_data(source, cfg, split=split)))
 
 
-def read_samples(
+def open_data(
     data: Data, config: DatasetConfig | None = None, *, split: str = "train", limit: int = 0
-) -> list[SFTSample]:
-    """The first `limit` samples (0 for all) of anything that can serve as a dataset.
+) -> Reading:
+    """Start on the first `limit` samples (0 for all) of anything that can serve as a dataset.
 
     A dataset that can be reset is reset afterwards, so that it can be used again.
     """
-    if isinstance(data, str | os.PathLike):
-        data = split_file(data, split)
-    samples = list(islice(_stream(data, config or DatasetConfig()), limit or None))
-    if isinstance(data, SFTResetter):
-        data.reset()
-    if not samples:
-        raise DataError(f"{source_name(data)} holds no samples")
-    return samples
+    if type(data) is JSONLDataset and isinstance(data._samples, _Loaded) and not data._position:
+        data = data._samples.reading
+    if isinstance(data, Reading):
+        return (data.first(limit) if limit else data).check_start()
+    return Reading(data, config, split, limit).check_start()
 
 
-def _stream(data: Data, config: DatasetConfig) -> Iterator[SFTSample]:
-    check_type("the config", config, DatasetConfig)
-    reader = SampleReader(config)
-    rows: Iterable[object]
-    if isinstance(data, SFTDataset):
-        rows = _drain(data)
-    elif is_rows(data):
-        rows = data
-    else:
-        yield from map(reader.read, read_records(data, config.encoding))
-        return
-    for number, row in enumerate(rows, 1):
-        yield row if isinstance(row, SFTSample) else reader.read(make_record(row, f"row {number}"))
-
-
-def _drain(dataset: SFTDataset) -> Iterator[SFTSample]:
-    while True:
-        sample, found = dataset.next()
-        if not found:
-            return
-        yield sample
+def read_samples(data: Data, *, split: str = "train", limit: int = 0) -> list[SFTSample]:
+    """The samples of `open_data`, as a dataset hands them out."""
+    return list(_Loaded(open_data(data, split=split, limit=limit)))

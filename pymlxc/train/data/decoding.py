@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
-from pymlxc.train.data.record import DataError
+from pymlxc.train.data.record import MAX_ROW_CHARACTERS, DataError, too_long
 
 _CHUNK = 1 << 18
 _OPENING_FENCE = re.compile(r"```\w*[ \t]*(?=\n)")
 _CLOSING_FENCE = re.compile(r"\n```\s*\Z")
 _HELD_BACK = 64
 _OTHER_FORMATS = {
-    b"\x1f\x8b": "a gzip archive; unpack it first",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive; unpack it first",
+    b"\x1f\x8b": "compressed twice; unpack it first",
     b"PK\x03\x04": "a zip archive or a spreadsheet; export it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; export it as CSV",
-    b"PAR1": "a Parquet file; export it as JSONL",
 }
 
 
@@ -60,6 +60,23 @@ def unfenced(chunks: Iterator[str]) -> Iterator[str]:
         yield held[:-_HELD_BACK]
         held = held[-_HELD_BACK:] + chunk
     yield _CLOSING_FENCE.sub("", held)
+
+
+def text_lines(chunks: Iterator[str], name: str) -> Iterator[str]:
+    """Each line with its end. One that is longer than a row may be is refused."""
+    unfinished: list[str] = []
+    size, number = 0, 1
+    for chunk in chunks:
+        *ended, rest = chunk.split("\n")
+        for piece in ended:
+            yield "".join([*unfinished, piece, "\n"])
+            unfinished, size, number = [], 0, number + 1
+        unfinished.append(rest)
+        size += len(rest)
+        if size > MAX_ROW_CHARACTERS:
+            raise too_long(f"{name}, line {number}")
+    if last := "".join(unfinished).rstrip("\x1a"):
+        yield last
 
 
 def _detect(head: bytes, name: str, encoding: str | None) -> str:

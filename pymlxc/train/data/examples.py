@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from pymlxc.common.settings import resume_identity, without_zeros
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
-from pymlxc.train.data.order import select
+from pymlxc.train.data.order import Lengths, select
 from pymlxc.train.data.rows import input_length
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.objective import MicroBatch, TrainingData
@@ -30,13 +30,17 @@ def plan_examples(
     valid: Sequence[Item],
     batching: DatasetBatchConfig,
     settings: RunSettings,
+    lengths: Lengths | None = None,
 ) -> TrainingData[Item]:
-    """The trainer's epochs and validation batches. The caller adds the data to their identity."""
+    """The trainer's epochs and validation batches. The caller adds the data to their identity.
+
+    `lengths` are those of `train`, if they are known without reading it.
+    """
     pads = decoder.layout.pads
     ordering = batching.ordering(pads=pads, shuffle=settings.shuffle, seed=settings.seed)
-    lengths = list(map(_length, train))
+    sizes = list(map(_length, train)) if lengths is None else lengths
     return TrainingData(
-        lambda epoch: select(ordering.plan(lengths, epoch), train),
+        lambda epoch: select(ordering.plan(sizes, epoch), train),
         resume_identity(without_zeros(batching)) | {"group_by_length": ordering.group_by_length},
         select(batching.ordering(pads=pads).plan(list(map(_length, valid))), valid),
         epochs_alike=not (ordering.pack_length and ordering.shuffle),

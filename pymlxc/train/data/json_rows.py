@@ -4,27 +4,28 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from pymlxc.train.data.keys import KNOWN_KEYS
 from pymlxc.train.data.record import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
+    TOO_DEEP,
     DataError,
     Record,
     SpelledFloat,
     make_record,
+    normal_key,
     too_long,
 )
 
 # Files that were joined with `cat` keep their byte order marks, and DOS tools add a Ctrl-Z.
 _BETWEEN_ROWS = re.compile(r"[\s\ufeff\x1a,]*")
 _LIST_OF_NUMBERS = re.compile(r"\[\s*[-\d]")
-# A line that holds one chat as a bare list. An array of rows may have a "role" column too.
-_MESSAGE = r'"(role|from)"\s*:\s*"(system|developer|user|human)"\s*,\s*"(content|value|text)"'
-_LIST_OF_MESSAGES = re.compile(r"\[\s*\{\s*" + _MESSAGE, re.IGNORECASE)
+_LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_OPENING_ROLES = ("system", "developer", "user", "human")
 _LOOK_AHEAD = 256
-_TOO_DEEP = f"the row is nested more than {MAX_NESTING} levels deep"
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -38,14 +39,14 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=SpelledFloat, object_pairs_hook=_unique_keys)
 
 
-def read_json_rows(chunks: Iterator[str], name: str) -> Iterator[Record]:
+def read_json_rows(chunks: Iterator[str], name: str, known: frozenset[str]) -> Iterator[Record]:
     """Yield the rows as they are read, holding the text of only one at a time."""
     scanner = _Scanner(chunks, name)
     while scanner.skip(_BETWEEN_ROWS):
         if scanner.at_array_of_rows():
             yield from _array_rows(scanner)
         else:
-            yield from _unwrap(scanner.record())
+            yield from _unwrap(scanner.record(), known)
 
 
 def parse_json_cell(text: str) -> Any:
@@ -53,12 +54,12 @@ def parse_json_cell(text: str) -> Any:
     try:
         value = _DECODER.decode(text)
     except RecursionError:
-        raise DataError(_TOO_DEEP) from None
-    check_nesting(value)
+        raise DataError(TOO_DEEP) from None
+    _check_nesting(value)
     return value
 
 
-def check_nesting(value: object) -> None:
+def _check_nesting(value: object) -> None:
     """Refuse containers that lie more than MAX_NESTING deep."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
@@ -68,7 +69,7 @@ def check_nesting(value: object) -> None:
         level = []
         for container in containers:
             level.extend(container.values() if isinstance(container, dict) else container)
-    raise DataError(_TOO_DEEP)
+    raise DataError(TOO_DEEP)
 
 
 def _array_rows(scanner: "_Scanner") -> Iterator[Record]:
@@ -83,10 +84,10 @@ def _array_rows(scanner: "_Scanner") -> Iterator[Record]:
     scanner.advance(1)
 
 
-def _unwrap(record: Record) -> Iterator[Record]:
+def _unwrap(record: Record, known: frozenset[str]) -> Iterator[Record]:
     """The rows of a document such as {"version": 1, "data": [...]}, or else the record itself."""
-    if KNOWN_KEYS.isdisjoint(record.fields):
-        lists = [(key, value) for key, value in record.fields.items() if _holds_rows(value)]
+    if known.isdisjoint(record.fields):
+        lists = [(key, rows) for key, rows in record.fields.items() if _holds_rows(rows, known)]
         if len(lists) == 1:
             key, rows = lists[0]
             for index, row in enumerate(rows, 1):
@@ -95,9 +96,17 @@ def _unwrap(record: Record) -> Iterator[Record]:
     yield record
 
 
-def _holds_rows(value: object) -> bool:
+def _holds_rows(value: object, known: frozenset[str]) -> bool:
     rows = (row for row in value if isinstance(row, dict)) if isinstance(value, list) else ()
-    return any(key.lower() in KNOWN_KEYS for row in rows for key in row)
+    return any(normal_key(key) in known for row in rows for key in row)
+
+
+def _opens_a_chat(first: dict[str, Any]) -> bool:
+    """Whether an array's first object is a message. A row may have a "role" column too."""
+    fields = {normal_key(key): value for key, value in first.items()}
+    role = str(fields.get("role", fields.get("from"))).lower()
+    has_content = not fields.keys().isdisjoint(("content", "value", "text"))
+    return role in _OPENING_ROLES and has_content and fields.keys() & KNOWN_KEYS <= {"text"}
 
 
 class _Scanner:
@@ -129,26 +138,29 @@ class _Scanner:
             return False
         while len(self._text) - self._position < _LOOK_AHEAD and self._read_more():
             pass
-        rows = (_LIST_OF_NUMBERS, _LIST_OF_MESSAGES)
-        return not any(pattern.match(self._text, self._position) for pattern in rows)
+        if opening := _LIST_OF_OBJECTS.match(self._text, self._position):
+            with suppress(DataError):  # it is raised again, with its place, when the row is read
+                return not _opens_a_chat(self._decode("", len(opening[0]))[0])
+        return not _LIST_OF_NUMBERS.match(self._text, self._position)
 
     def record(self, detail: str = "") -> Record:
         origin = self.origin() + detail
-        try:
-            value, end = self._decode(origin)
-        except RecursionError:
-            raise DataError(f"{origin}: {_TOO_DEEP}") from None
+        value, end = self._decode(origin)
         if end - self._position > MAX_ROW_CHARACTERS:
             raise too_long(origin)
         self.advance(end - self._position)
         return make_record(value, origin)
 
-    def _decode(self, origin: str) -> tuple[Any, int]:
+    def _decode(self, origin: str, ahead: int = 0) -> tuple[Any, int]:
         while True:
             try:
-                value, end = _DECODER.raw_decode(self._text, self._position)
-                check_nesting(value)
+                value, end = _DECODER.raw_decode(self._text, self._position + ahead)
+                text = self._text[self._position : end]
+                if text.count("{") + text.count("[") > MAX_NESTING:
+                    _check_nesting(value)
                 return value, end
+            except RecursionError:
+                raise DataError(f"{origin}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
                 # A row that the window cuts off fails in its last line; other failures are real.
                 if "\n" in error.doc[error.pos :]:

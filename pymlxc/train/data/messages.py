@@ -1,14 +1,24 @@
-"""Chat messages, brought to the form that chat templates expect."""
+"""Chat messages, brought to the one form that the rest of training knows.
 
-import dataclasses
-import json
+A message has `role` and `content`. Where they apply, it also has `reasoning_content`, `tool_calls`,
+`name`, `tool_call_id`, and a `weight` of 0. A tool's result is always a message of its own.
+"""
+
 import re
-from collections.abc import Mapping
 from typing import Any
 
-from pymlxc.train.data.json_rows import check_nesting, parse_json_cell
+from pymlxc.train.data.keys import REASONING_KEYS
 from pymlxc.train.data.record import DataError, normal_fields, normal_key
-from pymlxc.train.data.values import as_list, as_text, first_text, is_missing
+from pymlxc.train.data.row import Row
+from pymlxc.train.data.tools import RESULT_KEYS, read_calls, result_text
+from pymlxc.train.data.values import (
+    TEXT_KEYS,
+    as_list,
+    as_switch,
+    as_text,
+    is_filled,
+    without_nulls,
+)
 
 ChatMessage = dict[str, Any]
 
@@ -16,108 +26,155 @@ ChatMessage = dict[str, Any]
 MAX_MESSAGES = 1000
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
     **dict.fromkeys(["assistant", "gpt", "bot", "model", "ai", "chatgpt"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
+    **dict.fromkeys(["tool_response", "function_response"], "tool"),
 }
-_CONTENT_KEYS = ("content", "value", "text")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LABEL_KEYS = ("name", "tool_call_id")
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+#: ShareGPT gives a call a turn of its own.
+_CALL_ROLES = ("function_call", "tool_call")
+_ROLE_KEYS = ("role", "from")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
+_CALL_KEYS = ("tool_calls", "function_call", "function_calls")
+_FLAG_KEYS = ("weight", "loss_weight", "train", "training", "trainable", "loss")
+_THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
+_RESULT_PARTS = ("tool_result", "tool_response")
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+_NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.I)
 
 
-def read_messages(value: Any, key: str) -> list[ChatMessage]:
-    """OpenAI or ShareGPT messages as dicts with `role`, `content` and any tool fields."""
+def read_messages(value: Any, key: str, unused: list[str]) -> list[ChatMessage]:
+    """A list of messages in any spelling. Keys that it does not use are added to `unused`."""
     entries = as_list(value, key)
     if len(entries) > MAX_MESSAGES:
         raise DataError(f"the chat has {len(entries):,} messages; the limit is {MAX_MESSAGES:,}")
     messages = []
     for number, entry in enumerate(entries, 1):
         try:
-            messages.append(_message(entry))
+            messages += _plain_turn(entry) or _turns(entry, entries, unused)
         except DataError as error:
             raise DataError(f"message {number}: {error}") from None
     return messages
 
 
 def holds_messages(value: object) -> bool:
-    """Whether a prompt or a response is a list of messages, or a table's cell with one as JSON."""
-    if isinstance(value, str) and _MESSAGES_AS_JSON.match(value):
-        try:
-            value = parse_json_cell(value)
-        except ValueError:
-            return False
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and any(str(key).lower() == "role" for key in first)
-
-
-def read_tools(value: Any) -> list[dict[str, Any]]:
-    """The JSON schemas of the tools that a chat may call."""
-    tools = as_list(value, "tools")
-    check_nesting(tools)
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise DataError("'tools' must be a list of objects")
-    return tools
+    """Whether a prompt or a response is a list of messages, or a cell that spells one."""
+    if isinstance(value, str):
+        opens = _LIST_OF_OBJECTS.match(value)
+        return bool(opens and value.rstrip().endswith("]") and _NAMES_A_ROLE.search(value))
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and any(normal_key(key) in _ROLE_KEYS for key in first)
 
 
 def is_reply(message: ChatMessage) -> bool:
     """Whether the loss covers this message: an assistant's, not empty and not of weight 0."""
-    said = message["content"] or "tool_calls" in message or "reasoning_content" in message
-    return message["role"] == "assistant" and bool(said) and message.get("weight") != 0
+    said = is_filled(message["content"]) or "tool_calls" in message
+    wanted = message["role"] == "assistant" and message.get("weight") != 0
+    return wanted and (said or "reasoning_content" in message)
 
 
-def _message(entry: Any) -> ChatMessage:
-    if dataclasses.is_dataclass(entry):
-        entry = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
-    if not isinstance(entry, Mapping):
+def _plain_turn(entry: Any) -> list[ChatMessage]:
+    """A short cut for what nearly every message is: a role and a string."""
+    if type(entry) is dict and len(entry) == 2:
+        role, content = entry.get("role"), entry.get("content")
+        if type(role) is type(content) is str and role in _ROLES:
+            return [{"role": _ROLES[role], "content": as_text(content, "content")}]
+    return []
+
+
+def _turns(entry: Any, chat: list[Any], unused: list[str]) -> list[ChatMessage]:
+    """One message, or several if it also holds the results of tools."""
+    if not isinstance(entry, dict):
         raise DataError(f"expected an object with 'role' and 'content', got {entry!r:.40}")
-    fields = normal_fields(entry)
-    role = normal_key(first_text(fields, ("role", "from")))
-    content = first_text(fields, _CONTENT_KEYS)
-    calls = as_list(fields.get("tool_calls"), "tool_calls")
-    if not is_missing(fields.get("function_call")):
-        calls.append(fields["function_call"])
-    if role == "function_call":  # ShareGPT gives a call a turn of its own
-        role, content, calls = "assistant", "", [_parsed(content)]
-    if role not in _ROLES:
-        problem = f"unknown role {role!r}" if role else f"no 'role' among the keys {list(fields)}"
-        raise DataError(f"{problem}; a role is system, user, assistant or tool")
-    if not calls and all(is_missing(fields.get(key)) for key in _CONTENT_KEYS):
-        raise DataError(f"the {role} message has no 'content'")
+    given = Row(normal_fields(entry))
+    message, results = _role_and_content(given, unused)
+    for key in _CALL_KEYS:
+        if key in given:
+            calls = given.take(key)
+            # Only Arrow gives a turn null calls, and it then pads the calls' arguments too.
+            padded = any(isinstance(turn, dict) and turn.get(key, ()) is None for turn in chat)
+            _add(message, "tool_calls", read_calls(without_nulls(calls) if padded else calls, unused))
+    if "reasoning_content" not in message:
+        _add(message, "reasoning_content", given.text(REASONING_KEYS))
+    for key in ("name", "tool_call_id"):
+        _add(message, key, given.text((key,)).strip())
+    results += map(_result, as_list(given.take("tool_responses"), "tool_responses"))
+    if not (given.mentions(_CONTENT_KEYS) or results or message.keys() - {"role", "content"}):
+        raise DataError(f"the {message['role']} message has no 'content'")
+    if _is_context(given, message["role"]):
+        message["weight"] = 0
+    for key in REASONING_KEYS:  # some servers send a thought under two names
+        if given.left.get(key) == message.get("reasoning_content"):
+            given.take(key)
+    unused += [f"{key} in a message" for key in given.unused()]
+    return _around_results(message, results) if results else [message]
 
-    message: ChatMessage = {"role": _ROLES[role], "content": content}
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    if reasoning := first_text(fields, _REASONING_KEYS):
-        message["reasoning_content"] = reasoning
-    for key in _LABEL_KEYS:
-        if label := as_text(fields.get(key), key):
-            message[key] = label
-    if not is_missing(weight := fields.get("weight")):
-        if weight not in (0, 1):
-            raise DataError(f"'weight' must be 0 or 1, got {weight!r:.20}")
-        message["weight"] = int(weight)
+
+def _role_and_content(given: Row, unused: list[str]) -> tuple[ChatMessage, list[ChatMessage]]:
+    role = normal_key(given.text(_ROLE_KEYS))
+    key = given.first(_CONTENT_KEYS)
+    content = given.take(key)
+    if role in _CALL_ROLES:
+        return {"role": "assistant", "content": "", "tool_calls": read_calls(content, unused)}, []
+    if role not in _ROLES:
+        keys = list(given.fields)
+        problem = f"unknown role {role!r}" if role else f"no 'role' among the keys {keys}"
+        raise DataError(f"{problem}; a role is system, user, assistant or tool")
+    message: ChatMessage = {"role": _ROLES[role], "content": ""}
+    if message["role"] == "tool":
+        return message | {"content": result_text(content, key)}, []
+    texts, results = [], []
+    for value in content if isinstance(content, list) else [content]:
+        part = Row(normal_fields(value) if isinstance(value, dict) else {})
+        kind = part.text(("type",)).lower()
+        if kind in _THOUGHT_PARTS:
+            _add(message, "reasoning_content", part.text((*REASONING_KEYS, *TEXT_KEYS)))
+        elif kind in _CALL_PARTS:
+            call = part.take(part.first(TEXT_KEYS)) or part.left
+            _add(message, "tool_calls", read_calls(call, unused))
+            continue
+        elif kind in _RESULT_PARTS:
+            results.append(_result(value))
+            continue
+        else:
+            texts.append(value)
+            part.take(part.first(TEXT_KEYS))
+        unused += [f"{name} in a part of a message" for name in part.unused()]
+    return message | {"content": as_text(texts, key)}, results
+
+
+def _add(message: ChatMessage, key: str, more: Any) -> None:
+    if more:
+        message[key] = message[key] + more if key in message else more
+
+
+def _result(value: Any) -> ChatMessage:
+    result = Row(normal_fields(value) if isinstance(value, dict) else {})
+    if not result.mentions((*RESULT_KEYS, "value")):
+        raise DataError(f"a tool's result must be an object with a 'response', got {value!r:.40}")
+    key = result.first((*RESULT_KEYS, "value"))
+    message = {"role": "tool", "content": result_text(result.take(key), key)}
+    _add(message, "name", result.text(("name",)))
+    _add(message, "tool_call_id", result.text(("tool_call_id", "tool_use_id", "id")))
     return message
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    """A call in OpenAI's form, but with parsed arguments, which templates write out themselves."""
-    fields = normal_fields(call) if isinstance(call, Mapping) else {}
-    function = fields.get("function", fields)
-    function = normal_fields(function) if isinstance(function, Mapping) else {}
-    name = as_text(function.get("name"), "name")
-    if not name:
-        raise DataError("a tool call must be an object with a function's 'name' and 'arguments'")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = _parsed(arguments)
-    check_nesting(arguments)
-    identity = {"id": as_text(fields["id"], "id")} if fields.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _around_results(message: ChatMessage, results: list[ChatMessage]) -> list[ChatMessage]:
+    """Gemma 4 keeps calls, their results and the answer in one turn, in that order."""
+    if "tool_calls" not in message:
+        said = message["content"] or "reasoning_content" in message
+        return [*results, message] if said else results
+    answer = {key: message[key] for key in ("role", "content", "weight") if key in message}
+    return [message | {"content": ""}, *results, *([answer] if answer["content"] else [])]
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return parse_json_cell(text)
-    except json.JSONDecodeError as error:
-        raise DataError(f"the tool call {text[:40]!r} is not valid JSON: {error.msg}") from None
+def _is_context(given: Row, role: str) -> bool:
+    """Whether a flag keeps a reply out of the loss. A flag that cannot be obeyed stays unused."""
+    if "weight" in given and as_switch(given.left["weight"]) is None:
+        raise DataError(f"'weight' must be 0 or 1, got {given.left['weight']!r:.20}")
+    flags = {key: as_switch(given.left[key]) for key in _FLAG_KEYS if key in given}
+    for key, flag in flags.items():
+        if flag is False or (flag and role == "assistant"):
+            given.take(key)
+    return role == "assistant" and False in flags.values()

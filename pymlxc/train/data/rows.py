@@ -1,21 +1,28 @@
 """A dataset as token rows that fit the length limit, with an account of what did not."""
 
+import hashlib
 import threading
-import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.progress import progress_bar
 from pymlxc.models.batch import TokenRow
+from pymlxc.train.data.blocks import TOKEN, encode_block
+from pymlxc.train.data.dataset import Data, open_data
 from pymlxc.train.data.encoding import SampleEncoder
-from pymlxc.train.data.record import DataError, DataWarning
-from pymlxc.train.data.sample import SFTSample
-
-_PLACES_SHOWN = 3
-_SAMPLES_WORTH_A_BAR = 5000
+from pymlxc.train.data.notices import Tally, warn_of
+from pymlxc.train.data.order import Lazy
+from pymlxc.train.data.reading import BLOCK_ROWS
+from pymlxc.train.data.record import DataError
+from pymlxc.train.data.splits import held_out
+from pymlxc.train.data.spool import Spool
+from pymlxc.train.data.workers import ordered_map
 
 
 @dataclass
@@ -38,10 +45,58 @@ class DataReport:
 
 @dataclass
 class EncodedData:
-    """Rows that each have at least one target."""
+    """Rows that each have at least one target. Their tokens are read when a batch needs them."""
 
-    rows: list[TokenRow] = field(default_factory=list)
-    report: DataReport = field(default_factory=DataReport)
+    tokens: Spool
+    #: A `blocks.ROW` for each row.
+    index: NDArray[np.void]
+    #: For each sample, its hash and whether it lost targets.
+    hashes: NDArray[np.uint64]
+    cut: NDArray[np.bool_]
+    notices: list[str]
+
+    @property
+    def rows(self) -> Sequence[TokenRow]:
+        return Lazy(self._row, range(len(self.index)))
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """Each row's `input_length`."""
+        lengths: NDArray[np.int32] = self.index["size"] - 1
+        return lengths
+
+    @cached_property
+    def report(self) -> DataReport:
+        return DataReport(
+            samples=len(self.hashes),
+            rows=len(self.index),
+            tokens=int(self.lengths.sum()),
+            target_tokens=int(self.index["targets"].sum()),
+            truncated=int(self.cut.sum()),
+            left_out=len(self.hashes) - len(self._usable()),
+        )
+
+    def fingerprint(self) -> str:
+        """A hash of the samples."""
+        return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+
+    def split(self, share: float, seed: int) -> tuple["EncodedData", "EncodedData"]:
+        """The samples to train on, and a seeded `share` of the usable ones to validate on."""
+        usable, chosen = self._usable(), np.zeros(len(self.hashes), bool)
+        chosen[usable] = held_out(len(usable), share, seed)
+        return self._part(~chosen), self._part(chosen)
+
+    def _usable(self) -> NDArray[np.intp]:
+        return np.flatnonzero(np.bincount(self.index["sample"]))
+
+    def _part(self, chosen: NDArray[np.bool_]) -> "EncodedData":
+        index = self.index[chosen[self.index["sample"]]]
+        return replace(self, index=index, hashes=self.hashes[chosen], cut=self.cut[chosen])
+
+    def _row(self, at: int) -> TokenRow:
+        _, start, size, _ = self.index[at].item()
+        tokens = np.frombuffer(self.tokens.read(start, size * TOKEN.itemsize), TOKEN)
+        return TokenRow(tokens["id"].copy(), tokens["weight"].copy())
 
 
 def input_length(row: TokenRow) -> int:
@@ -54,78 +109,43 @@ def target_count(row: TokenRow) -> int:
 
 
 def encode_samples(
-    samples: Sequence[SFTSample],
+    data: Data,
     encoder: SampleEncoder,
     max_seq_len: int = 0,
     vocab_size: int = 0,
     *,
     cancel: threading.Event | None = None,
     progress: bool = False,
+    warn: bool = True,
 ) -> EncodedData:
     """Tokenise samples, keeping the first `max_seq_len` input positions of each (0 keeps all).
 
-    Samples that are cut or left out are counted and named in a `DataWarning`. If none has a
-    target, or an id is not below `vocab_size` (when given), it raises `DataError`.
+    Whatever is cut, left out or unused is counted and named in a `DataWarning`. If no sample has
+    a target, or an id is not below `vocab_size` (when given), it raises `DataError`.
     """
-    data = EncodedData()
-    empty: list[str] = []
-    too_long: list[str] = []
-    cut: list[str] = []
-    shown = progress and len(samples) >= _SAMPLES_WORTH_A_BAR
-    with progress_bar(len(samples), "tokenising", "row", shown) as bar:
-        for number, sample in enumerate(samples, 1):
+    reading = open_data(data)
+    blocks = ordered_map(
+        partial(encode_block, reading, encoder, max_seq_len, vocab_size), reading.blocks()
+    )
+    tokens, events, unused = Spool(), Tally(), Tally()
+    index, hashes, cut, count = [], [], [], 0
+    shown = progress and reading.count >= BLOCK_ROWS
+    with progress_bar(None, "tokenising", "row", shown) as bar, closing(blocks):
+        for block in blocks:
             check_cancel(cancel)
-            origin = sample.origin or f"sample {number}"
-            try:
-                kept, lost_targets = _fitting_rows(encoder.encode(sample), max_seq_len, vocab_size)
-            except (ValueError, OverflowError) as error:
-                raise DataError(f"{origin}: {error}") from error
-            if not kept:
-                (too_long if lost_targets else empty).append(origin)
-            elif lost_targets:
-                cut.append(origin)
-            data.rows += kept
-            bar.update()
-    data.report = DataReport(
-        samples=len(samples),
-        rows=len(data.rows),
-        tokens=sum(map(input_length, data.rows)),
-        target_tokens=sum(map(target_count, data.rows)),
-        truncated=len(cut),
-        left_out=len(empty) + len(too_long),
-    )
-    limit = f"the length limit of {max_seq_len:,} tokens"
-    reasons = (
-        ("left out, having no reply or text to learn from", empty),
-        (f"left out, as the prompt alone fills {limit}", too_long),
-        (f"cut at {limit}", cut),
-    )
-    notices = [_notice(what, places, len(samples)) for what, places in reasons if places]
-    if not data.rows:
-        raise DataError("no sample has a token in the loss: " + "; ".join(notices))
-    for notice in notices:
-        warnings.warn(notice, DataWarning, stacklevel=2)
-    return data
-
-
-def _fitting_rows(
-    rows: Iterable[TokenRow], max_seq_len: int, vocab_size: int
-) -> tuple[list[TokenRow], bool]:
-    """Each row up to its last target within the limit, and whether any target lay beyond it."""
-    kept, lost_targets = [], False
-    for row in rows:
-        outside = row.ids[(row.ids < 0) | (row.ids >= vocab_size)]
-        if vocab_size and len(outside):
-            raise DataError(f"token id {outside[0]} is outside the model's {vocab_size:,} tokens")
-        targets = np.flatnonzero(row.weights[: max_seq_len + 1 if max_seq_len else None])
-        lost_targets |= len(targets) < target_count(row)
-        if not len(targets):
-            break  # a sample's later rows have still longer prompts
-        end = targets[-1] + 1
-        kept.append(TokenRow(row.ids[:end].copy(), row.weights[:end].copy()))
-    return kept, lost_targets
-
-
-def _notice(what: str, places: list[str], total: int) -> str:
-    listed = "; ".join(places[:_PLACES_SHOWN]) + ("; ..." if len(places) > _PLACES_SHOWN else "")
-    return f"{len(places):,} of {total:,} samples {what} ({listed})"
+            block.rows["sample"] += count
+            block.rows["start"] = block.rows["start"] * TOKEN.itemsize + tokens.add(block.tokens)
+            index.append(block.rows)
+            hashes.append(np.frombuffer(block.hashes, np.uint64))
+            cut.append(block.cut)
+            events.merge(block.events)
+            unused.merge(block.unused)
+            count += len(block.cut)
+            bar.update(len(block.cut))
+    keys, notices = unused.as_unused(count), events.as_events(count)
+    if not any(map(len, index)):
+        raise DataError("no sample has a token in the loss: " + "; ".join(notices + keys))
+    if warn:
+        warn_of(notices if reading.told else keys + notices)
+    parts = np.concatenate(index), np.concatenate(hashes), np.concatenate(cut)
+    return EncodedData(tokens, *parts, keys + notices)

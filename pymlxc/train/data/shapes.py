@@ -1,26 +1,28 @@
-"""From a row's keys to a sample: go-mlx's six shapes, and token ids."""
+"""From a row to a sample for fine-tuning."""
 
-import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import groupby
 
-from pymlxc.common.settings import check_settings
 from pymlxc.train.data.keys import (
     ACCEPTED_FORMS,
-    CHAT_FORMATS,
-    CONTEXT_KEYS,
-    PAIR_SHAPES,
+    ALL_KEYS,
+    CHAT_KEYS,
+    CHOSEN_KEYS,
+    LABEL_KEYS,
+    REASONING_KEYS,
+    REJECTED_KEYS,
     TOKEN_KEYS,
-    PairShape,
 )
-from pymlxc.train.data.messages import ChatMessage, holds_messages, read_messages, read_tools
-from pymlxc.train.data.record import DataError, DataWarning, Record
-from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample, fixed_chat
+from pymlxc.train.data.messages import ChatMessage, holds_messages
+from pymlxc.train.data.prompts import Prompt, joined, read_prompt, read_reply, read_template_inputs
+from pymlxc.train.data.record import DataError, normal_fields
+from pymlxc.train.data.row import Row
+from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample
 from pymlxc.train.data.token_ids import read_token_ids
-from pymlxc.train.data.values import as_list, first_text, is_missing
+from pymlxc.train.data.values import as_list, as_switch, as_text, is_missing
 
-_Fields = Mapping[str, Any]
+#: The key of `meta` that says why a sample was emptied.
+LEFT_OUT = "left_out"
 
 
 @dataclass
@@ -29,141 +31,134 @@ class DatasetConfig:
 
     With `as_chat`, a prompt and its response become a user's and an assistant's turn, to be
     written in the chat template. `encoding` is needed only for files that are not Unicode.
+    `columns` gives the data's own name for a key, as in `{"response": "sql"}`; an empty name
+    ignores the key.
     """
 
     chat_template: ChatTemplateConfig = field(default_factory=ChatTemplateConfig)
     as_chat: bool = False
     encoding: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
 
 
-class SampleReader:
-    """Gives the records of one source their meaning."""
+def read_sample(row: Row, config: DatasetConfig) -> SFTSample:
+    """Take what fine-tuning uses of a row."""
+    sample = _sample(row, config)
+    if row.left:
+        _take_repeats(row, sample)
+        key = row.first(LABEL_KEYS) if sample.messages or sample.response else ""
+        if key and (good := as_switch(row.left[key])) is not None:
+            row.take(key)
+            if not good:
+                return SFTSample(meta=sample.meta | {LEFT_OUT: f"as {key!r} marks a bad reply"})
+    return sample
 
-    def __init__(self, config: DatasetConfig) -> None:
-        check_settings(config)
-        self._config = config
-        self._warned: set[str] = set()
 
-    def read(self, record: Record) -> SFTSample:
-        try:
-            sample = self._sample(record)
-        except DataError as error:
-            raise DataError(f"{record.origin}: {error}") from None
-        sample.origin = record.origin
+def _sample(row: Row, config: DatasetConfig) -> SFTSample:
+    if "input_ids" in row:
+        return _token_sample(row, "input_ids")
+    if "segments" in row and "text" not in row and (sample := _segments(row)):
         return sample
-
-    def _sample(self, record: Record) -> SFTSample:
-        fields = record.fields
-        if _filled(fields.get("input_ids")):
-            return _token_sample(fields, "input_ids")
-        if text := first_text(fields, ("text",)):
-            self._warn_of_unused(record, "text", (*CHAT_FORMATS, *PAIR_SHAPES[0].response))
-            return SFTSample(text=text, meta={"format": "text"})
-        for key, name in CHAT_FORMATS.items():
-            if _filled(fields.get(key)):
-                return self._chat(fields, read_messages(fields[key], key), name)
-        shapes = [shape for shape in PAIR_SHAPES if _has_pair(fields, shape)]
-        if shapes:
-            # A table of mixed shapes has every column in every row, most of them blank.
-            used = (shape for shape in shapes if any(_filled(fields.get(k)) for k in shape.prompt))
-            shape = next(used, shapes[0])
-            if not shape.context:
-                self._warn_of_unused(record, "prompt", CONTEXT_KEYS)
-            return self._pair(fields, shape)
-        for key in TOKEN_KEYS:
-            if _filled(fields.get(key)):
-                return _token_sample(fields, key)
-        if any(not is_missing(fields.get(key)) for key in ("text", "input_ids", *CHAT_FORMATS)):
-            return SFTSample(meta={"format": "text"})  # empty, so it is left out and counted
-        keys = [f"{key} (null)" if is_missing(value) else key for key, value in fields.items()]
-        found = ", ".join(keys)[:200] or "none"
-        raise DataError(f"the keys found ({found}) fit none of the forms: {ACCEPTED_FORMS}")
-
-    def _chat(self, fields: _Fields, messages: list[ChatMessage], name: str) -> SFTSample:
-        system = first_text(fields, ("system",))
-        if system and not (messages and messages[0]["role"] == "system"):
-            messages = [{"role": "system", "content": system}, *messages]
-        template = self._config.chat_template
-        sample = SFTSample(
-            meta={"format": name},
-            messages=messages,
-            tools=read_tools(fields.get("tools")),
-            template=template.template,
-        )
-        # Ported code reads a chat through these three fields, which hold its last reply.
-        replies = [index for index, turn in enumerate(messages) if turn["role"] == "assistant"]
-        if replies:
-            sample.prompt = fixed_chat(messages[: replies[-1]], template, cue=True)
-            sample.response = messages[replies[-1]]["content"]
-        else:
-            sample.text = fixed_chat(messages, template, cue=False)
-        return sample
-
-    def _pair(self, fields: _Fields, shape: PairShape) -> SFTSample:
-        if holds_messages(fields.get("prompt")):
-            return self._chat(fields, _split_chat(fields, shape), shape.format)
-        prompt = _joined(first_text(fields, shape.prompt), first_text(fields, shape.context))
-        response = _joined(first_text(fields, shape.thinking), first_text(fields, shape.response))
-        history = _history(fields)
-        if self._config.as_chat or history:
-            return self._chat(fields, [*history, *_exchange(prompt, response)], shape.format)
-        prompt = _joined(first_text(fields, ("system",)), prompt)
-        return SFTSample(prompt, response, meta={"format": shape.format})
-
-    def _warn_of_unused(self, record: Record, used: str, others: tuple[str, ...]) -> None:
-        """Say once that the key `used` hides one of `others`, which other shapes would read."""
-        if used in self._warned:
-            return
-        if hidden := [key for key in others if _filled(record.fields.get(key))]:
-            self._warned.add(used)
-            warnings.warn(
-                f"{record.origin}: the row has both {used!r} and {hidden[0]!r}; "
-                f"only {used!r} is used",
-                DataWarning,
-                stacklevel=2,
-            )
+    if "text" in row and "completion" not in row:
+        return SFTSample(text=row.text(("text",)), meta={"format": "text"})
+    prefers = bool(row.first(CHOSEN_KEYS) and row.first(REJECTED_KEYS))
+    if prefers and not row.first(("prompt", "instruction", "question", *CHAT_KEYS)):
+        raise _preference_error()
+    prompt = read_prompt(row)
+    if prompt and (answered := _answered(prompt, row, config)):
+        return answered
+    if prefers:
+        raise _preference_error()
+    if prompt and prompt.shape.prompt[0] in CHAT_KEYS:
+        return _chat(prompt, prompt.as_chat() if prompt.turns else [], row, config)
+    if key := row.first(TOKEN_KEYS):
+        return _token_sample(row, key)
+    if row.mentions(("text", "input_ids", *CHAT_KEYS)):
+        return SFTSample(meta={"format": "text"})  # empty, so it is left out and counted
+    keys = [f"{key} (null)" if is_missing(value) else key for key, value in row.fields.items()]
+    found = ", ".join(keys)[:200] or "none"
+    raise DataError(f"the keys found ({found}) fit none of the forms: {ACCEPTED_FORMS}")
 
 
-def _filled(value: Any) -> bool:
-    if isinstance(value, str):
-        return bool(value.strip())
-    return len(value) > 0 if isinstance(value, list | tuple) else not is_missing(value)
+def _answered(prompt: Prompt, row: Row, config: DatasetConfig) -> SFTSample | None:
+    """The prompt with its reply, or None if the row has none."""
+    shape = prompt.shape
+    key = row.first(shape.response)
+    whole_chat = shape.prompt[0] in CHAT_KEYS
+    if whole_chat and prompt.turns and prompt.turns[-1]["role"] == "assistant":
+        if key != "completion":
+            return _chat(prompt, prompt.as_chat(), row, config)
+        if prompt.turns[-1]["content"] == row.left[key]:
+            prompt.turns.pop()
+    elif not (key or (not whole_chat and row.mentions(shape.response + REASONING_KEYS))):
+        return None
+    if not (config.as_chat or prompt.turns or _is_turns(row.left.get(key))):
+        response = joined(row.text(REASONING_KEYS), row.text((key,)))
+        return SFTSample(prompt.as_text(), response, meta={"format": shape.format})
+    context = prompt.as_chat()
+    # LLaMA-Factory trains the replies in `history`; TRL trains none in a prompt.
+    if key == "completion" or not (whole_chat or row.mentions(("history",))):
+        context = [_as_context(turn) for turn in context]
+    return _chat(prompt, context + read_reply(row, key), row, config)
 
 
-def _has_pair(fields: _Fields, shape: PairShape) -> bool:
-    parts = (shape.prompt, shape.response + shape.thinking)
-    return all(any(not is_missing(fields.get(key)) for key in keys) for keys in parts)
+def _is_turns(value: object) -> bool:
+    return holds_messages([value] if isinstance(value, dict) else value)
 
 
-def _joined(*parts: str) -> str:
-    return "\n\n".join(part for part in parts if part)
+def _as_context(turn: ChatMessage) -> ChatMessage:
+    return turn | {"weight": 0} if turn["role"] == "assistant" else turn
 
 
-def _exchange(prompt: object, response: object) -> list[ChatMessage]:
-    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-    return read_messages(turns, "messages")
+def _chat(prompt: Prompt, turns: list[ChatMessage], row: Row, config: DatasetConfig) -> SFTSample:
+    last = turns[-1] if turns and row.first(REASONING_KEYS) else {}
+    if last.get("role") == "assistant" and "reasoning_content" not in last:
+        last["reasoning_content"] = row.text(REASONING_KEYS)
+    tools, keywords = read_template_inputs(row)
+    return SFTSample(
+        meta={"format": prompt.shape.format},
+        messages=turns,
+        tools=tools,
+        template=config.chat_template.template,
+        chat_template_kwargs=keywords,
+    )
 
 
-def _history(fields: _Fields) -> list[ChatMessage]:
-    """The earlier turns that some Alpaca sets keep as [prompt, response] pairs."""
-    pairs = as_list(fields.get("history"), "history")
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
-        raise DataError("'history' must be a list of [prompt, response] pairs")
-    return [turn for pair in pairs for turn in _exchange(*pair)]
-
-
-def _split_chat(fields: _Fields, shape: PairShape) -> list[ChatMessage]:
-    """A chat whose prompt is a list of messages, and whose response is more of them or a text."""
-    given = (key for key in shape.response if not is_missing(fields.get(key)))
-    key = next(given, None)
-    if key is None:
-        raise DataError("the row has a chat for its prompt, but no response")
-    turns = [{"role": "assistant", "content": fields[key]}]
-    if holds_messages(fields[key]):
-        turns = as_list(fields[key], key)
-    return read_messages([*as_list(fields["prompt"], "prompt"), *turns], "prompt")
-
-
-def _token_sample(fields: _Fields, key: str) -> SFTSample:
-    ids, weights = read_token_ids(fields, key)
+def _token_sample(row: Row, key: str) -> SFTSample:
+    ids, weights = read_token_ids(row, key)
     return SFTSample(meta={"format": "token_ids"}, ids=ids, weights=weights)
+
+
+def _segments(row: Row) -> SFTSample | None:
+    """Axolotl's pieces of text, each with a `label` that says whether it is trained."""
+    value = row.left["segments"]
+    if not (isinstance(value, list) and all(isinstance(piece, dict) for piece in value)):
+        return None
+    pieces = map(normal_fields, as_list(row.take("segments"), "segments"))
+    runs = [
+        (label, "".join(as_text(piece.get("text"), "text") for piece in run))
+        for label, run in groupby(pieces, lambda piece: as_switch(piece.get("label")))
+    ]
+    if [label for label, _ in runs] not in ([False, True], [True], [False]):
+        raise DataError(
+            "'segments' must be text with the label false, then text with the label true; "
+            "for other masks, give 'messages', or 'input_ids' and 'labels'"
+        )
+    texts = dict(runs)
+    return SFTSample(texts.get(False, ""), texts.get(True, ""), meta={"format": "prompt_response"})
+
+
+def _take_repeats(row: Row, sample: SFTSample) -> None:
+    """Many sets repeat part of a row, as a `prompt` beside its `messages`. That loses nothing."""
+    said = [sample.prompt, sample.response, *(turn["content"] for turn in sample.messages)]
+    for key in row.left.keys() & ALL_KEYS - {*CHOSEN_KEYS, *REJECTED_KEYS, *LABEL_KEYS}:
+        value = row.left[key]
+        if isinstance(value, str) and any(value.strip() in text for text in said):
+            row.take(key)
+
+
+def _preference_error() -> DataError:
+    return DataError(
+        "this is a preference row, with a chosen and a rejected reply, which fine-tuning does not "
+        "compare; to fine-tune on the chosen one alone, pass --columns response=chosen,rejected="
+    )

@@ -1,100 +1,128 @@
-"""Where rows come from: a file, a folder of splits, an open stream or an iterable."""
+"""Where records come from: files, folders, the Hub, open streams, or rows in memory."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypeGuard
+from typing import IO, Any, Protocol, TypeGuard, runtime_checkable
 
 from pymlxc.common.records import StrPath
-from pymlxc.train.data.decoding import text_chunks, unfenced
-from pymlxc.train.data.json_rows import read_json_rows
-from pymlxc.train.data.record import DataError, Record
-from pymlxc.train.data.table_rows import read_table_rows
+from pymlxc.train.data.files import file_records
+from pymlxc.train.data.hub import NoSuchSplitError, hub_files, is_hub_name
+from pymlxc.train.data.keys import KNOWN_KEYS
+from pymlxc.train.data.record import Record
+from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.splits import SPLIT_NAMES, folder_files
 
 DataSource = StrPath | IO[Any] | Iterable[Any]
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-_SPLIT_NAMES = {"train": ("train", "training"), "valid": ("valid", "validation", "val", "dev")}
-_STARTS_AS_JSON = re.compile(r'\s*(\{|\[\s*([-\d{\[\]"]|$))')
+
+@runtime_checkable
+class SFTDataset(Protocol):
+    """A stream of samples."""
+
+    def next(self) -> tuple[SFTSample, bool]:
+        """The next sample and True, or any sample and False at the end."""
 
 
-def read_records(source: DataSource, encoding: str | None = None) -> Iterator[Record]:
-    """Yield the rows of a file, a folder's train file or a stream. Callers deal with `is_rows`.
+@runtime_checkable
+class SFTResetter(Protocol):
+    """A dataset that can start again."""
 
-    Files are JSONL, JSON, CSV or TSV, in UTF-8, UTF-16, UTF-32 or the given `encoding`.
-    """
-    if isinstance(source, str | os.PathLike):
-        path = split_file(source, "train")
-        with path.open("rb") as stream:
-            yield from _stream_records(stream, str(path), encoding)
-    elif hasattr(source, "read"):
-        reader: Any = source
-        yield from _stream_records(reader, source_name(source), encoding)
-    else:
-        advice = "; pass one split of it" if isinstance(source, Mapping) else ""
-        if _is_frame(source):
-            advice = '; pass its rows as dicts, as to_dict("records") gives them in pandas'
-        raise TypeError(
-            "data must be a path, an open file or an iterable of rows, "
-            f"not {type(source).__name__}{advice}"
-        )
+    def reset(self) -> None:
+        """Go back to the first sample."""
 
 
-def is_rows(source: object) -> TypeGuard[Iterable[Any]]:
-    """Whether iterating over `source` gives rows, not characters, lines, keys or columns."""
-    gives_other_things = isinstance(source, str | bytes | Mapping) or hasattr(source, "read")
-    return isinstance(source, Iterable) and not gives_other_things and not _is_frame(source)
+Data = SFTDataset | DataSource
+
+
+def source_rows(
+    source: Data, split: str, encoding: str | None, known: frozenset[str] = KNOWN_KEYS
+) -> Iterator[Any]:
+    """The `Record`s of files and streams, or else whatever the source holds."""
+    if split not in SPLIT_NAMES:
+        raise ValueError(f"split must be 'train' or 'valid', got {split!r}")
+    if places := named_places(source):
+        files = [file for place in places for file in place_files(place, split)]
+        return (record for file in files for record in path_records(file, encoding, known))
+    if isinstance(source, SFTDataset):
+        return _drain(source)
+    if hasattr(source, "read"):
+        return file_records(source, source_name(source), encoding, known)
+    if _is_rows(source):
+        return iter(source)
+    advice = "; pass one split of it" if isinstance(source, Mapping) else ""
+    if _is_frame(source):
+        advice = '; pass its rows as dicts, as to_dict("records") gives them in pandas'
+    raise TypeError(
+        "data must be a path, an open file or an iterable of rows, "
+        f"not {type(source).__name__}{advice}"
+    )
+
+
+def path_records(
+    path: Path, encoding: str | None, known: frozenset[str] = KNOWN_KEYS, as_0_1: bool = False
+) -> Iterator[Record]:
+    with path.open("rb") as stream:
+        yield from file_records(stream, str(path), encoding, known, as_0_1)
+
+
+def named_places(source: object) -> list[StrPath]:
+    """The paths or Hub names that a source is, alone or as a list. Other sources have none."""
+    places = list(source) if isinstance(source, list | tuple) else [source]
+    return places if all(isinstance(place, str | os.PathLike) for place in places) else []
+
+
+def place_files(place: StrPath, split: str) -> list[Path]:
+    """A file itself, or the files of the split of a folder or of a data set on the Hub."""
+    if not os.fspath(place):  # which would stand for the working directory
+        raise ValueError(f"the path of the {split} data is empty")
+    if isinstance(place, str) and is_hub_name(place):
+        return hub_files(place, split)
+    path = Path(place).expanduser()
+    if not path.is_dir():
+        path.stat()  # the last of several files should not be missed only after reading the rest
+        return [path]
+    if files := folder_files(path, split):
+        return files
+    raise FileNotFoundError(
+        f"the folder {path} holds no {split}.jsonl, nor another file of its {split} split"
+    )
+
+
+def validation_files(source: object) -> list[Path]:
+    """The valid splits of the folders and Hub data sets that a source names."""
+    files = []
+    for place in named_places(source):
+        if isinstance(place, str) and is_hub_name(place):
+            with suppress(NoSuchSplitError):
+                found = hub_files(place, "valid")
+                files += found if found != hub_files(place, "train") else []
+        elif os.fspath(place) and Path(place).expanduser().is_dir():
+            files += folder_files(Path(place).expanduser(), "valid")
+    return files
+
+
+def source_name(source: object) -> str:
+    """What messages call a source."""
+    places = named_places(source) or named_places(getattr(source, "name", None))
+    return ", ".join(map(os.fspath, places)) or "the data"
+
+
+def _drain(dataset: SFTDataset) -> Iterator[SFTSample]:
+    while True:
+        sample, found = dataset.next()
+        if not found:
+            return
+        yield sample
+
+
+def _is_rows(source: object) -> TypeGuard[Iterable[Any]]:
+    """Whether iterating over `source` gives rows, not bytes, keys or columns."""
+    gives_other_things = isinstance(source, bytes | Mapping) or _is_frame(source)
+    return isinstance(source, Iterable) and not gives_other_things
 
 
 def _is_frame(source: object) -> bool:
     """A data frame iterates over its columns."""
     return hasattr(source, "columns") and hasattr(source, "to_dict")
-
-
-def source_name(source: object) -> str:
-    """What messages call a source."""
-    name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)
-    return os.fspath(name) if isinstance(name, str | os.PathLike) else "the data"
-
-
-def split_file(path: StrPath, split: str) -> Path:
-    """`path` itself, or if it is a folder, the file of its "train" or "valid" split."""
-    if not os.fspath(path):  # which would stand for the working directory
-        raise ValueError(f"the path of the {split} data is empty")
-    path = Path(path).expanduser()
-    if not path.is_dir():
-        return path
-    found = find_split(path, split)
-    if found is None:
-        raise FileNotFoundError(
-            f"the folder {path} holds no {split}.jsonl, {split}.json, {split}.csv or {split}.tsv"
-        )
-    return found
-
-
-def find_split(folder: StrPath, split: str) -> Path | None:
-    """The file of the "train" or "valid" split in a folder, if there is one."""
-    if split not in _SPLIT_NAMES:
-        raise ValueError(f"split must be 'train' or 'valid', got {split!r}")
-    found = sorted(
-        path
-        for path in Path(folder).expanduser().iterdir()
-        if path.stem.lower() in _SPLIT_NAMES[split]
-        and path.suffix.lower() in _JSON_SUFFIXES + _TABLE_SUFFIXES
-    )
-    if len(found) > 1:
-        names = " and ".join(path.name for path in found)
-        raise DataError(f"the folder {folder} holds {names}; name the file that you mean")
-    return found[0] if found else None
-
-
-def _stream_records(stream: IO[Any], name: str, encoding: str | None) -> Iterator[Record]:
-    chunks = unfenced(text_chunks(stream, name, encoding))
-    head = next(chunks, "")
-    suffix = Path(name).suffix.lower()
-    if suffix in _JSON_SUFFIXES or not head.strip() or _STARTS_AS_JSON.match(head):
-        return read_json_rows(chain([head], chunks), name)
-    return read_table_rows(chain([head], chunks), name)

@@ -1,24 +1,24 @@
 """Rows that are already token ids, with the labels or mask that choose their targets."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from pymlxc.train.data.keys import MASK_KEYS
 from pymlxc.train.data.record import DataError
+from pymlxc.train.data.row import Row
 from pymlxc.train.data.values import as_list
 
 _IGNORED_LABEL = -100
 _LARGEST_ID = 2**31 - 1
 
 
-def read_token_ids(fields: Mapping[str, Any], key: str) -> tuple[list[int], list[float]]:
+def read_token_ids(row: Row, key: str) -> tuple[list[int], list[float]]:
     """The ids without padding, and for each the weight of predicting it."""
-    ids = [_whole_number(value, key) for value in as_list(fields[key], key)]
+    ids = [_whole_number(value, key) for value in as_list(row.take(key), key)]
     weights = [1.0] * len(ids)
     for mask_key in MASK_KEYS:
-        if mask := _aligned(fields, mask_key, len(ids)):
+        if mask := _aligned(row, mask_key, len(ids)):
             weights = [w * _weight(m, mask_key) for w, m in zip(weights, mask, strict=True)]
-    if labels := _aligned(fields, "labels", len(ids)):
+    if labels := _aligned(row, "labels", len(ids)):
         for index, label in enumerate(labels):
             if label == _IGNORED_LABEL:
                 weights[index] = 0.0
@@ -28,7 +28,7 @@ def read_token_ids(fields: Mapping[str, Any], key: str) -> tuple[list[int], list
                     f"{ids[index]}; labels must repeat the ids, not shifted, or be {_IGNORED_LABEL}"
                 )
     # Padding is known by this mask and never by its id, which is often that of EOS.
-    if attended := _aligned(fields, "attention_mask", len(ids)):
+    if attended := _aligned(row, "attention_mask", len(ids)):
         real = [index for index, flag in enumerate(attended) if _weight(flag, "attention_mask")]
         ids, weights = [ids[index] for index in real], [weights[index] for index in real]
     for value in ids:
@@ -37,8 +37,8 @@ def read_token_ids(fields: Mapping[str, Any], key: str) -> tuple[list[int], list
     return ids, weights
 
 
-def _aligned(fields: Mapping[str, Any], key: str, length: int) -> list[Any]:
-    values = as_list(fields.get(key), key)
+def _aligned(row: Row, key: str, length: int) -> list[Any]:
+    values = as_list(row.take(key), key)
     if values and len(values) != length:
         raise DataError(f"{key!r} has {len(values)} entries for {length} token ids")
     return values
@@ -49,15 +49,10 @@ def _whole_number(value: object, key: str) -> int:
         return value
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    if hasattr(value, "__index__") and not isinstance(value, bool):
-        return int(value.__index__())
     raise DataError(f"{key!r} must hold whole numbers, got {value!r:.20}")
 
 
 def _weight(value: Any, key: str) -> float:
-    try:
-        if value == 0 or value == 1:
-            return float(value)
-    except (TypeError, ValueError):
-        pass
+    if value in (0, 1):
+        return float(value)
     raise DataError(f"{key!r} must hold only 0 and 1, got {value!r:.20}")

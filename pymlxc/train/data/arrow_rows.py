@@ -1,0 +1,38 @@
+"""Rows from Parquet and Arrow files, a batch at a time."""
+
+import io
+from collections.abc import Iterator
+from typing import IO, Any
+
+from pymlxc.common.extras import require
+from pymlxc.train.data.record import DataError, Record, object_record
+
+_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+ARROW_MAGIC = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
+_BATCH_ROWS = 1024
+
+
+def read_arrow_rows(stream: IO[bytes], name: str, head: bytes) -> Iterator[Record]:
+    """Yield the rows of a file that starts with `head`."""
+    arrow = require("pyarrow", "data")
+    number = 0
+    try:
+        for batch in _batches(stream if stream.seekable() else io.BytesIO(stream.read()), head):
+            for start in range(0, len(batch), _BATCH_ROWS):
+                for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+                    number += 1
+                    yield object_record(row, f"{name}, row {number}")
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(f"{name} is damaged or cut short after row {number}: {error}") from None
+
+
+def _batches(stream: IO[bytes], head: bytes) -> Iterator[Any]:
+    ipc = require("pyarrow.ipc", "data")
+    if head.startswith(_PARQUET):
+        file = require("pyarrow.parquet", "data").ParquetFile(stream)
+        yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+    elif head.startswith(_ARROW_FILE):
+        file = ipc.open_file(stream)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        yield from ipc.open_stream(stream)

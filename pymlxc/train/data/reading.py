@@ -1,0 +1,133 @@
+"""A source's records in blocks, which are read once and can be made into samples at any time."""
+
+import pickle
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+from pymlxc.common.checks import check_type
+from pymlxc.common.settings import check_settings
+from pymlxc.train.data.columns import Columns
+from pymlxc.train.data.edits import normal_sample
+from pymlxc.train.data.notices import Tally
+from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
+from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.shapes import DatasetConfig, read_sample
+from pymlxc.train.data.sources import Data, SFTResetter, named_places, source_name, source_rows
+from pymlxc.train.data.spool import Spool
+
+BLOCK_ROWS = 1000
+_BLOCK_BYTES = 1 << 20
+
+
+class Given(NamedTuple):
+    """A plain copy of the fields of a sample that a program made, and its place."""
+
+    fields: dict[str, Any]
+    origin: str
+
+    def sample(self) -> SFTSample:
+        return SFTSample(**{name: self.fields[name] for name in SFTSample.__dataclass_fields__})
+
+
+class Reading:
+    """Reads a source as far as it is asked to, and keeps the records for the next pass.
+
+    So a pipe can be read twice, and a block can be sent to another process as it is.
+    """
+
+    def __init__(
+        self, data: Data, config: DatasetConfig | None = None, split: str = "train", limit: int = 0
+    ) -> None:
+        config = config or DatasetConfig()
+        check_type("the config", config, DatasetConfig)
+        check_settings(config)
+        self._columns = Columns(config.columns)
+        self.config = replace(config, chat_template=replace(config.chat_template))
+        self.name, self.places, self.split = source_name(data), named_places(data), split
+        #: Whether the user has been told of the keys that are not used.
+        self.told = False
+        #: The rows read so far.
+        self.count = 0
+        rows = source_rows(data, split, config.encoding, self._columns.known)
+        self._unread: Iterator[bytes] = self._packed(islice(rows, limit or None), data)
+        self._spool = Spool()
+        self._extents: list[tuple[int, int]] = []
+
+    def blocks(self) -> Iterator[bytes]:
+        """Every block, from the first."""
+        for index in count():
+            if index < len(self._extents):
+                yield self._spool.read(*self._extents[index])
+            elif block := next(self._unread, None):
+                self._extents.append((self._spool.add(block), len(block)))
+                yield block
+            else:
+                self._unread = iter(())  # unlike a spent generator, this can be pickled
+                return
+
+    def __iter__(self) -> Iterator[SFTSample]:
+        for block in self.blocks():
+            yield from self.samples(block, Tally())
+
+    def samples(self, block: bytes, unused: Tally) -> list[SFTSample]:
+        """A block's samples in the normal form, each a new object."""
+        samples = []
+        for entry in entries(block):
+            try:
+                if isinstance(entry, Given):
+                    left: list[str] = []
+                    sample = normal_sample(entry.sample(), left)
+                else:
+                    row = self._columns.row(entry.fields)
+                    sample, left = read_sample(row, self.config), row.unused()
+            except DataError as error:
+                raise DataError(f"{entry.origin}: {error}") from None
+            for name in dict.fromkeys(left):
+                unused.add(name, entry.origin)
+            sample.origin = entry.origin
+            samples.append(sample)
+        return samples
+
+    def first(self, limit: int) -> "Reading":
+        """A reading of the first `limit` rows only."""
+        stored = (entry for block in self.blocks() for entry in entries(block))
+        part = Reading(stored, self.config, self.split, limit)
+        part.name, part.places, part.told = self.name, self.places, self.told
+        return part
+
+    def check_start(self) -> "Reading":
+        """Raise at once if there are no rows, or if one of the first is bad."""
+        if not list(islice(self, BLOCK_ROWS)):
+            raise DataError(f"{self.name} holds no samples")
+        return self
+
+    def _packed(self, rows: Iterator[Any], data: Data) -> Iterator[bytes]:
+        stored = (_entry(row, number) for number, row in enumerate(rows, 1))
+        size = 1
+        while block := list(islice(stored, size)):
+            self.count += len(block)
+            packed = pickle.dumps(block, pickle.HIGHEST_PROTOCOL)
+            # Long rows come in smaller blocks, as tokenising takes many times their size.
+            size = max(1, min(BLOCK_ROWS, len(block) * _BLOCK_BYTES // len(packed)))
+            yield packed
+        if isinstance(data, SFTResetter):
+            data.reset()
+
+
+def entries(block: bytes) -> Iterator[Record | Given]:
+    """The records and given samples in a block."""
+    for is_record, fields, origin in pickle.loads(block):
+        yield (Record if is_record else Given)(fields, origin)
+
+
+def _entry(row: Any, number: int) -> tuple[bool, dict[str, Any], str]:
+    """A plain tuple, which pickles several times faster than a named one."""
+    if isinstance(row, Record | Given):
+        return isinstance(row, Record), *row
+    if isinstance(row, SFTSample):
+        origin = row.origin or f"sample {number}"
+        with located(origin):
+            return False, plain_data(row), origin
+    return True, *object_record(row, f"row {number}")
