@@ -10,7 +10,7 @@ import numpy as np
 from pymlxc.api.models.batch import Batch, shifted_rows
 from pymlxc.models.batch import ShiftedRow, TokenRow
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.dataset import Data, SFTDataset, SFTSliceDataset, read_samples
+from pymlxc.train.data.dataset import Data, SFTDataset, SFTSliceDataset
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.order import Ordering, padding_share
 from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples, input_length
@@ -46,7 +46,7 @@ def build_dataset_batches(
     cfg = cfg or DatasetBatchConfig()
     ordering = cfg.ordering()
     encoder = SampleEncoder(tokenizer, cfg.no_eos)
-    return to_batches(encode_samples(read_samples(dataset), encoder, cfg.max_seq_len), ordering)
+    return to_batches(encode_samples(dataset, encoder, cfg.max_seq_len), ordering)
 
 
 def runner_batches(
@@ -71,10 +71,10 @@ def runner_batches(
 
 def to_batches(data: EncodedData, ordering: Ordering, pads: bool = True) -> BatchList:
     """The rows in batches, for a model that `pads` them to rectangles or one that does not."""
-    lengths = [input_length(row) for row in data.rows]
+    rows, lengths = data.rows, data.lengths
     plan = ordering.plan(lengths)
     batches = BatchList(
-        _batch([[data.rows[index] for index in sequence] for sequence in batch]) for batch in plan
+        _batch([[rows[index] for index in sequence] for sequence in batch]) for batch in plan
     )
     batches.report = data.report
     batches.report.padding_share = padding_share(plan, lengths) if pads else 0.0

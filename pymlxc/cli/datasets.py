@@ -3,37 +3,49 @@
 from __future__ import annotations
 
 import argparse
+import os
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
-from pymlxc.cli.command import note
 from pymlxc.train.data.settings import DatasetBatchConfig
 
 if TYPE_CHECKING:
-    from pymlxc.api.data import DataReport, JSONLDataset
-    from pymlxc.model import Model
-
-_PAIR_FORMATS = ("prompt_response", "alpaca", "reasoning")
+    from pymlxc.api.data import DataReport, DatasetConfig
+    from pymlxc.train.data.reading import Reading
 
 
-def add_source_flags(group: argparse._ArgumentGroup, training: bool) -> None:
+def add_source_flags(group: argparse._ArgumentGroup, training: bool, split: str = "valid") -> None:
     """Add `--data` and how to read it; for `training`, also `--valid`."""
-    files = "train and valid files" if training else "a valid file"
+    splits = "train and valid splits" if training else f"a {split} split"
     group.add_argument(
         "--data",
         required=True,
+        action="append",
         metavar="FILE",
-        help=f"a JSONL, JSON, CSV or TSV file, or a folder with {files}",
+        help="a JSONL, JSON, CSV, TSV, Parquet, Arrow or text file, or a folder or Hugging Face "
+        f"data set with {splits}; repeat it to join several",
     )
     if training:
-        group.add_argument("--valid", metavar="FILE", help="held-out rows to validate on")
+        group.add_argument(
+            "--valid",
+            action="append",
+            metavar="FILE",
+            help="held-out rows to validate on, or a share of --data such as 0.05",
+        )
+    group.add_argument(
+        "--columns",
+        action="extend",
+        type=_column_pairs,
+        metavar="KEY=COLUMN,...",
+        help="the data's own names, as in prompt=question,response=sql; NAME= ignores a column",
+    )
     group.add_argument("--encoding", metavar="NAME", help="for files that are not Unicode")
 
 
-def add_data_flags(parser: argparse.ArgumentParser, training: bool) -> None:
+def add_data_flags(parser: argparse.ArgumentParser, training: bool, split: str = "valid") -> None:
     """Add the flags of `add_source_flags`, and those of `DatasetBatchConfig`."""
     group = parser.add_argument_group("data")
-    add_source_flags(group, training)
+    add_source_flags(group, training, split)
     group.add_argument(
         "--as-chat",
         action="store_true",
@@ -42,39 +54,40 @@ def add_data_flags(parser: argparse.ArgumentParser, training: bool) -> None:
     flags.add_settings(group, DatasetBatchConfig)
 
 
-def load_split(args: argparse.Namespace, source: Any, split: str) -> JSONLDataset:
-    """Read one file as the flags say."""
-    from pymlxc.api.data import DatasetConfig, load_dataset
+def dataset_config(args: argparse.Namespace) -> DatasetConfig:
+    """How the flags say that rows are read."""
+    from pymlxc.api.data import DatasetConfig
 
-    config = DatasetConfig(as_chat=args.as_chat, encoding=args.encoding)
-    return load_dataset(source, config, split=split)
+    columns: dict[str, str] = {}
+    for key, column in args.columns or ():
+        if columns.setdefault(key, column) != column:
+            raise ValueError(f"--columns gives {key} twice, as {columns[key]} and as {column}")
+    as_chat = getattr(args, "as_chat", False)
+    return DatasetConfig(as_chat=as_chat, encoding=args.encoding, columns=columns)
 
 
-def load_splits(args: argparse.Namespace) -> tuple[JSONLDataset, JSONLDataset | None]:
-    """The training rows, and the validation rows if there are any."""
+def load_split(args: argparse.Namespace, places: list[Any], split: str) -> Reading:
+    """Open the files and check their first rows, so that a mistake shows before a model loads."""
+    from pymlxc.train.data.dataset import open_data
+
+    return open_data(places, dataset_config(args), split=split)
+
+
+def load_splits(args: argparse.Namespace) -> tuple[Reading, Reading | float | None]:
+    """The training rows, and the validation rows or their share, if there are any."""
     train, valid = load_split(args, args.data, "train"), valid_source(args)
-    return train, None if valid is None else load_split(args, valid, "valid")
+    return train, load_split(args, valid, "valid") if isinstance(valid, list) else valid
 
 
 def valid_source(args: argparse.Namespace) -> Any:
-    """`--valid` or the folder's valid file. With neither, the flags that need one are refused."""
-    from pymlxc.train.data.feed import validation_source
+    """`--valid` or the data's valid splits. With neither, the flags that need one are refused."""
+    from pymlxc.train.data.sources import validation_source
 
-    source = validation_source(args.data, args.valid)
+    source = validation_source(args.data, args.valid and _share_or_places(args.valid))
     for name in ("eval_every", "keep_best", "patience"):
         if getattr(args, name) and source is None:
             raise ValueError(f"--{name.replace('_', '-')} needs validation data; add --valid FILE")
     return source
-
-
-def suggest_chat(model: Model, dataset: JSONLDataset) -> None:
-    """Point out that a chat model is about to be trained outside its template."""
-    has_pairs = any(s.meta.get("format") in _PAIR_FORMATS and not s.messages for s in dataset)
-    if has_pairs and model.tokenizer().has_chat_template:
-        note(
-            "pymlxc: note: each prompt is joined to its response as plain text; "
-            "add --as-chat to use this model's chat template"
-        )
 
 
 def data_values(report: DataReport) -> dict[str, Any]:
@@ -84,3 +97,18 @@ def data_values(report: DataReport) -> dict[str, Any]:
         "left_out": report.left_out,
         "padding_share": report.padding_share,
     }
+
+
+def _share_or_places(given: list[str]) -> float | list[str]:
+    try:
+        (only,) = given
+        return given if os.path.exists(only) else float(only)
+    except ValueError:
+        return given
+
+
+def _column_pairs(text: str) -> list[tuple[str, str]]:
+    parts = [pair.partition("=") for pair in text.split(",")]
+    if not all(key.strip() and equals for key, equals, _ in parts):
+        raise argparse.ArgumentTypeError(f"expected KEY=COLUMN pairs with commas, got {text!r}")
+    return [(key.strip(), column.strip()) for key, _, column in parts]

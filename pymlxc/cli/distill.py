@@ -36,7 +36,6 @@ def run(args: argparse.Namespace) -> Report:
     train, valid = datasets.load_splits(args)
     student = flags.load_model_from(args)
     teacher = flags.open_model(args.teacher, args.teacher_adapter, args.device)
-    datasets.suggest_chat(student, train)
     runner = new_model_distill_runner(teacher, student)
     with training.stop_message(args):
         result = run_distillation(runner, train, config, valid=valid, progress=args.progress)

@@ -32,15 +32,17 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.grpo import GRPOConfig, train_grpo
+    from pymlxc.train.data.sources import Places
     from pymlxc.train.methods.grpo.rewards import load_reward
     from pymlxc.train.methods.grpo.samples import read_prompts
 
     rewards = [load_reward(name) for name in args.reward]
     config = GRPOConfig(**training.run_config(args, GRPOSettings), reward_funcs=rewards)
     config.check()
-    prompts = read_prompts(args.data, encoding=args.encoding)
-    source = datasets.valid_source(args)
-    valid = None if source is None else read_prompts(source, split="valid", encoding=args.encoding)
+    reading, valid = datasets.dataset_config(args), datasets.valid_source(args)
+    prompts = read_prompts(Places(args.data), reading)
+    if isinstance(valid, list):
+        valid = read_prompts(Places(valid), reading, split="valid")
     model = flags.load_model_from(args)
     with training.stop_message(args):
         report = train_grpo(model, prompts, config, valid=valid, progress=args.progress).run

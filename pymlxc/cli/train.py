@@ -27,7 +27,6 @@ def run(args: argparse.Namespace) -> Report:
     )
     train, valid = datasets.load_splits(args)
     model = flags.load_model_from(args)
-    datasets.suggest_chat(model, train)
     with training.stop_message(args):
         result = train_sft(model, train, config, valid=valid, progress=args.progress)
     return training.run_report(result.run, args, datasets.data_values(result.data))

@@ -14,7 +14,7 @@ def breaks(old, new):
         for name, entry in entries.items():
             for member, was in entry.items():
                 text = now.get(name, {}).get(member)
-                if text != was and (why := _why(was, text)):
+                if text != was and (why := _why(name, was, text)):
                     found.append(f"{section}: {name}{'.' * bool(member)}{member}: {why}")
                 if name not in now:
                     break
@@ -24,7 +24,7 @@ def breaks(old, new):
     return found
 
 
-def _why(was, now):
+def _why(name, was, now):
     if now is None:
         return "is gone"
     kind, new_kind = was.partition("(")[0], now.partition("(")[0]
@@ -33,7 +33,7 @@ def _why(was, now):
     if kind in ("function", "method", "class", "record"):
         return "; ".join(_signature_breaks(_parameters(was), _parameters(now)))
     if kind == "flag":
-        return "; ".join(_flag_breaks(_facts(was), _facts(now)))
+        return "; ".join(_flag_breaks(name, _facts(was), _facts(now)))
     if kind == "bases" and set(was[6:-1].split(", ")) <= set(now[6:-1].split(", ")):
         return ""
     return "" if kind == "readonly" else f"was {was}, is {now}"
@@ -80,7 +80,7 @@ def _facts(description):
     return {each.arg: ast.literal_eval(each.value) for each in call.keywords}
 
 
-def _flag_breaks(old, new):
+def _flag_breaks(name, old, new):
     def within(small, large, name, split=list):
         return set(split(small.get(name, ""))) <= set(split(large.get(name, "")))
 
@@ -89,7 +89,8 @@ def _flag_breaks(old, new):
         "required": old.get("required") or not new.get("required"),
         "one_required": old.get("one_required") or not new.get("one_required"),
         "excludes": within(new, old, "excludes"),
-        "repeats": new.get("repeats") == old.get("repeats"),
+        # Given twice, these kept only their last value, which was a wrong result.
+        "repeats": new.get("repeats") == old.get("repeats") or name in ("--data", "--valid"),
         "default": old.get("required")
         or new.get("default") in (old.get("default"), old.get("implied", old.get("default"))),
         "choices": "choices" not in new or ("choices" in old and within(old, new, "choices")),

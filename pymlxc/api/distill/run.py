@@ -41,7 +41,7 @@ def run_knowledge_distillation(
     dataset: Data,
     cfg: DistillConfig | None = None,
     *,
-    valid: Data | None = None,
+    valid: Data | float | None = None,
     events: Handlers | None = None,
     cancel: threading.Event | None = None,
     progress: bool = False,

@@ -172,7 +172,7 @@ def _build_batches(
 ) -> list[SFTBatch]:
     ordering = config.ordering(pads=decoder.layout.pads)
     return to_batches(
-        encode_for([decoder], read_samples(dataset), config), ordering, decoder.layout.pads
+        encode_for([decoder], dataset, config), ordering, decoder.layout.pads
     )
 
 

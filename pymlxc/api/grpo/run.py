@@ -17,13 +17,12 @@ from pymlxc.common.cancel import check_cancel
 from pymlxc.common.checks import SWITCH, check_type
 from pymlxc.common.progress import progress_bar
 from pymlxc.train.data.dataset import Data
-from pymlxc.train.data.feed import validation_source
 from pymlxc.train.loop.events import Handlers
 from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.randomness import derive_key
 from pymlxc.train.methods.grpo.rewards import check_answers
 from pymlxc.train.methods.grpo.sampler import Sampler
-from pymlxc.train.methods.grpo.samples import read_prompts
+from pymlxc.train.methods.grpo.samples import read_prompts, split_prompts
 
 
 def new_grpo_runner(model: Any) -> GRPORunner:
@@ -37,7 +36,7 @@ def run_grpo_reasoning_training(
     dataset: Data,
     cfg: GRPOConfig | None = None,
     *,
-    valid: Data | None = None,
+    valid: Data | float | None = None,
     events: Handlers | None = None,
     cancel: threading.Event | None = None,
     progress: bool = False,
@@ -61,9 +60,8 @@ def run_grpo_reasoning_training(
     if runner.policy is None:
         result.stopped = CallbackRun(runner, samples, hooks, result).run().stopped
     else:
-        valid = validation_source(dataset, valid)
-        held_out = [] if valid is None else read_prompts(valid, split="valid")
-        train_policy(runner, samples, held_out, hooks, result)
+        train, held_out = split_prompts(samples, dataset, valid, config.seed)
+        train_policy(runner, train, held_out, hooks, result)
     result.duration = time.perf_counter() - began
     return result
 

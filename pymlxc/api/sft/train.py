@@ -37,7 +37,7 @@ def train_sft(
     dataset: Data,
     cfg: SFTConfig | None = None,
     *,
-    valid: Data | None = None,
+    valid: Data | float | None = None,
     events: Handlers | None = None,
     cancel: threading.Event | None = None,
     progress: bool = False,
@@ -46,6 +46,7 @@ def train_sft(
     """Train the model's adapter, a new one or with `method="full"` itself, on a dataset's replies.
 
     `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
+    `valid` may also be a share of `dataset`, such as 0.05.
     Other keywords override the fields of `cfg`. The adapter stays on the model.
     """
     cfg = without_zeros(checked(SFTConfig, cfg, settings))

@@ -34,6 +34,7 @@ class EncodedBlock:
     hashes: bytes
     events: Tally
     unused: Tally
+    chat_formats: list[str]
 
 
 def encode_block(
@@ -70,7 +71,7 @@ def encode_block(
         for event in (*each.notices, *_fate(sample, limit, *fate)):
             events.add(event, sample.origin)
     hashes = b"".join(map(sample_hash, samples))
-    return EncodedBlock(tokens.tobytes(), rows, kept & lost, hashes, events, unused)
+    return EncodedBlock(tokens.tobytes(), rows, kept & lost, hashes, events, unused, encoder.chat_formats)
 
 
 def sample_hash(sample: SFTSample) -> bytes:

@@ -1,24 +1,28 @@
 """A dataset made ready for one model: its rows, and the trainer's epochs over them."""
 
-import hashlib
-import json
-import os
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.dataset import Data, read_samples
+from pymlxc.train.data.dataset import Data, open_data
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.examples import micro_batch as micro_batch, plan_examples
+from pymlxc.train.data.identity import (
+    TRAINING_DATA,
+    VALIDATION_DATA,
+    former_samples,
+    identify,
+    tokenizer_identity,
+)
 from pymlxc.train.data.order import padding_share
-from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples, input_length
-from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.reading import Reading
+from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples
 from pymlxc.train.data.settings import DatasetBatchConfig
-from pymlxc.train.data.sources import find_split
+from pymlxc.train.data.sources import validation_source
 from pymlxc.train.loop.objective import TrainingData
 from pymlxc.train.loop.settings import RunSettings
 
@@ -35,7 +39,7 @@ class Feed:
 def make_feed(
     decoder: Decoder,
     dataset: Data,
-    valid: Data | None,
+    valid: Data | float | None,
     batching: DatasetBatchConfig,
     settings: RunSettings,
     *,
@@ -45,78 +49,48 @@ def make_feed(
     progress: bool = False,
 ) -> Feed:
     """Read and tokenise everything, so that bad data is found before the first step."""
-    samples = read_samples(dataset, limit=max_samples)
+    reading = open_data(dataset, limit=max_samples)
     valid = validation_source(dataset, valid)
-    valid_samples = [] if valid is None else read_samples(valid, split="valid")
+    other = None if valid is None or isinstance(valid, float) else open_data(valid, split="valid")
     readers = [decoder, teacher] if teacher else [decoder]
-    train = encode_for(readers, samples, batching, cancel, progress)
-    held_out = (
-        None if valid is None else encode_for(readers, valid_samples, batching, cancel, progress)
-    )
-    data = plan_examples(decoder, train.rows, held_out.rows if held_out else [], batching, settings)
-    data.chat_formats = list(dict.fromkeys(s.template for s in samples if s.messages))
-    data.identity |= {
-        "the training data": _fingerprint(samples),
-        **tokenizer_identity(_tokenizer_for(decoder, samples)),
-    }
+    held_out = other and encode_for(readers, other, batching, cancel, progress)
+    train = encode_for(readers, reading, batching, cancel, progress)
+    if isinstance(valid, float):
+        train, held_out = train.split(valid, settings.seed)
+    valid_rows = held_out.rows if held_out else []
+    data = plan_examples(decoder, train.rows, valid_rows, batching, settings, train.lengths)
+    data.identity |= tokenizer_identity(_tokenizer_for(decoder, reading))
+    identify(data, TRAINING_DATA, train.fingerprint(), partial(former_samples, reading))
     if held_out and (settings.keep_best or settings.patience):  # only then does it shape the result
-        data.identity["the validation data"] = _fingerprint(valid_samples)
+        before = partial(former_samples, other or reading)
+        identify(data, VALIDATION_DATA, held_out.fingerprint(), before)
     for encoded, shuffle in ((train, settings.shuffle), (held_out, False)):
         if encoded and decoder.layout.pads:
-            lengths = list(map(input_length, encoded.rows))
-            plan = batching.ordering(pads=True, shuffle=shuffle, seed=settings.seed).plan(lengths)
-            encoded.report.padding_share = padding_share(plan, lengths)
+            ordering = batching.ordering(pads=True, shuffle=shuffle, seed=settings.seed)
+            lengths = encoded.lengths
+            encoded.report.padding_share = padding_share(ordering.plan(lengths), lengths)
     return Feed(data, train.report, held_out.report if held_out else None)
-
-
-def validation_source(dataset: Data, valid: Data | None) -> Data | None:
-    """`valid` if given, or else the validation file of a dataset that is a folder."""
-    is_folder = isinstance(dataset, str | os.PathLike) and Path(dataset).expanduser().is_dir()
-    if valid is None and is_folder:
-        return find_split(str(dataset), "valid")
-    return valid
 
 
 def encode_for(
     readers: Sequence[Decoder],
-    samples: Sequence[SFTSample],
+    data: Data,
     batching: DatasetBatchConfig,
     cancel: threading.Event | None = None,
     progress: bool = False,
+    warn: bool = True,
 ) -> EncodedData:
     """Rows from the first model's tokenizer, within every model's vocabulary and context."""
     lengths = [batching.max_seq_len, *(reader.context_length for reader in readers)]
     limit = min(filter(None, lengths), default=0)
     vocab_size = min(reader.config.vocab_size for reader in readers)
-    encoder = SampleEncoder(_tokenizer_for(readers[0], samples), batching.no_eos)
-    return encode_samples(samples, encoder, limit, vocab_size, cancel=cancel, progress=progress)
+    reading = open_data(data)
+    encoder = SampleEncoder(_tokenizer_for(readers[0], reading), batching.no_eos)
+    return encode_samples(
+        reading, encoder, limit, vocab_size, cancel=cancel, progress=progress, warn=warn
+    )
 
 
-def _tokenizer_for(decoder: Decoder, samples: Sequence[SFTSample]) -> Tokenizer | None:
+def _tokenizer_for(decoder: Decoder, reading: Reading) -> Tokenizer | None:
     """Rows of token ids need neither a tokenizer.json nor the library that reads it."""
-    has_text = any(not len(s.ids) and (s.messages or s.text or s.response) for s in samples)
-    return decoder.tokenizer() if has_text else None
-
-
-def _fingerprint(samples: Sequence[SFTSample]) -> str:
-    """A hash of the samples, not of their tokens: some templates write today's date."""
-    digest = hashlib.sha256()
-    for sample in samples:
-        content = {**vars(sample), "meta": None, "origin": None}
-        if not sample.chat_template_kwargs:
-            del content["chat_template_kwargs"]
-        digest.update(json.dumps(content, default=_listed).encode())
-    return digest.hexdigest()
-
-
-def _listed(value: object) -> object:
-    return value.tolist() if hasattr(value, "tolist") else repr(value)
-
-
-def tokenizer_identity(tokenizer: Tokenizer | None) -> dict[str, object]:
-    """The entry by which a resume notices that the same samples would now be other tokens."""
-    digest = ""
-    if tokenizer is not None:
-        template = tokenizer.template_identity()
-        digest = hashlib.sha256((tokenizer.fingerprint() + template).encode()).hexdigest()
-    return {"the tokenizer or its chat template": digest}
+    return decoder.tokenizer() if reading.has_text else None

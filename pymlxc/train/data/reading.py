@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class Reading:
         self.count = 0
         rows = source_rows(data, split, config.encoding, self._columns.known)
         self._unread: Iterator[bytes] = self._packed(islice(rows, limit or None), data)
+        self._begun = False
         self._spool = Spool()
         self._extents: list[tuple[int, int]] = []
 
@@ -90,6 +92,11 @@ class Reading:
             samples.append(sample)
         return samples
 
+    @cached_property
+    def has_text(self) -> bool:
+        """Whether any sample needs a tokenizer."""
+        return any(not len(s.ids) and (s.messages or s.text or s.response) for s in self)
+
     def first(self, limit: int) -> "Reading":
         """A reading of the first `limit` rows only."""
         stored = (entry for block in self.blocks() for entry in entries(block))
@@ -99,7 +106,8 @@ class Reading:
 
     def check_start(self) -> "Reading":
         """Raise at once if there are no rows, or if one of the first is bad."""
-        if not list(islice(self, BLOCK_ROWS)):
+        self._begun = self._begun or bool(list(islice(self, BLOCK_ROWS)))
+        if not self._begun:
             raise DataError(f"{self.name} holds no samples")
         return self
 

@@ -54,6 +54,8 @@ class EncodedData:
     hashes: NDArray[np.uint64]
     cut: NDArray[np.bool_]
     notices: list[str]
+    #: As `SampleEncoder.chat_formats`.
+    chat_formats: list[str]
 
     @property
     def rows(self) -> Sequence[TokenRow]:
@@ -129,6 +131,7 @@ def encode_samples(
     )
     tokens, events, unused = Spool(), Tally(), Tally()
     index, hashes, cut, count = [], [], [], 0
+    formats: dict[str, None] = {}
     shown = progress and reading.count >= BLOCK_ROWS
     with progress_bar(None, "tokenising", "row", shown) as bar, closing(blocks):
         for block in blocks:
@@ -140,6 +143,7 @@ def encode_samples(
             cut.append(block.cut)
             events.merge(block.events)
             unused.merge(block.unused)
+            formats |= dict.fromkeys(block.chat_formats)
             count += len(block.cut)
             bar.update(len(block.cut))
     keys, notices = unused.as_unused(count), events.as_events(count)
@@ -148,4 +152,4 @@ def encode_samples(
     if warn:
         warn_of(notices if reading.told else keys + notices)
     parts = np.concatenate(index), np.concatenate(hashes), np.concatenate(cut)
-    return EncodedData(tokens, *parts, keys + notices)
+    return EncodedData(tokens, *parts, keys + notices, list(formats))

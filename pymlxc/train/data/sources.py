@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeGuard, runtime_checkable
 
@@ -34,6 +35,10 @@ class SFTResetter(Protocol):
 
 
 Data = SFTDataset | DataSource
+
+
+class Places(list[StrPath]):
+    """Paths or Hub names, where a plain list of strings could be taken for prompts."""
 
 
 def source_rows(
@@ -90,8 +95,14 @@ def place_files(place: StrPath, split: str) -> list[Path]:
     )
 
 
-def validation_files(source: object) -> list[Path]:
-    """The valid splits of the folders and Hub data sets that a source names."""
+def validation_source(source: object, valid: Data | float | None) -> Data | float | None:
+    """`valid`, or else the valid splits of the folders and Hub data sets that `source` names."""
+    if isinstance(valid, Real):
+        if not 0 < float(valid) < 1:
+            raise ValueError(f"valid must be data, or a share between 0 and 1, got {valid}")
+        return float(valid)
+    if valid is not None:
+        return valid
     files = []
     for place in named_places(source):
         if isinstance(place, str) and is_hub_name(place):
@@ -100,7 +111,7 @@ def validation_files(source: object) -> list[Path]:
                 files += found if found != hub_files(place, "train") else []
         elif os.fspath(place) and Path(place).expanduser().is_dir():
             files += folder_files(Path(place).expanduser(), "valid")
-    return files
+    return files or None
 
 
 def source_name(source: object) -> str:

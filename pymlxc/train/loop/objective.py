@@ -1,15 +1,17 @@
 """What a method of training supplies to the trainer: a loss, and the data to take it over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
 from pymlxc.tuning.trainable import Reference
 
 Item = TypeVar("Item")
+#: From a saved identity and the current one, the saved entries that are now written otherwise.
+Migration = Callable[[Mapping[str, Any], Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass
@@ -81,3 +83,4 @@ class TrainingData(Generic[Item]):
     validation: Sequence[Sequence[Item]] = ()
     epochs_alike: bool = False
     chat_formats: Sequence[str] = ()
+    migrations: list[Migration] = field(default_factory=list)

@@ -1,14 +1,14 @@
 """The batches of prompts that a GRPO run meets."""
 
 import hashlib
-import json
 from collections.abc import Sequence
+from functools import partial
 
-from pymlxc.common.records import plain
 from pymlxc.models.decoder import Decoder
-from pymlxc.train.data.feed import tokenizer_identity
+from pymlxc.train.data.identity import TRAINING_DATA, VALIDATION_DATA, identify, tokenizer_identity
 from pymlxc.train.data.order import Ordering, select
 from pymlxc.train.loop.objective import TrainingData
+from pymlxc.train.methods.grpo.former import former_samples, hashed_form
 from pymlxc.train.methods.grpo.rewards import check_answers, reward_name, weighted_rewards
 from pymlxc.train.methods.grpo.sampler import Prompt, Sampler
 from pymlxc.train.methods.grpo.settings import GRPOSettings
@@ -31,25 +31,23 @@ def plan_prompts(
     ordering = Ordering(config.batch_size, shuffle=config.shuffle, seed=config.seed)
     lengths = [len(prompt.ids) for prompt in prompts]
     identity = {
-        "the training data": _fingerprint(samples),
         **tokenizer_identity(decoder.tokenizer() if decoder.has_tokenizer else None),
         "rewards": [[reward_name(f), factor] for f, factor in weighted_rewards(config)],
     }
-    if config.keep_best or config.patience:  # only then does it shape the result
-        identity["the validation data"] = _fingerprint(valid)
     # Validation decodes one completion for each prompt, so a batch has room for more.
     size = config.batch_size * config.group_size
-    return TrainingData(
+    data = TrainingData(
         lambda epoch: select(ordering.plan(lengths, epoch), prompts),
         identity,
         [held_out[start : start + size] for start in range(0, len(held_out), size)],
         epochs_alike=True,
         chat_formats=[""] if any(s.messages or (config.chat and s.prompt) for s in samples) else [],
     )
+    identify(data, TRAINING_DATA, _fingerprint(samples), partial(former_samples, samples))
+    if config.keep_best or config.patience:  # only then does it shape the result
+        identify(data, VALIDATION_DATA, _fingerprint(valid), partial(former_samples, valid))
+    return data
 
 
 def _fingerprint(samples: Sequence[GRPOSample]) -> str:
-    digest = hashlib.sha256()
-    for sample in samples:
-        digest.update(json.dumps(plain(sample), sort_keys=True, default=str).encode())
-    return digest.hexdigest()
+    return hashlib.sha256(b"".join(map(hashed_form, samples))).hexdigest()

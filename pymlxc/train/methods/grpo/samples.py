@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, TypeGuard
 
 from pymlxc.common.records import plain
@@ -18,7 +18,8 @@ from pymlxc.train.data.record import DataError, Record, located, object_record, 
 from pymlxc.train.data.row import Row
 from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.shapes import DatasetConfig
-from pymlxc.train.data.sources import Places, source_name, source_rows
+from pymlxc.train.data.sources import Places, source_name, source_rows, validation_source
+from pymlxc.train.data.splits import held_out
 from pymlxc.train.data.token_ids import read_token_ids
 from pymlxc.train.data.values import as_text, is_missing
 from pymlxc.train.methods.grpo.types import GRPOSample
@@ -87,9 +88,20 @@ def read_prompts(
     return usable
 
 
+def split_prompts(
+    samples: list[GRPOSample], source: Data, valid: Data | float | None, seed: int
+) -> tuple[list[GRPOSample], list[GRPOSample]]:
+    """The prompts to train on and those to validate on. `source` is where `samples` came from."""
+    valid = validation_source(None if _is_prompt_list(source) else source, valid)
+    if isinstance(valid, float):
+        chosen = held_out(len(samples), valid, seed)
+        return list(compress(samples, ~chosen)), list(compress(samples, chosen))
+    return samples, [] if valid is None else read_prompts(valid, split="valid")
+
+
 def _stream(data: Data, config: DatasetConfig, split: str, unused: Tally) -> Iterator[GRPOSample]:
     columns = Columns(config.columns)
-    rows = iter(data) if is_prompt_list(data) else source_rows(data, split, config.encoding, columns.known)
+    rows = iter(data) if _is_prompt_list(data) else source_rows(data, split, config.encoding, columns.known)
     for number, given in enumerate(rows, 1):
         if isinstance(given, GRPOSample):
             answer = as_text(plain_data(given.expected_answer), "expected_answer")
@@ -109,7 +121,7 @@ def _stream(data: Data, config: DatasetConfig, split: str, unused: Tally) -> Ite
             yield replace(sample, origin=given.origin, _fields=given.fields)
 
 
-def is_prompt_list(data: object) -> TypeGuard[Sequence[Any]]:
+def _is_prompt_list(data: object) -> TypeGuard[Sequence[Any]]:
     """In a list, a string is a prompt. Files are listed as `Path`s or as `Places`."""
     listed = data if isinstance(data, list | tuple) and not isinstance(data, Places) else ()
     return any(isinstance(each, str) for each in listed)

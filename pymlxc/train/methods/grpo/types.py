@@ -24,6 +24,9 @@ class GRPOSample:
     tools: list[dict[str, Any]] = field(default_factory=list, metadata=OMITEMPTY)
     ids: list[int] = field(default_factory=list, metadata=OMITEMPTY)
     origin: str = field(default="", compare=False, repr=False, metadata=SKIP)
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict, metadata=OMITEMPTY)
+    # The row that it was read from, by which an earlier release's checkpoint recognises it.
+    _fields: dict[str, Any] | None = field(default=None, compare=False, repr=False, metadata=SKIP)
 
 
 @dataclass
