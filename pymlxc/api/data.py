@@ -1,7 +1,11 @@
 """Training data: reading it, masking it and batching it."""
 
 from pymlxc.api.batches import SFTBatch as SFTBatch, build_dataset_batches as build_dataset_batches
-from pymlxc.api.inspection import DataInspection as DataInspection, InspectedRow as InspectedRow, inspect_dataset as inspect_dataset
+from pymlxc.api.inspection import (
+    DataInspection as DataInspection,
+    InspectedRow as InspectedRow,
+    inspect_dataset as inspect_dataset,
+)
 from pymlxc.common.exports import publish as _publish
 from pymlxc.train.data.dataset import (
     JSONLDataset as JSONLDataset,

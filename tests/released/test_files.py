@@ -1,6 +1,7 @@
 """What a release wrote still opens and resumes, and its programs give the same results."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,20 @@ def test_a_resume_goes_on_with_the_log(release):
     after = log.read_text().splitlines()
     assert after[: programs.STOP] == before
     assert [json.loads(line)["step"] for line in after] == list(range(1, programs.STEPS + 1))
+
+
+@each_release
+@pytest.mark.parametrize("program", ["sft", "sft-float32", "distill"])
+def test_a_run_resumes_on_its_own_file_with_a_note_and_on_no_other(release, program):
+    resume = partial(programs.PROGRAMS[program], checkpoint_dir=f"runs/{program}", resume=True)
+    file = Path("train.jsonl")
+    rows = file.read_text()
+    file.write_text(rows.replace("our barn", "our farm"))
+    with pytest.raises(ValueError, match="the training data changed"):
+        resume()
+    file.write_text(rows)
+    with pytest.warns(mlx.DataWarning, match="4 of its rows are now read differently.*line 1"):
+        assert len(resume()["losses"]) == programs.STEPS - programs.STOP
 
 
 @each_release

@@ -39,7 +39,11 @@ _STEP_CALLBACKS = (
 
 
 def train_student(
-    runner: DistillRunner, dataset: Data, valid: Data | float | None, hooks: Hooks, result: DistillResult
+    runner: DistillRunner,
+    dataset: Data,
+    valid: Data | float | None,
+    hooks: Hooks,
+    result: DistillResult,
 ) -> None:
     """Run `result.config` with a runner that has `models`, and fill in the result."""
     if given := [name for name in _STEP_CALLBACKS if getattr(runner, name) is not None]:

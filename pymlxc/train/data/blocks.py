@@ -18,7 +18,9 @@ from pymlxc.train.data.shapes import LEFT_OUT
 
 TOKEN = np.dtype([("id", np.int32), ("weight", np.float32)])
 #: What is known of a row without reading its tokens.
-ROW = np.dtype([("sample", np.int64), ("start", np.int64), ("size", np.int32), ("targets", np.int32)])
+ROW = np.dtype(
+    [("sample", np.int64), ("start", np.int64), ("size", np.int32), ("targets", np.int32)]
+)
 # A checkpoint holds a hash of these, so a change here needs a migration.
 _HASHED = ("prompt", "response", "text", "messages", "tools", "ids", "weights", "template")
 _to_json = json.JSONEncoder(sort_keys=True, default=repr, check_circular=False).encode
@@ -71,7 +73,9 @@ def encode_block(
         for event in (*each.notices, *_fate(sample, limit, *fate)):
             events.add(event, sample.origin)
     hashes = b"".join(map(sample_hash, samples))
-    return EncodedBlock(tokens.tobytes(), rows, kept & lost, hashes, events, unused, encoder.chat_formats)
+    return EncodedBlock(
+        tokens.tobytes(), rows, kept & lost, hashes, events, unused, encoder.chat_formats
+    )
 
 
 def sample_hash(sample: SFTSample) -> bytes:

@@ -29,7 +29,9 @@ class Columns:
 
     def __init__(self, columns: Mapping[str, str]) -> None:
         if not isinstance(columns, Mapping) or not all(type(v) is str for v in columns.values()):
-            raise TypeError(f"columns must be a dict such as {{'response': 'sql'}}, got {columns!r}")
+            raise TypeError(
+                f"columns must be a dict such as {{'response': 'sql'}}, got {columns!r}"
+            )
         names = {normal_key(key): normal_key(column) for key, column in columns.items()}
         self._sources = {key: column for key, column in names.items() if column}
         for key in self._sources.keys() - ALL_KEYS:

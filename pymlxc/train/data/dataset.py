@@ -82,7 +82,9 @@ class _Loaded:
     def __iter__(self) -> Iterator[SFTSample]:
         template = self.reading.config.chat_template
         for block in self.reading.blocks():
-            for entry, sample in zip(entries(block), self.reading.samples(block, Tally()), strict=True):
+            for entry, sample in zip(
+                entries(block), self.reading.samples(block, Tally()), strict=True
+            ):
                 yield entry.sample() if isinstance(entry, Given) else with_go_view(sample, template)
 
 

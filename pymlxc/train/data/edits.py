@@ -10,7 +10,9 @@ from pymlxc.train.data.tools import read_tools
 
 def last_reply(messages: list[ChatMessage]) -> int | None:
     """The index of the assistant's last turn."""
-    return max((at for at, turn in enumerate(messages) if turn["role"] == "assistant"), default=None)
+    return max(
+        (at for at, turn in enumerate(messages) if turn["role"] == "assistant"), default=None
+    )
 
 
 def with_go_view(sample: SFTSample, template: ChatTemplateConfig) -> SFTSample:

@@ -45,7 +45,9 @@ def file_records(
         if head.startswith(ARROW_MAGIC):
             yield from read_arrow_rows(stream, name, head)
         else:
-            yield from _text_records(unfenced(text_chunks(stream, name, encoding)), name, known, as_0_1)
+            yield from _text_records(
+                unfenced(text_chunks(stream, name, encoding)), name, known, as_0_1
+            )
     except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
         raise DataError(f"{name} is damaged or cut short: {error}") from None
 

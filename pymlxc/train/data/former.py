@@ -66,7 +66,10 @@ def former_sample(fields: Fields, config: DatasetConfig) -> SFTSample:
         ending = as_list(reply, "") if is_chat(reply) else [{"role": "assistant", "content": reply}]
         return _chat(fields, as_list(fields["prompt"], "") + ending, config)
     asked, context, thinking, answer = (text(fields, *keys) for keys in shape)
-    pairs = [*as_list(fields.get("history"), ""), (_joined(asked, context), _joined(thinking, answer))]
+    pairs = [
+        *as_list(fields.get("history"), ""),
+        (_joined(asked, context), _joined(thinking, answer)),
+    ]
     if len(pairs) == 1 and not config.as_chat:
         return SFTSample(_joined(text(fields, "system"), pairs[0][0]), pairs[0][1])
     roles = ("user", "assistant")
@@ -112,7 +115,10 @@ def _chat(fields: Fields, entries: list[Any], config: DatasetConfig) -> SFTSampl
 
 
 def _message(fields: Fields) -> dict[str, Any]:
-    role, content = normal_key(text(fields, "role", "from")), text(fields, "content", "value", "text")
+    role, content = (
+        normal_key(text(fields, "role", "from")),
+        text(fields, "content", "value", "text"),
+    )
     calls = as_list(fields.get("tool_calls"), "")
     if _given(fields, ("function_call",)):
         calls = [*calls, fields["function_call"]]

@@ -94,7 +94,9 @@ def _turns(entry: Any, chat: list[Any], unused: list[str]) -> list[ChatMessage]:
             calls = given.take(key)
             # Only Arrow gives a turn null calls, and it then pads the calls' arguments too.
             padded = any(isinstance(turn, dict) and turn.get(key, ()) is None for turn in chat)
-            _add(message, "tool_calls", read_calls(without_nulls(calls) if padded else calls, unused))
+            _add(
+                message, "tool_calls", read_calls(without_nulls(calls) if padded else calls, unused)
+            )
     if "reasoning_content" not in message:
         _add(message, "reasoning_content", given.text(REASONING_KEYS))
     for key in ("name", "tool_call_id"):
@@ -165,7 +167,7 @@ def _around_results(message: ChatMessage, results: list[ChatMessage]) -> list[Ch
     if "tool_calls" not in message:
         said = message["content"] or "reasoning_content" in message
         return [*results, message] if said else results
-    answer = {key: message[key] for key in ("role", "content", "weight") if key in message}
+    answer: ChatMessage = {key: message[key] for key in ("role", "content", "weight") if key in message}
     return [message | {"content": ""}, *results, *([answer] if answer["content"] else [])]
 
 

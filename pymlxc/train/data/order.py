@@ -52,7 +52,9 @@ class Ordering:
         if grouped:
             pools = np.arange(len(order)) // (size * _POOL_BATCHES)
             order = order[np.lexsort((sizes[order], pools))]
-        starts = _pack(sizes[order], self.pack_length) if self.pack_length else range(len(order) + 1)
+        starts = (
+            _pack(sizes[order], self.pack_length) if self.pack_length else range(len(order) + 1)
+        )
         firsts: Lengths = range(0, len(starts) - 1, size)
         if grouped and self.shuffle:
             firsts = rng.permutation(len(firsts)) * size

@@ -133,7 +133,7 @@ def entries(block: bytes) -> Iterator[Record | Given]:
 def _entry(row: Any, number: int) -> tuple[bool, dict[str, Any], str]:
     """A plain tuple, which pickles several times faster than a named one."""
     if isinstance(row, Record | Given):
-        return isinstance(row, Record), *row
+        return isinstance(row, Record), row.fields, row.origin
     if isinstance(row, SFTSample):
         origin = row.origin or f"sample {number}"
         with located(origin):

@@ -74,7 +74,7 @@ def path_records(
 
 def named_places(source: object) -> list[StrPath]:
     """The paths or Hub names that a source is, alone or as a list. Other sources have none."""
-    places = list(source) if isinstance(source, list | tuple) else [source]
+    places: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     return places if all(isinstance(place, str | os.PathLike) for place in places) else []
 
 
@@ -117,7 +117,7 @@ def validation_source(source: object, valid: Data | float | None) -> Data | floa
 def source_name(source: object) -> str:
     """What messages call a source."""
     places = named_places(source) or named_places(getattr(source, "name", None))
-    return ", ".join(map(os.fspath, places)) or "the data"
+    return ", ".join(os.fspath(place) for place in places) or "the data"
 
 
 def _drain(dataset: SFTDataset) -> Iterator[SFTSample]:

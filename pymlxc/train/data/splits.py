@@ -38,7 +38,11 @@ def catalogue_by_name(names: Iterable[str]) -> Catalogue:
         if stem.startswith("cache-"):  # what the datasets library has computed from a split
             continue
         split = _SHARD.sub("", stem)
-        if folders and folders[-1].lower() in (*SPLIT_NAMES["train"], *SPLIT_NAMES["valid"], "test"):
+        if folders and folders[-1].lower() in (
+            *SPLIT_NAMES["train"],
+            *SPLIT_NAMES["valid"],
+            "test",
+        ):
             split = folders.pop().lower()
         subset = "/".join(folder for folder in folders if folder != "data")
         found.setdefault((subset, split), []).append(name)

@@ -54,7 +54,8 @@ def read_table_rows(
             raise DataError(
                 f"{origin}: the row has {len(cells)} cells but the header has {len(columns)}; "
                 f"put double quotes around text that contains {delimiter!r}"
-                + " (in Markdown, write \\|)" * (delimiter == "|")
+                + " (in Markdown, write \\|)"
+                * (delimiter == "|")
             )
         fields = {}
         for number, (key, cell) in enumerate(zip(columns, cells, strict=False), 1):

@@ -22,7 +22,9 @@ _MOST_WORKERS = 6
 _inherited: list[Callable[[Any], Any]] = []
 
 
-def ordered_map(function: Callable[[Item], Result], items: Iterable[Item]) -> Generator[Result, None, None]:
+def ordered_map(
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
     """`map(function, items)`. After the first few, items and results are pickled for workers."""
     items = iter(items)
     yield from map(function, islice(items, _DONE_ALONE))

@@ -1,8 +1,8 @@
 """Decides where a run starts: afresh, from a checkpoint, or from bare weights."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pymlxc.train.loop.folder import (
     newest_checkpoint,
     refuse_used_folder,
 )
+from pymlxc.train.loop.objective import Migration
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.statefile import DamagedStateError, SavedState, read_state
@@ -40,7 +41,11 @@ def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) 
 
 
 def find_start(
-    settings: RunSettings, identity: Mapping[str, Any], trainable: Trainable, ranks: Ranks
+    settings: RunSettings,
+    identity: Mapping[str, Any],
+    trainable: Trainable,
+    ranks: Ranks,
+    migrations: Sequence[Migration] = (),
 ) -> tuple[Path | None, SavedState]:
     """Where a run starts, and its state, whose `values` are empty unless that is a checkpoint.
 
@@ -52,7 +57,7 @@ def find_start(
     def decide() -> dict[str, Any]:
         nonlocal state
         if (source := _source(settings)) is not None:
-            state = _load(source, settings, identity, trainable)
+            state = _load(source, settings, identity, trainable, migrations)
         counts = {group: len(arrays) for group, arrays in state.arrays.items()}
         return {"source": source, "values": state.values, "counts": counts}
 
@@ -94,7 +99,11 @@ def _source(settings: RunSettings) -> Path | None:
 
 
 def _load(
-    source: Path, settings: RunSettings, identity: Mapping[str, Any], trainable: Trainable
+    source: Path,
+    settings: RunSettings,
+    identity: Mapping[str, Any],
+    trainable: Trainable,
+    migrations: Sequence[Migration],
 ) -> SavedState:
     if not (source / STATE_FILE).exists():
         return SavedState({}, {"params": trainable.read(source)})
@@ -110,6 +119,8 @@ def _load(
         )
     if not any(key.startswith(_MODEL_KEYS) for key in saved):
         identity = {key: v for key, v in identity.items() if not key.startswith(_MODEL_KEYS)}
+    for migrate in migrations:
+        saved = saved | migrate(saved, identity)
     check_same_run(as_declared_now(saved, settings), identity, source)
     return state
 

@@ -109,7 +109,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         if self.settings.checkpoint_dir or self.settings.resume_path or self._ranks.size > 1:
             self._identity |= model_identity(self.trainable.model, "the model")
         self.resumed_from, saved = find_start(
-            self.settings, self._identity, self.trainable, self._ranks
+            self.settings, self._identity, self.trainable, self._ranks, self._data.migrations
         )
         values, arrays = saved.values, saved.arrays
         if values:

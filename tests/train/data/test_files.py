@@ -109,7 +109,7 @@ BROKEN = [
     ("a.csv", "q,a\n1,2\n", r"no header .*'q,a'.*prompt \+ response"),
     ("a.csv", "prompt,Response,response\n1,2,3\n", r"line 1: two columns are called 'response'"),
     ("a.csv", b"prompt,response\na,b\ncaf\xe9,x\n", r"line 3: the text is not UTF-8"),
-    ("a.jsonl", gzip.compress(JSONL.encode()), "is a gzip archive"),
+    ("a.jsonl", gzip.compress(JSONL.encode())[:-9], "is damaged or cut short"),
     ("a.jsonl", "", "holds no samples"),
     ("a.csv", "prompt,response\n", "holds no samples"),
     ("a.csv", "text\na\nname, question, answer\nb\n", "line 1 and line 3 could each be the header"),

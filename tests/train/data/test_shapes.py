@@ -30,7 +30,7 @@ def read(row, **config):
 @pytest.mark.parametrize(
     ("row", "name", "prompt", "response"),
     [
-        ({"prompt": " p ", "response": "r\n"}, "prompt_response", "p", "r"),
+        ({"prompt": " p ", "response": "r\n"}, "prompt_response", " p ", "r\n"),
         ({"prompt": "p", "completion": 7}, "prompt_response", "p", "7"),
         ({"instruction": "i", "input": "x", "output": "o"}, "alpaca", "i\n\nx", "o"),
         ({"instruction": "i", "input": None, "output": 0}, "alpaca", "i", "0"),
@@ -47,8 +47,8 @@ def test_prompts_and_responses(row, name, prompt, response):
 
 
 def test_text_wins_as_in_go_but_not_silently():
-    assert read({"text": " t ", "id": 3}) == SFTSample(text="t", meta={"format": "text"})
-    with pytest.warns(DataWarning, match="row 1: the row has both 'text' and 'output'"):
+    assert read({"text": " t ", "id": 3}) == SFTSample(text=" t ", meta={"format": "text"})
+    with pytest.warns(DataWarning, match="'instruction' in 1 of 1 rows.*; 'output' in 1 of"):
         assert read({"instruction": "i", "output": "o", "text": "t"}).text == "t"
 
 
@@ -154,6 +154,5 @@ def test_gos_dataset_interface(make):
     assert load_dataset(dataset).samples() == load_dataset(dataset).samples() == samples
 
 
-def test_an_input_beside_a_prompt_is_not_dropped_silently():
-    with pytest.warns(DataWarning, match="row 1: the row has both 'prompt' and 'input'"):
-        assert read({"prompt": "Add", "input": "1 2", "response": "3"}).prompt == "Add"
+def test_an_input_follows_a_prompt():
+    assert read({"prompt": "Add", "input": "1 2", "response": "3"}).prompt == "Add\n\n1 2"

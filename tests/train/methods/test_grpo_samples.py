@@ -71,8 +71,8 @@ def test_token_ids_end_at_the_first_target():
 def test_no_row_is_dropped_silently():
     with pytest.warns(DataWarning, match="1 of 2 samples left out.*row 2"):
         assert len(read_prompts(["a prompt", {"prompt": " ", "answer": "4"}])) == 1
-    with pytest.raises(DataError, match=r"row 1: the keys found \(query\)"):
-        read_prompts([{"query": "2 + 2?"}])
+    with pytest.raises(DataError, match=r"row 1: the keys found \(riddle\)"):
+        read_prompts([{"riddle": "2 + 2?"}])
 
 
 def test_only_the_columns_that_made_the_prompt_are_kept_from_the_reward():

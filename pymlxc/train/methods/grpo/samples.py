@@ -101,7 +101,11 @@ def split_prompts(
 
 def _stream(data: Data, config: DatasetConfig, split: str, unused: Tally) -> Iterator[GRPOSample]:
     columns = Columns(config.columns)
-    rows = iter(data) if _is_prompt_list(data) else source_rows(data, split, config.encoding, columns.known)
+    rows = (
+        iter(data)
+        if _is_prompt_list(data)
+        else source_rows(data, split, config.encoding, columns.known)
+    )
     for number, given in enumerate(rows, 1):
         if isinstance(given, GRPOSample):
             answer = as_text(plain_data(given.expected_answer), "expected_answer")
