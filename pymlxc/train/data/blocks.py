@@ -73,9 +73,8 @@ def encode_block(
         for event in (*each.notices, *_fate(sample, limit, *fate)):
             events.add(event, sample.origin)
     hashes = b"".join(map(sample_hash, samples))
-    return EncodedBlock(
-        tokens.tobytes(), rows, kept & lost, hashes, events, unused, encoder.chat_formats
-    )
+    formats = list(dict.fromkeys(sample.template for sample in samples if sample.messages))
+    return EncodedBlock(tokens.tobytes(), rows, kept & lost, hashes, events, unused, formats)
 
 
 def sample_hash(sample: SFTSample) -> bytes:

@@ -59,6 +59,7 @@ def make_feed(
         train, held_out = train.split(valid, settings.seed)
     valid_rows = held_out.rows if held_out else []
     data = plan_examples(decoder, train.rows, valid_rows, batching, settings, train.lengths)
+    data.chat_formats = train.chat_formats
     data.identity |= tokenizer_identity(_tokenizer_for(decoder, reading))
     identify(data, TRAINING_DATA, train.fingerprint(), partial(former_samples, reading))
     if held_out and (settings.keep_best or settings.patience):  # only then does it shape the result

@@ -30,7 +30,7 @@ def tokenizer_identity(tokenizer: Tokenizer | None) -> dict[str, object]:
     """The entry by which a resume notices that the same samples would now be other tokens."""
     digest = ""
     if tokenizer is not None:
-        template = tokenizer.chat_template.text if tokenizer.chat_template else ""
+        template = tokenizer.template_identity()
         digest = hashlib.sha256((tokenizer.fingerprint() + template).encode()).hexdigest()
     return {"the tokenizer or its chat template": digest}
 

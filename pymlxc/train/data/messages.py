@@ -167,7 +167,9 @@ def _around_results(message: ChatMessage, results: list[ChatMessage]) -> list[Ch
     if "tool_calls" not in message:
         said = message["content"] or "reasoning_content" in message
         return [*results, message] if said else results
-    answer: ChatMessage = {key: message[key] for key in ("role", "content", "weight") if key in message}
+    answer: ChatMessage = {
+        key: message[key] for key in ("role", "content", "weight") if key in message
+    }
     return [message | {"content": ""}, *results, *([answer] if answer["content"] else [])]
 
 

@@ -54,7 +54,7 @@ class EncodedData:
     hashes: NDArray[np.uint64]
     cut: NDArray[np.bool_]
     notices: list[str]
-    #: As `SampleEncoder.chat_formats`.
+    #: The fixed templates of the chats, and "" for the model's own.
     chat_formats: list[str]
 
     @property

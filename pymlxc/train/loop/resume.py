@@ -1,8 +1,8 @@
 """Decides where a run starts: afresh, from a checkpoint, or from bare weights."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 

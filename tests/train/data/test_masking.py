@@ -125,7 +125,9 @@ def test_tool_calls_are_trained_but_not_the_tools_or_their_results(tmp_path):
     call = '<call>{"name": "add", "arguments": {"a": 1.5}}</call><|im_end|>'
     assert trained(tokenizer, TOOL_CHAT) == [call, "It is 3.5<|im_end|>"]
     (row,) = encode(tokenizer, TOOL_CHAT)
-    assert text_of(tokenizer, row.ids).startswith('<|im_start|>system\n[{"type": "function", "function": {"name": "add"}}]')
+    assert text_of(tokenizer, row.ids).startswith(
+        '<|im_start|>system\n[{"type": "function", "function": {"name": "add"}}]'
+    )
 
 
 def test_a_template_that_would_lose_a_tool_call_is_refused(tmp_path):
