@@ -77,7 +77,7 @@ def test_a_table_of_pairs_can_be_trained_as_chats(run):
     Path("a.csv").write_text("Prompt;Response\n" + "\n".join(map(";".join, pairs)), "utf-16")
     assert run(f"{EVAL} --data a.csv --as-chat")["loss"] == pytest.approx(run(EVAL)["loss"])
     run(f"{TRAIN} --data a.csv")
-    assert "add --as-chat" in run.err
+    assert "pass --as-chat" in run.err
 
 
 def test_rows_that_do_not_fit_are_counted_and_named(run):
