@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from pymlxc import core as mx
@@ -30,10 +29,7 @@ def encode_prompt(decoder: Decoder, prompt: Prompt, add_special_tokens: bool = T
 def encode_continuation(decoder: Decoder, more: Prompt, held: int) -> list[int]:
     """Checked ids for what follows `held` positions, without the space that may begin a text."""
     if isinstance(more, str):
-        # SentencePiece puts a space before a text's first word, so a line break goes first.
-        encode = partial(decoder.tokenizer().encode, add_special_tokens=False)
-        lead, both = encode("\n"), encode("\n" + more)
-        more = both[len(lead) :] if both[: len(lead)] == lead else encode(more)
+        more = decoder.tokenizer().encode_pieces([["\n", more]])[0][1]
     return checked_prompt(decoder, encode_prompt(decoder, more), held)
 
 

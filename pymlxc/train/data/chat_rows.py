@@ -8,8 +8,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.train.data.frame import Turn
 from pymlxc.train.data.marks import LOST_THOUGHT, MARK, TEXT_KINDS, mark
-from pymlxc.train.data.masking import ReplyFinder, Turn, with_thought
+from pymlxc.train.data.masking import ReplyFinder, with_thought
 from pymlxc.train.data.messages import ChatMessage
 from pymlxc.train.data.sample import SFTSample
 
