@@ -3,6 +3,7 @@
 A stride, padding or dilation is one number, or one for each spatial axis.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -13,7 +14,8 @@ from pymlxc.core.creation import zeros
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import mapped_together
 from pymlxc.core.native import IS_MLX_0_31, ints
-from pymlxc.core.shaping import checked_shape, pad
+from pymlxc.core.products import einsum
+from pymlxc.core.shaping import checked_shape, flip as flipped, pad, stack
 
 PerAxis: TypeAlias = int | Sequence[int]
 
@@ -49,6 +51,16 @@ def _check_fit(spans: Sequence[int], reach: Sequence[int], *paddings: list[int])
         raise ValueError(f"a kernel that spans {reach} does not fit a padded input of {padded}")
 
 
+def _outgrows_mlx() -> bool:
+    """MLX has no forward-mode rule, and in 0.31 its higher derivatives read foreign memory."""
+    return trace.is_differentiating() and not trace.is_first_order()
+
+
+def _needs_zeros_written() -> bool:
+    """MLX 0.31's gradient goes out of bounds with wide or uneven padding, or a dilated input."""
+    return _outgrows_mlx() or (IS_MLX_0_31 and trace.is_differentiating())
+
+
 def _convolve(
     function: Callable[..., Array],
     count: int,
@@ -59,9 +71,8 @@ def _convolve(
     input, weight = _checked(*arrays, count, groups)
     stride, padding, dilation = map(_per_axis, options, [count] * 3, (1, 0, 1))
     _check_fit(input.shape[1:-1], _spans(weight, dilation), padding, padding)
-    if IS_MLX_0_31 and any(padding) and trace.is_differentiating():
-        # Its gradient writes out of bounds when the padding is wider than the kernel.
-        input, padding = pad(input, [(p, p) for p in (0, *padding, 0)]), [0] * count
+    if _needs_zeros_written():
+        return conv_general(input, weight, stride, padding, dilation, 1, groups)
     return function(input, weight, *stride, *padding, *dilation, groups)
 
 
@@ -143,6 +154,11 @@ def _transposed(count: int) -> Callable[..., Array]:
         if min(lengths) < 1:
             raise ValueError(f"a padding of {padding} leaves no output")
         checked_shape(lengths)
+        if _outgrows_mlx():
+            edges = [reach - 1 for reach in _spans(weight, gaps)]
+            sides = edges, list(map(operator.add, edges, extra))
+            whole = conv_general(input, weight, 1, sides, gaps, steps, groups, True)
+            return whole[(slice(None), *map(slice, cut, map(operator.add, cut, lengths)))]
         return getattr(ops, f"mlx_{name}")(input, weight, *steps, *cut, *gaps, *extra, groups)  # type: ignore[no-any-return]
 
     convolve.__name__ = convolve.__qualname__ = name
@@ -157,6 +173,24 @@ def _spread_out(input: Array, before: list[int], after: list[int], dilation: lis
     spread = zeros((input.dim(0), *_spans(input, dilation), input.dim(-1)), input.dtype)
     spread[(slice(None), *(slice(None, None, step) for step in dilation))] = input
     return pad(spread, [(0, 0), *zip(before, after, strict=True), (0, 0)])
+
+
+def _as_product(
+    input: Array, weight: Array, steps: list[int], gaps: list[int], groups: int
+) -> Array:
+    """The convolution as the windows of the input times the weight, for any transform."""
+    if input.dim(-1) != groups * weight.dim(-1):
+        raise ValueError(f"{groups} groups of weight {weight.shape} do not fit input {input.shape}")
+    room = [n - reach + 1 for n, reach in zip(input.shape[1:-1], _spans(weight, gaps), strict=True)]
+    taps = itertools.product(
+        *(range(0, n * gap, gap) for n, gap in zip(weight.shape[1:-1], gaps, strict=True))
+    )
+    windows = [
+        input[(slice(None), *map(slice, tap, map(operator.add, tap, room), steps))] for tap in taps
+    ]
+    rows = stack(windows, -2).reshape(-1, len(windows), groups, weight.dim(-1))
+    kernels = weight.reshape(groups, -1, len(windows), weight.dim(-1))
+    return einsum("ntgc,gotc->ngo", rows, kernels).reshape(*windows[0].shape[:-1], -1)
 
 
 def conv_general(
@@ -175,10 +209,13 @@ def conv_general(
     is_pair = isinstance(padding, Sequence) and all(isinstance(p, Sequence) for p in padding)
     before, after = padding if is_pair else (padding, padding)  # type: ignore[misc]
     options = stride, before, after, kernel_dilation, input_dilation
-    lists = list(map(_per_axis, options, [count] * 5, (1, 0, 0, 1, 1)))  # type: ignore[arg-type]
-    _check_fit(_spans(input, lists[4]), _spans(weight, lists[3]), lists[1], lists[2])
-    if IS_MLX_0_31 and trace.is_differentiating():  # Its rule gets the input's shape wrong.
-        input = _spread_out(input, lists[1], lists[2], lists[4])
-        lists[1], lists[2], lists[4] = [0] * count, [0] * count, [1] * count
-    arguments = [part for values in lists for part in ints(values)]
+    steps, low, high, gaps, spread = map(_per_axis, options, [count] * 5, (1, 0, 0, 1, 1))  # type: ignore[arg-type]
+    _check_fit(_spans(input, spread), _spans(weight, gaps), low, high)
+    if _needs_zeros_written():
+        input = _spread_out(input, low, high, spread)
+        low, high, spread = [0] * count, [0] * count, [1] * count
+    if _outgrows_mlx():
+        kernel = flipped(weight, range(1, count + 1)) if flip else weight
+        return _as_product(input, kernel, steps, gaps, groups)
+    arguments = [part for values in (steps, low, high, gaps, spread) for part in ints(values)]
     return ops.mlx_conv_general(input, weight, *arguments, groups, flip)

@@ -19,6 +19,7 @@ from pymlxc.core.elementwise import where
 from pymlxc.core.native import IS_MLX_0_31, ints, lib
 from pymlxc.core.shaping import (
     broadcast_to,
+    contiguous,
     diagonal,
     expand_dims,
     moveaxis,
@@ -241,7 +242,10 @@ def eigvalsh(a: Array, UPLO: str = "L") -> Array:
 def cross(a: Array, b: Array, axis: int = -1) -> Array:
     """The cross product of vectors along `axis`. One of two values counts as ending in 0."""
     last = [moveaxis(x, axis, -1) for x in (a, b)]  # MLX misplaces it if the ranks differ.
-    return moveaxis(ops.mlx_linalg_cross(*last, -1), -1, axis)
+    stack = np.broadcast_shapes(*(x.shape[:-1] for x in last))
+    # MLX 0.31 reads out of bounds as it splits a view that was broadcast.
+    whole = [contiguous(broadcast_to(x, (*stack, x.dim(-1)))) for x in last]
+    return moveaxis(ops.mlx_linalg_cross(*whole, -1), -1, axis)
 
 
 # The matrix norms that are a reduction of the singular values.

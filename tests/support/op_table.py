@@ -193,7 +193,7 @@ def combined(how, a, regions, updates):
 
 @rows("gather", *(f"scatter{how}" for how in COMBINE))
 def _scatters(name, draw):
-    a, axes = draw(*draw.sizes(2, 6, 9)), draw.pick([0], [0, 1], [0, 1])
+    axes, a = draw.pick([0], [0, 1]), draw(*draw.sizes(2, 6, 9))
     starts = [[4, 0, 2], draw.sizes(3, 0, 4) if len(axes) == 2 else [0] * 3]
     regions = [np.s_[i : i + 2, j : j + 3] for i, j in zip(*starts, strict=True)]
     indices = [mlx.array(starts[axis]) for axis in axes]
