@@ -64,6 +64,9 @@ class Decoder:
             for name, site in self._sites.items()
             if ".layers." in name and isinstance(site, Linear)
         }
+        # As it was stored: full fine-tuning and merging widen weights that had 16 bits.
+        dtypes = {layer.weight.dtype for layer in self.projections.values()}
+        self.is_float32 = dtypes == {mx.DTYPE_FLOAT32}
         self._joins_rows = all(layer.mixer.joins_rows for layer in self.layers)
         self.positions = Positions(config, context_limit)
 

@@ -30,6 +30,11 @@ def working_dtype(activations: DType) -> DType:
     return activations if activations in kernels.choices().lora_dtypes else DType.FLOAT32
 
 
+def dropped(x: Array, keep: float) -> Array:
+    """Dropout that keeps that share of the elements."""
+    return mx.where(mx.random_bernoulli(keep, x.shape), x / keep, 0.0) if keep < 1 else x
+
+
 def _adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /) -> list[Array]:
     """Each layer's `base(x) + scale * (dropout(x) @ a.T) @ b.T`, where dropout keeps `keep`."""
 
@@ -38,10 +43,7 @@ def _adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /)
         if a is None or b is None:
             return y
         dtype = working_dtype(x.dtype)
-        seen = x.astype(dtype)
-        if keep < 1:
-            seen = mx.where(mx.random_bernoulli(keep, x.shape), seen / keep, 0.0)
-        low = mx.matmul(seen, a.astype(dtype).T)
+        low = mx.matmul(dropped(x.astype(dtype), keep), a.astype(dtype).T)
         return mx.addmm(y.astype(dtype), low * scale, b.astype(dtype).T).astype(x.dtype)
 
     return [output(*layer) for layer in layers]

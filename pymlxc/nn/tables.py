@@ -9,7 +9,7 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, indexing
 from pymlxc.nn.linear import Embedding, Linear
-from pymlxc.nn.lora import LoRALinear, working_dtype
+from pymlxc.nn.lora import LoRALinear, dropped, kept_share, working_dtype
 
 Table = TypeVar("Table", Embedding, Linear)
 _ROWS_FOR_A_MEAN = 8192
@@ -71,7 +71,7 @@ class LoRATable(LoRALinear):
         if isinstance(site, Embedding):
             change = (indexing.take_rows(b, inputs[0]) * self.scale) @ a
         else:
-            change = (self._dropped(inputs[0].astype(dtype)) @ a.T * self.scale) @ b.T
+            change = (dropped(inputs[0].astype(dtype), kept_share(self)) @ a.T * self.scale) @ b.T
         return (output + change).astype(output.dtype)
 
     def merged(self, weight: Array) -> Array:

@@ -10,7 +10,7 @@ from pymlxc.models.decoder import Decoder
 def precision_for(setting: str, model: Decoder, resumed: str | None) -> str:
     """What the setting comes to. `resumed` is the precision of the checkpoint, if there is one."""
     if setting == "auto":
-        has_choice = model.device == mx.DEVICE_CPU and not _is_float32(model)
+        has_choice = model.device == mx.DEVICE_CPU and not model.is_float32
         return resumed or (cpu.fastest_precision() if has_choice else "float32")
     if model.device != mx.DEVICE_CPU:
         raise ValueError(f"precision is for a CPU. On a GPU, load the model with dtype {setting}")
@@ -21,8 +21,4 @@ def precision_for(setting: str, model: Decoder, resumed: str | None) -> str:
 
 def as_teacher(model: Decoder) -> AbstractContextManager[None]:
     """Within the block, a float32 model keeps its arithmetic in a run of another precision."""
-    return mx.cpu_precision("float32") if _is_float32(model) else nullcontext()
-
-
-def _is_float32(model: Decoder) -> bool:
-    return all(layer.weight.dtype is mx.DTYPE_FLOAT32 for layer in model.projections.values())
+    return mx.cpu_precision("float32") if model.is_float32 else nullcontext()
