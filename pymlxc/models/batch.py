@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DeviceType
+from pymlxc.core.indexing import ids_in_range
 
 _SMALLEST_BUCKET = 128  # cuDNN plans attention anew for each length, which takes seconds.
 _LEAST_SAVING = 0.03
@@ -45,6 +46,14 @@ class TokenBatch(NamedTuple):
     distinct: Array | None = None  # int32 [U]: the tokens to compute
     sources: Array | None = None  # int32 [L]: which of those each token equals
     rows: Array | None = None  # int32 [N]: each target's index in the rows as given, if asked for
+
+    def row_sums(self, values: Array, count: int) -> Array:
+        """values [N] -> their weighted sum in each of the `count` rows: [count]."""
+        if self.rows is None:
+            raise ValueError("sums by row need a batch that was made with by_row=True")
+        # A mask, since a scatter adds in another order each time on a GPU.
+        own = ids_in_range(self.rows, count, "row") == mx.arange(count).reshape(count, 1)
+        return mx.sum(mx.where(own & (self.weights != 0), values, 0.0) * self.weights, -1)
 
 
 class Layout(enum.Enum):

@@ -11,7 +11,6 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.common.extras import MissingExtraError
 from pymlxc.core import Array
-from pymlxc.core.indexing import ids_in_range
 from pymlxc.core.trace import is_traced
 from pymlxc.models.batch import (
     Layout,
@@ -207,16 +206,12 @@ class Decoder:
 
     def row_log_probs(self, batch: TokenBatch, count: int, checkpoint: bool = False) -> Array:
         """The weighted sum of log-probabilities in each of the batch's `count` rows: [count]."""
-        if batch.rows is None:
-            raise ValueError("row_log_probs needs a batch that was made with by_row=True")
         with mx.using_device(self.device):
             hidden = self.hidden_states(batch, checkpoint)
             losses = linear_token_cross_entropy(
                 hidden, self.head, batch.targets, self.logit_softcap
             )
-            # A mask, since a scatter adds in another order each time on a GPU.
-            own = ids_in_range(batch.rows, count, "row") == mx.arange(count).reshape(count, 1)
-            return mx.sum(mx.where(own & (batch.weights != 0), -losses, 0.0) * batch.weights, -1)
+            return batch.row_sums(-losses, count)
 
     def generation_cache(self) -> list[State]:
         """As `new_cache`, holding no more than the context limit."""

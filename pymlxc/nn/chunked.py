@@ -42,18 +42,19 @@ def chunked_rows(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Array:
     return _in_turn(mx.checkpoint(fn), arrays, rows, backward_too=True)[0]
 
 
-def chunked_scalars(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Array:
+def chunked_scalars(fn: RowFunction, arrays: Sequence[Array], rows: int, width: int = 0) -> Array:
     """`chunked_rows` without recomputing, for one value a row and a gradient for `arrays[0]` only.
 
     Each chunk's gradient is taken as soon as its value, while its intermediates are at hand.
-    `fn` must capture no traced array.
+    `fn` must capture no traced array. With `width`, it gives that many values for each row, of
+    which only the first may have a gradient.
     """
     varied, *others = arrays
     if not (trace.is_differentiating() and trace.is_first_order()):
         return _in_turn(lambda chunk: [fn(chunk)], arrays, rows)[0]
 
     def value_and_slope(chunk: list[Array]) -> list[Array]:
-        seeds = [mx.ones(chunk[0].dim(0))]
+        seeds = [mx.ones((chunk[0].dim(0), width) if width else chunk[0].dim(0))]
         values, slopes = pull_back(lambda head: fn([*head, *chunk[1:]]), chunk[:1], seeds)
         return [*values, *slopes]
 
@@ -61,6 +62,9 @@ def chunked_scalars(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Arra
     values, slopes = map(mx.stop_gradient, _in_turn(value_and_slope, constants, rows))
     attach = mx.custom_vjp(
         lambda inputs: inputs[1],
-        lambda inputs, seeds, _: [inputs[2] * seeds[0][:, None], *map(mx.zeros_like, inputs[1:])],
+        lambda inputs, seeds, _: [
+            inputs[2] * (seeds[0][:, :1] if width else seeds[0][:, None]),
+            *map(mx.zeros_like, inputs[1:]),
+        ],
     )
     return attach([varied, values, slopes])[0]

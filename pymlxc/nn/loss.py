@@ -1,10 +1,14 @@
 """Losses. All are computed and returned in float32, or in float64 for float64 input."""
 
+from collections.abc import Callable
+
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, indexing, kernels, trace
 from pymlxc.core.arrays import live
 from pymlxc.nn.chunked import chunked_rows, chunked_scalars
 from pymlxc.nn.linear import Linear
+
+TokenLoss = Callable[[Array, Array], Array]
 
 
 def _wide(a: Array) -> Array:
@@ -39,7 +43,8 @@ def cross_entropy_loss(logits: Array, targets: Array) -> Array:
     return mx.mean(token_cross_entropy(logits, targets))
 
 
-def _weighted_sum(losses: Array, weights: Array) -> Array:
+def weighted_sum(losses: Array, weights: Array) -> Array:
+    """`sum(losses * weights)`."""
     # A masked position may have an infinite loss, and 0 times that is NaN.
     return mx.sum(mx.where(weights != 0, losses, 0.0) * weights)
 
@@ -53,7 +58,7 @@ def masked_cross_entropy_loss(logits: Array, targets: Array, mask: Array) -> Arr
     _check_shape(mask, "the mask", losses.shape, "targets")
     weights = mask.astype(losses.dtype)
     total = mx.sum(weights)
-    return _weighted_sum(losses, weights) / mx.where(total != 0, total, 1.0)
+    return weighted_sum(losses, weights) / mx.where(total != 0, total, 1.0)
 
 
 def mse_loss(predictions: Array, targets: Array) -> Array:
@@ -68,21 +73,73 @@ def linear_token_cross_entropy(
 
     hidden [N, H], targets [N] -> [N]. With `softcap`, the logits are `softcap * tanh(x / softcap)`.
     """
+    return _by_logits(_cross_entropy, hidden, head, targets, softcap)
+
+
+def linear_token_figures(
+    hidden: Array, head: Linear, targets: Array, softcap: float
+) -> list[Array]:
+    """`linear_token_cross_entropy`, then three figures without a gradient, each [N].
+
+    They are the mean logit, the entropy, and 1 where the target is the likeliest token.
+    """
+
+    def figures(logits: Array, safe_targets: Array) -> Array:
+        losses, seen = _cross_entropy(logits, safe_targets), mx.stop_gradient(_wide(logits))
+        picked = mx.take_along_axis(seen, safe_targets[:, None], -1)[:, 0]
+        entropy = mx.stop_gradient(losses) + picked - mx.sum(mx.softmax(seen) * seen, -1)
+        correct = (picked == mx.max_axis(seen, -1, False)).astype(losses.dtype)
+        return mx.stack([losses, mx.mean(seen, -1), entropy, correct], 1)
+
+    table = _by_logits(figures, hidden, head, targets, softcap, width=4)
+    return [table[:, 0], *(mx.stop_gradient(table[:, column]) for column in (1, 2, 3))]
+
+
+def linear_token_loss(
+    loss: TokenLoss, hidden: Array, head: Linear, targets: Array, softcap: float
+) -> Array:
+    """As `linear_token_cross_entropy`, for any `loss(logits [n, V], targets [n]) -> [n]`."""
+
+    def checked(logits: Array, safe_targets: Array) -> Array:
+        return checked_losses(loss(_wide(logits), safe_targets), logits.dim(0), "token")
+
+    return _by_logits(checked, hidden, head, targets, softcap)
+
+
+def checked_losses(losses: object, count: int, unit: str) -> Array:
+    """What a user's loss function returned, in float32, if it is one value for each unit."""
+    if not isinstance(losses, Array) or losses.shape != (count,):
+        got = f"shape {losses.shape}" if isinstance(losses, Array) else type(losses).__name__
+        raise ValueError(
+            f"the loss function must return an Array with a value for each {unit}, of shape "
+            f"{(count,)}, and not their mean; got {got}"
+        )
+    return _wide(losses)
+
+
+def _by_logits(
+    function: TokenLoss, hidden: Array, head: Linear, targets: Array, softcap: float, width: int = 0
+) -> Array:
+    """`function(logits, targets)`, a chunk of positions at a time."""
     if live(hidden).ndim != 2:
         raise ValueError(f"hidden must have shape [N, H], got {hidden.shape}")
     _check_shape(targets, "targets", hidden.shape[:1], "hidden states")
-    safe_targets = indexing.ids_in_range(targets, head.out_features, "target")
+    arrays = [hidden, indexing.ids_in_range(targets, head.out_features, "target")]
 
     def losses(chunk: list[Array]) -> Array:
         logits = head.forward(chunk[0])
         if softcap:
             logits = mx.tanh(_wide(logits) / softcap) * softcap
-        return _cross_entropy(logits, chunk[1])
+        return function(logits, chunk[1])
 
     parts = (head.weight, head.scales, head.biases, head.bias)
     frozen = head.lora is None and not any(a is not None and trace.is_traced(a) for a in parts)
     rows = kernels.choices().chunk_logits // head.out_features
-    return (chunked_scalars if frozen else chunked_rows)(losses, [hidden, safe_targets], rows)
+    return (
+        chunked_scalars(losses, arrays, rows, width)
+        if frozen
+        else chunked_rows(losses, arrays, rows)
+    )
 
 
 def linear_cross_entropy(
@@ -94,4 +151,4 @@ def linear_cross_entropy(
     """
     losses = linear_token_cross_entropy(hidden, head, targets, softcap)
     _check_shape(weights, "weights", losses.shape, "targets")
-    return _weighted_sum(losses, weights.astype(losses.dtype))
+    return weighted_sum(losses, weights.astype(losses.dtype))

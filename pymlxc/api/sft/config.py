@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from pymlxc.api.batches import SFTBatch, build_dataset_batches
 from pymlxc.api.config import RunConfig, lora_shortcuts
-from pymlxc.common.checks import list_of
-from pymlxc.common.records import StrPath
+from pymlxc.common.checks import Kind, list_of
+from pymlxc.common.records import SKIP, StrPath
 from pymlxc.common.settings import Setting
+from pymlxc.nn.loss import TokenLoss
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.settings import DatasetBatchConfig
@@ -43,6 +44,9 @@ class SFTConfig(RunConfig, _Batching):
     ).means("texts to continue greedily every `eval_every` steps, with no chat template")
     eval_max_tokens: int = Setting(96, zero_is_default=True).means(
         "the length of those continuations"
+    )
+    loss: TokenLoss | None = Setting(None, Kind("a function", object, callable), tags=SKIP).means(
+        "a function of your own in place of the cross-entropy"
     )
 
     def __post_init__(self) -> None:

@@ -27,6 +27,7 @@ from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.feed import make_feed
 from pymlxc.train.loop.events import Handlers, TrainingEvent
+from pymlxc.train.loop.objective import function_name
 from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.methods.sft import NextTokenObjective
@@ -56,6 +57,8 @@ def train_sft(
     with run_vocabulary(decoder, cfg):
         feed = make_feed(decoder, dataset, valid, batching, cfg, cancel=cancel, progress=progress)
         prompts = [_prompt_ids(decoder, prompt) for prompt in cfg.eval_prompts]
+    if cfg.loss is not None:
+        feed.data.identity["loss"] = function_name(cfg.loss)
     result = SFTResult(data=feed.report, valid_data=feed.valid_report)
 
     def summarise(report: RunReport) -> None:
@@ -68,7 +71,7 @@ def train_sft(
     continue_prompts = partial(_continue_prompts, decoder, cfg, result, prompts)
     adapter_trainer(
         decoder,
-        lambda _: NextTokenObjective(decoder, cfg, batching),
+        lambda _: NextTokenObjective(decoder, cfg, batching, cfg.loss),
         feed.data,
         cfg,
         Hooks(

@@ -91,7 +91,7 @@ class Gradients:
 
     def _count_in(self, totals: Totals, micro: MicroBatch) -> None:
         for name in ("loss", *self._objective.metrics):
-            totals.add(name, 0.0, micro.weight)
+            totals.add(name, 0.0, micro.counts.get(name, micro.weight))
         for name, (total, count) in micro.tallies.items():
             totals.add(name, total, count)
         totals.tokens += micro.tokens

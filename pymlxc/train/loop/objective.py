@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
+from pymlxc.train.loop.ranks import Ranks
 from pymlxc.tuning.trainable import Reference
 
 Item = TypeVar("Item")
@@ -21,6 +22,7 @@ class MicroBatch:
     `weight` is what the loss sum is divided by, usually the number of tokens in the loss.
     `tokens` counts every real token, for the speed figure. `tallies` holds a (sum, count) pair
     for each of the objective's `tallies`. With `batch=None` only the counts are taken.
+    `counts` has the divisor of each of the objective's `metrics` that is not over the weight.
     `observe` receives any arrays that `loss` returns after its sums, once they are evaluated.
     """
 
@@ -31,6 +33,7 @@ class MicroBatch:
     extras: list[Array] = field(default_factory=list)
     tallies: dict[str, tuple[float, float]] = field(default_factory=dict)
     observe: Callable[[list[Array]], object] | None = None
+    counts: dict[str, float] = field(default_factory=dict)
 
 
 class Objective(ABC, Generic[Item]):
@@ -50,6 +53,13 @@ class Objective(ABC, Generic[Item]):
     #: What `Trainable.reference()` gives: "base" switches any adapter off, and "start" is the
     #: model as the run began, also after a resume.
     reference: Reference = ""
+
+    def share(self, items: Sequence[Item], training: bool, ranks: Ranks) -> Sequence[Item]:
+        """This rank's part of a micro-batch, for `prepare`.
+
+        Every rank calls it with the same items and random stream, so work on the whole goes here.
+        """
+        return ranks.share_of(items)
 
     @abstractmethod
     def prepare(self, items: Sequence[Item], training: bool) -> MicroBatch:
@@ -84,3 +94,8 @@ class TrainingData(Generic[Item]):
     epochs_alike: bool = False
     chat_formats: Sequence[str] = ()
     migrations: list[Migration] = field(default_factory=list)
+
+
+def function_name(function: object) -> str:
+    """What messages and checkpoints call a function of the user's."""
+    return getattr(function, "__name__", type(function).__name__)

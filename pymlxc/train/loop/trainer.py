@@ -195,7 +195,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         )
         if self._objective.passes > 1:
             prepared = list(prepared)
-        next_key = self._keys(DROPOUT, self.step)
+        next_key = self._keys(DROPOUT, self.step, rank=self._ranks.rank)
         with self._undone_on_error() if self._objective.passes > 1 else nullcontext():
             totals, norm, skipped = self._update(prepared, next_key, rate)
             if skipped:
@@ -255,18 +255,18 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     # One update
 
-    def _keys(self, *path: int) -> Keys:
+    def _keys(self, *path: int, rank: int = 0) -> Keys:
         counter = itertools.count()
-        return lambda: derive_key(self.settings.seed, *path, self._ranks.rank, next(counter))
+        return lambda: derive_key(self.settings.seed, *path, rank, next(counter))
 
     def _prepare(
         self, micro_batches: Iterable[Sequence[Item]], next_key: Keys, training: bool
     ) -> Iterator[MicroBatch]:
         for items in micro_batches:
-            share = self._ranks.share_of(items)
-            if len(share):
-                with mx.random_stream(next_key()):
-                    micro = self._objective.prepare(share, training)
+            with mx.random_stream(next_key()):
+                share = self._objective.share(items, training, self._ranks)
+                micro = self._objective.prepare(share, training) if len(share) else None
+            if micro is not None:
                 yield micro
 
     @contextmanager

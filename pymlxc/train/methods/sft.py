@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch, TokenRow
 from pymlxc.models.decoder import Decoder
+from pymlxc.nn.loss import TokenLoss, linear_token_loss, weighted_sum
 from pymlxc.train.data.examples import micro_batch
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.objective import MicroBatch, Objective
@@ -12,12 +13,16 @@ from pymlxc.train.loop.settings import RunSettings
 
 
 class NextTokenObjective(Objective[TokenRow]):
-    """The summed cross-entropy of each row's targets."""
+    """The summed cross-entropy of each row's targets, or their `token_loss`."""
 
     def __init__(
-        self, decoder: Decoder, settings: RunSettings, batching: DatasetBatchConfig
+        self,
+        decoder: Decoder,
+        settings: RunSettings,
+        batching: DatasetBatchConfig,
+        token_loss: TokenLoss | None = None,
     ) -> None:
-        self._decoder = decoder
+        self._decoder, self._token_loss = decoder, token_loss
         self._checkpoint = settings.gradient_checkpointing
         self._pack_length = batching.pack_length()
 
@@ -25,4 +30,11 @@ class NextTokenObjective(Objective[TokenRow]):
         return micro_batch(self._decoder, items, self._pack_length)
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
-        return [self._decoder.loss_sum(batch, self._checkpoint)]
+        decoder = self._decoder
+        if self._token_loss is None:
+            return [decoder.loss_sum(batch, self._checkpoint)]
+        hidden = decoder.hidden_states(batch, self._checkpoint)
+        losses = linear_token_loss(
+            self._token_loss, hidden, decoder.head, batch.targets, decoder.logit_softcap
+        )
+        return [weighted_sum(losses, batch.weights)]

@@ -10,6 +10,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch, TokenRow
 from pymlxc.train.loop.objective import MicroBatch, Objective
+from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.methods.grpo.loss import batch_log_probs, token_terms
 from pymlxc.train.methods.grpo.rewards import describe, score_group
 from pymlxc.train.methods.grpo.sampler import Prompt, Sampler
@@ -62,6 +63,11 @@ class GRPOObjective(Objective[Prompt]):
         self._trainable, self._decoder, self._config = trainable, trainable.model, config
         self._sampler = Sampler(trainable.model, config)
         self._rollouts, self._on_groups = rollouts, on_groups
+
+    def share(self, items: Sequence[Prompt], training: bool, ranks: Ranks) -> Sequence[Prompt]:
+        if training and ranks.size > 1 and self._rollouts is None:
+            return self._sampler.share(items, ranks)
+        return ranks.share_of(items)
 
     def prepare(self, items: Sequence[Prompt], training: bool) -> MicroBatch:
         if training and self._rollouts is not None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pymlxc.train.data.record import DataError
+from pymlxc.train.loop.objective import function_name
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 from pymlxc.train.methods.grpo.types import (
     GRPOReward,
@@ -62,7 +63,7 @@ def load_reward(name: str) -> GRPORewardFunc:
     """A built-in reward by name, or `file.py:function`, which runs that file."""
     if name in BUILT_IN:
         return AnswerReward(name, 1.0)
-    file, _, function_name = name.rpartition(":")
+    file, _, member = name.rpartition(":")
     if not file.endswith(".py"):
         raise ValueError(
             f"unknown reward {name!r}; choose from {', '.join(BUILT_IN)} or file.py:function"
@@ -71,11 +72,11 @@ def load_reward(name: str) -> GRPORewardFunc:
     if not path.is_file():
         raise FileNotFoundError(f"the reward file {path} does not exist")
     members = _run_file(path)
-    function = members.get(function_name)
+    function = members.get(member)
     if not callable(function):
         defined = [key for key, value in members.items() if callable(value) and key[0] != "_"]
         raise ValueError(
-            f"{path} has no function {function_name!r}; it has {', '.join(defined) or 'none'}"
+            f"{path} has no function {member!r}; it has {', '.join(defined) or 'none'}"
         )
     return function
 
@@ -118,7 +119,7 @@ def reward_name(function: GRPORewardFunc) -> str:
     """What messages and checkpoints call a reward function."""
     if isinstance(function, AnswerReward):
         return function.name if function.weight == 1 else f"{function.weight:g} x {function.name}"
-    return getattr(function, "__name__", type(function).__name__)
+    return function_name(function)
 
 
 def score_group(

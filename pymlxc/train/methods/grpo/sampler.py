@@ -1,13 +1,15 @@
 """Turns samples into prompts for one model, and prompts into rollouts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.record import DataError
+from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.methods.grpo.lockstep import sample_in_lockstep
 from pymlxc.train.methods.grpo.rewards import score_group
 from pymlxc.train.methods.grpo.samples import split_answer
 from pymlxc.train.methods.grpo.settings import GRPOSettings
@@ -20,6 +22,7 @@ class Prompt:
 
     sample: GRPOSample
     ids: list[int]
+    drawn: Sequence[list[int]] = ()  # its group's completions, if they are sampled already
 
 
 class Sampler:
@@ -46,12 +49,25 @@ class Sampler:
     def scored(self, prompts: Sequence[Prompt], greedy: bool) -> list[GRPOUpdate]:
         """Each prompt's group, or its one greedy completion. They are decoded together."""
         config = self._config
-        count, temperature = (1, 0.0) if greedy else (config.group_size, config.temperature)
-        # No top-k or top-p: the loss assumes that every token was drawn from the whole softmax.
-        sampling = GenerateConfig(config.max_tokens, temperature)
-        repeated = [prompt.ids for prompt in prompts for _ in range(count)]
-        rollouts = map(self._rollout, sample_batch(self._decoder, repeated, sampling))
+        count = 1 if greedy else config.group_size
+        drawn = [ids for prompt in prompts for ids in prompt.drawn] or sample_batch(
+            self._decoder, _repeated(prompts, count), self._sampling(greedy)
+        )
+        rollouts = map(self._rollout, drawn)
         return [score_group(p.sample, list(islice(rollouts, count)), config) for p in prompts]
+
+    def share(self, prompts: Sequence[Prompt], ranks: Ranks) -> list[Prompt]:
+        """This rank's prompts, each with the group that it would get in one process."""
+        count, mine = self._config.group_size, ranks.share_of(range(len(prompts)))
+        rows = [at * count + member for at in mine for member in range(count)]
+        drawn = sample_in_lockstep(
+            self._decoder, _repeated(prompts, count), rows, self._sampling(False), ranks
+        )
+        return [replace(prompts[at], drawn=drawn[at * count : (at + 1) * count]) for at in mine]
+
+    def _sampling(self, greedy: bool) -> GenerateConfig:
+        # No top-k or top-p: the loss assumes that every token was drawn from the whole softmax.
+        return GenerateConfig(self._config.max_tokens, 0.0 if greedy else self._config.temperature)
 
     def _ids(self, sample: GRPOSample) -> Sequence[int]:
         if len(sample.ids):
@@ -71,3 +87,7 @@ class Sampler:
         text = self._decoder.tokenizer().decode(words) if self._decoder.has_tokenizer else ""
         reasoning, answer = split_answer(text)
         return GRPORollout(text, reasoning, answer, ids)
+
+
+def _repeated(prompts: Sequence[Prompt], count: int) -> list[list[int]]:
+    return [prompt.ids for prompt in prompts for _ in range(count)]

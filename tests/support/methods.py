@@ -1,0 +1,38 @@
+"""A short run of each method. `python -m support.methods MODEL` prints them all, on any rank."""
+
+import json
+import sys
+
+import numpy as np
+
+import pymlxc as mlx
+
+# Batches of 3, 3 and 1, so that the ranks get unequal shares, and once one gets none.
+RUN = {"batch_size": 3, "epochs": 2, "learning_rate": 1e-3}
+
+
+def figures(result, *names):
+    steps = result.run.history
+    params = result.adapter.all_trainable_params()
+    return {
+        "loss": [step.loss for step in steps],
+        "weights": np.concatenate([param.numpy().ravel() for param in params]).tolist(),
+        **{name: [step.metrics[name] for step in steps] for name in names},
+    }
+
+
+def grpo(folder):
+    model = mlx.load_model(folder)
+    decoder = model.internal()
+    # So that completions end at different times, which moves the others' random draws.
+    decoder.stop_ids = frozenset(range(0, decoder.config.vocab_size, 4))
+    prompts = [{"input_ids": list(range(5, 7 + at))} for at in range(7)]
+    rewards = [lambda context: context.rollout.token_ids[-1] / 100]
+    result = mlx.train_grpo(model, prompts, reward_funcs=rewards, group_size=3, max_tokens=6, **RUN)
+    return figures(result, "reward", "completion_length")
+
+
+RUNS = {"grpo": grpo}
+
+if __name__ == "__main__":
+    print(json.dumps({name: run(sys.argv[1]) for name, run in RUNS.items()}))
