@@ -84,9 +84,9 @@ def _no_zero(triangular: Array) -> Array:
 
 def _has_pivots(a: Array) -> Array:
     """Whether elimination finds a pivot in each column."""
-    if not IS_MLX_0_31:
+    if not (IS_MLX_0_31 or trace.is_mapping()):
         return _no_zero(lib.mlx_linalg_lu_factor(a)[0])
-    # There, elimination aborts if it does not. So the rank stands in, which is stricter.
+    # Elimination has no vmap rule, and in MLX 0.31 aborts if it does not. The rank is stricter.
     (values,) = list_ops.mlx_linalg_svd(a, False)
     return values[..., -1] > values[..., 0] * float(
         np.finfo(a.dtype.storage).eps * max(a.shape[-2:])

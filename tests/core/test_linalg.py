@@ -74,6 +74,11 @@ def test_eigenvalues(seed):
         )
 
 
+def test_vmap_keeps_a_singular_matrix_to_itself():
+    (found,) = mx.vmap(lambda xs: linalg.inv(*xs))([mx.array([[[2.0]], [[0.0]]])])
+    close(found, [[[0.5]], [[np.nan]]])
+
+
 def test_complex_matrices():
     x = (matrices(0) + 1j * matrices(0)[::-1]).astype(np.complex64)
     hermitian = x + x.conj().T
