@@ -195,7 +195,20 @@ def split(a: Array, sections: int | Sequence[int], axis: int = 0) -> list[Array]
     cuts = ints(sections)[0]
     if [0, *cuts, length] != sorted([0, *cuts, length]):
         raise ValueError(f"positions {cuts} must ascend within an axis of {length}")
-    return list_ops.mlx_split_sections(a, *ints(cuts), axis)
+    return _cut(a, cuts, axis)
+
+
+def _cut(a: Array, cuts: list[int], axis: int) -> list[Array]:
+    """Past 9 cuts MLX takes slices, and each one's gradient is as large as `a`. So cut in stages."""
+    step = len(cuts) // 10 + 1
+    coarse = cuts[step - 1 :: step]
+    pieces = list_ops.mlx_split_sections(a, *ints(coarse), axis)
+    if step == 1:
+        return pieces
+    parts: list[Array] = []
+    for index, (piece, start) in enumerate(zip(pieces, [0, *coarse], strict=True)):
+        parts += _cut(piece, [cut - start for cut in cuts[index * step :][: step - 1]], axis)
+    return parts
 
 
 def repeat(a: Array, repeats: int, axis: int | None = None) -> Array:

@@ -26,8 +26,12 @@ def _runs(shapes: Shapes) -> list[slice]:
 
 def join(arrays: Sequence[Array]) -> list[Array]:
     """The arrays' elements, in order, as flat float32 runs."""
-    wide = [array.astype(DType.FLOAT32) for array in arrays]
-    return [mx.concatenate(wide[run], None) for run in _runs([array.shape for array in arrays])]
+    return flattened([array.astype(DType.FLOAT32) for array in arrays])
+
+
+def flattened(arrays: Sequence[Array]) -> list[Array]:
+    """`join` in the arrays' own dtype."""
+    return [mx.concatenate(arrays[run], None) for run in _runs([array.shape for array in arrays])]
 
 
 def part(runs: Sequence[Array], shapes: Shapes) -> list[Array]:

@@ -176,3 +176,14 @@ def test_a_freed_gradient_function_raises():
     grad.free()
     with pytest.raises(ValueError, match="freed"):
         grad.apply(mx.array(1.0))
+
+
+@pytest.mark.parametrize("count", [10, 11, 20, 100, 237])
+def test_a_split_into_many_parts_has_numpys_parts_and_a_gradient(count):
+    cuts = np.sort(np.random.default_rng(0).integers(0, 501, count)).tolist()
+    x = np.arange(1000, dtype=np.float32).reshape(2, 500)
+    expected = np.split(x, cuts, 1)
+    seeds = [mx.array(part) for part in expected]
+    parts, (grad,) = mx.vjp(lambda xs: mx.split(xs[0], cuts, 1), [mx.array(x)], seeds)
+    assert [part.tolist() for part in parts] == [part.tolist() for part in expected]
+    assert grad.tolist() == x.tolist()

@@ -7,7 +7,7 @@ from typing import Any
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
-from pymlxc.nn.joined import Masters, part
+from pymlxc.nn.joined import Masters, flattened, part
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.report import Totals
 from pymlxc.tuning.trainable import Trainable
@@ -109,7 +109,9 @@ def _gradient_call(
 
     There are `count` runs. `presence` says which of the batch's optional arrays are present.
     """
-    grad = mx.value_and_grad(partial(_loss, trainable, objective, presence, count), *range(count))
+    shapes = [param.shape for param in trainable.values()]
+    loss = partial(_loss, trainable, objective, presence, len(shapes))
+    grad = mx.value_and_grad(loss, *range(len(shapes)))
 
     def call(arrays: list[Array]) -> list[Array]:
         # A checkpointed layer runs again after `_loss` has returned. It is given the first run's
@@ -119,8 +121,8 @@ def _gradient_call(
         with trainable.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
             # One cast for all the weights, in place of one in each layer.
             runs = [run.astype(dtype) for run in arrays[:count]]
-            values, grads = grad.apply(*runs, *arrays[count:])
-        return [*values, *grads]
+            values, grads = grad.apply(*part(runs, shapes), *arrays[count:])
+        return [*values, *flattened(grads)]
 
     return call
 
@@ -135,8 +137,7 @@ def _loss(
     key, *others = arrays[count:]
     remaining = iter(others)
     parts: list[Any] = [next(remaining) if present else None for present in presence]
-    params = part(arrays[:count], [param.shape for param in trainable.values()])
-    with trainable.using(params), mx.random_stream(key):
+    with trainable.using(arrays[:count]), mx.random_stream(key):
         return objective.loss(TokenBatch(*parts), list(remaining))
 
 
