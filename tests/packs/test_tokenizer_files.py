@@ -1,6 +1,7 @@
 """The format that chats were trained in goes wherever the weights go."""
 
 import json
+import warnings
 
 import numpy as np
 import pytest
@@ -134,3 +135,11 @@ def test_an_untrained_end_of_turn_is_named_before_the_run(base, tmp_path):
     save_file(tensors, base / "model.safetensors")
     with pytest.warns(UserWarning, match=r"untrained.*--train-tokens '<\|im_end\|>'"):
         train(base, tmp_path / "adapter")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        train(base, tmp_path / "remedied", lora=mlx.LoRAConfig(train_tokens=["<|im_end|>"]))
+
+
+def test_a_fully_tuned_model_has_the_format(base, tmp_path):
+    train(base, tmp_path / "full", lora=mlx.LoRAConfig(method="full"))
+    assert mlx.load_tokenizer(tmp_path / "full").chat_template.render(ASK, True) == CHATML

@@ -31,6 +31,8 @@ class ReplyFinder:
         self.template, self._tokens = template, tokenizer.special_tokens
         stops = [tokenizer.id_token(i) for i in tokenizer.stop_ids() if i in tokenizer.added_ids]
         self._stop = re.compile("|".join(map(re.escape, stops)) or "(?!)")
+        roles = template.tested_strings()[1]
+        self._embeds_results = "tool_responses" in template.text and "tool" not in roles
         # Chats of one shape have the same marks, and so the same rendering.
         self._render_shape = lru_cache(maxsize=256)(lambda shape: self._render(*json.loads(shape)))
 
@@ -91,6 +93,8 @@ class ReplyFinder:
         self, tools: Any, variables: Mapping[str, Any], messages: list[ChatMessage], cue: bool
     ) -> str:
         variables = {**self._tokens, **variables}
+        if self._embeds_results:
+            messages = _with_embedded_results(messages)
         try:
             return self.template.render(messages, cue, tools, **variables)
         except ValueError as error:
@@ -121,6 +125,22 @@ def _check(outline: Turn, place: int, reply: ChatMessage) -> None:
                 f"{call['function']['name']!r} would be lost; use a model that supports them, or "
                 "put the call in 'content'"
             )
+
+
+def _with_embedded_results(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """The chat with each tool's result in the turn that called it, as Gemma 4 can have it."""
+    chat: list[ChatMessage] = []
+    for message in messages:
+        if not (message["role"] == "tool" and chat and "tool_calls" in chat[-1]):
+            chat.append(message)
+            continue
+        calls, results = chat[-1]["tool_calls"], chat[-1].get("tool_responses", [])
+        answered = (call for call in calls if call.get("id", "") == message.get("tool_call_id"))
+        call = next(answered, calls[min(len(results), len(calls) - 1)])
+        name = message.get("name", call["function"]["name"])
+        result = {"name": name, "response": message["content"]}
+        chat[-1] = {**chat[-1], "tool_responses": [*results, result]}
+    return chat
 
 
 def _with_json_arguments(message: ChatMessage) -> ChatMessage:

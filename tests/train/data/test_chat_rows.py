@@ -141,6 +141,19 @@ def test_a_demanding_template_still_trains_calls(tmp_path, source):
     assert not notices
 
 
+def test_a_template_without_a_role_for_tools_gets_results_in_the_calling_turn(tmp_path):
+    source = template(
+        "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments | join }}"
+        "={{ c.function.arguments.values() | join }}){% endfor %}"
+        "{% for r in m.tool_responses %}[{{ r.name }} {{ r.response }}]{% endfor %}{{ m.content }}"
+    )
+    sample = SFTSample(messages=CHATS["a call"]["messages"])
+    (call, answer), notices = shown(make_tokenizer(tmp_path, source), sample)
+    assert call.endswith(f"«tide_at(port=ARGUMENT0){END}»")
+    assert "(port=ARGUMENT0)[tide_at RESULT0 m]" in answer.partition("«")[0]
+    assert not notices
+
+
 def test_a_turn_that_the_next_ones_opener_ends_trains_that_token(tmp_path):
     source = "{% for m in messages %}{{ eos_token if m.role == 'user' }}{{ m.content }}{% endfor %}"
     texts, _ = shown(make_tokenizer(tmp_path, source), SFTSample(**chat("a", "b", "c", "d")))
