@@ -41,6 +41,13 @@ def stacked(views: dict[str, View], form: ExpertsForm) -> dict[str, View]:
     return result | {name: _stack(name, each) for name, each in apart.items()}
 
 
+def band_of(form: ExpertsForm, band: int, count: int, rows: int) -> slice:
+    """Which of an expert's `rows` belong to one of the `count` stacks that are joined in them."""
+    if form.layout == "interleaved":
+        return slice(band, None, count)
+    return slice(band * rows // count, (band + 1) * rows // count)
+
+
 def _stack(name: str, each: dict[int, View]) -> View:
     first = each[min(each)]
     for expert in range(max(each) + 1):
@@ -69,13 +76,11 @@ def _bands(name: str, view: View, count: int, form: ExpertsForm) -> Iterator[Vie
     experts, rows, *rest = view.spec.shape
     if rows % count:
         raise ValueError(f"{name} has {rows} rows, which are not those of a gate and an up")
-    height = rows // count
     for band in range(count):
-        own = slice(band * height, (band + 1) * height)
-        own = slice(band, None, count) if form.layout == "interleaved" else own
-        # A copy, since a slice would keep the whole alive and be copied by every product.
-        yield view.then(partial(_rows, own), (experts, height, *rest))
+        own = band_of(form, band, count, rows)
+        yield view.then(partial(_rows, own), (experts, rows // count, *rest))
 
 
 def _rows(own: slice, stack: mx.Array) -> mx.Array:
+    # A copy, since a slice would keep the whole alive and be copied by every product.
     return mx.contiguous(stack[:, own])
