@@ -1,0 +1,114 @@
+"""What each family adds keeps rows apart, follows a cache, and trains on a 4-bit base."""
+
+import numpy as np
+import pytest
+
+import pymlxc as mlx
+from pymlxc.generation import generate
+from pymlxc.models.batch import Layout, make_shifted_batch, shifted
+from pymlxc.packs.config import parse_config
+from support import narrow, tiny
+from support.arrays import close
+from support.decoding import greedy_by_full_passes, logits_of, random_ids
+
+LONGROPE = {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 16}
+CASES = {name: (name, {}) for name in tiny.KIN} | {"longrope": ("phi3", LONGROPE)}
+
+
+def load(folder, case, **settings):
+    architecture, config = CASES[case]
+    return mlx.load_model(tiny.make_model(folder, architecture, **config), **settings)
+
+
+def log_probabilities(model, ids):
+    logits = logits_of(model, ids)[0, :-1]
+    return logits[np.arange(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(-1))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_row_of_a_batch_scores_as_it_does_alone(tmp_path, case):
+    model = load(tmp_path, case)
+    # The last three begin alike, and lie on either side of longrope's 16 positions.
+    ids = [random_ids(5, seed=1), random_ids(40), random_ids(40)[:16], random_ids(40)[:17]]
+    rows = [mlx.TokenRow(row, np.arange(len(row), dtype=np.float32).clip(0, 1)) for row in ids]
+    expected = np.array([log_probabilities(model, row).sum() for row in ids], np.float32)
+    for layout in Layout:
+        batch = make_shifted_batch(shifted(rows), tiny.VOCAB_SIZE, 64, layout, by_row=True)
+        close(mlx.training_model(model).row_log_probs(batch, len(rows)), expected, 2e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prompts_of_different_lengths_generate_as_they_do_alone(tmp_path, case, monkeypatch):
+    monkeypatch.setattr(generate, "PREFILL_CHUNK", 8)
+    model = load(tmp_path, case)
+    prompts = [random_ids(length, seed=length).tolist() for length in (1, 19, 7)]
+    context = generate.prefill(mlx.training_model(model), prompts)
+    close(context.logits, np.stack([logits_of(model, ids)[0, -1] for ids in prompts]), 5e-5)
+    replies = generate.complete(context, generate.GenerateConfig(max_tokens=4))
+    for reply, prompt in zip(replies, prompts, strict=True):
+        reply = [token for token in reply if token != tiny.END_OF_TURN]
+        assert reply == greedy_by_full_passes(model, prompt, 4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_snapshot_goes_on_as_its_session_would(tmp_path, case):
+    model, ids = load(tmp_path, case), random_ids(22).tolist()
+    session, other = model.new_session(), model.new_session()
+    session.prefill(ids[:19])
+    session.save_kv(tmp_path / "kv.bin")
+    other.load_kv(tmp_path / "kv.bin")
+    other.append(ids[19:])
+    close(other.logits(), logits_of(model, ids)[0, -1], 5e-5)
+
+
+def test_a_cache_does_not_cross_into_longropes_long_form(tmp_path):
+    model, ids = load(tmp_path, "longrope"), random_ids(20).tolist()
+    session = model.new_session()
+    session.prefill(ids[:16])
+    with pytest.raises(ValueError, match="load it with a context_length above 16"):
+        session.append(ids[16:])
+    session = mlx.load_model(tmp_path, context_length=64).new_session()
+    session.prefill(ids[:16])
+    session.append(ids[16:])
+    close(session.logits(), logits_of(model, ids)[0, -1], 5e-5)
+
+
+@pytest.mark.parametrize("case", [*tiny.KIN, "mxfp4"])
+def test_a_four_bit_base_learns(tmp_path, case):
+    dense = tiny.make_model(tmp_path / "dense", case.replace("mxfp4", "gpt_oss"))
+    if case == "mxfp4":
+        narrow.as_mxfp4(dense)
+    mlx.quantize_model_pack(model_path=dense, output_path=tmp_path / "base")
+    model, ids = mlx.load_model(tmp_path / "base"), random_ids(40)
+    before = log_probabilities(model, ids).mean()
+    model.train_sft([{"input_ids": ids.tolist()}], mlx.SFTConfig(epochs=3, learning_rate=1e-2))
+    assert log_probabilities(model, ids).mean() > before + 0.1
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "value"),
+    [
+        ("qwen3_moe", "output_router_logits", True),
+        ("qwen3_moe", "num_experts_per_tok", 5),
+        ("qwen3_moe", "mlp_only_layers", "0"),
+        ("phi3", "resid_pdrop", 0.1),
+        ("phi3", "partial_rotary_factor", 0.2),
+        ("phi3", "layer_types", ["sliding_attention", "full_attention"]),
+        ("smollm3", "no_rope_layers", [1]),
+        ("granite", "logits_scaling", 0),
+        ("gemma4_unified", "enable_moe_block", True),
+        ("llama", "quantization_config", {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused_by_name(architecture, key, value):
+    with pytest.raises(ValueError, match=key):
+        parse_config(tiny.make_config(architecture, **{key: value}))
+
+
+def test_a_missing_expert_is_named(tmp_path):
+    file = tiny.make_model(tmp_path, "qwen3_moe") / "model.safetensors"
+    weights = tiny.load_weights(file)
+    del weights["model.layers.1.mlp.experts.2.up_proj.weight"]
+    tiny.save_weights(file, weights)
+    with pytest.raises(ValueError, match=r"expert 2 of model.layers.1.*up_proj.weight is missing"):
+        mlx.load_model(tmp_path)
