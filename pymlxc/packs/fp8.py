@@ -51,7 +51,8 @@ def _steps(
     grid = [*grid, *[1] * (len(shape) - len(grid))]  # one scale in all, or one for each row
     stated = [*[1] * (len(shape) - len(block)), *block]
     steps = [
-        (n, step if n > 1 else size) for size, n, step in zip(shape, grid, stated, strict=False)
+        (count, {1: size, size: 1}.get(count, step))
+        for size, count, step in zip(shape, grid, stated, strict=False)
     ]
     if [-(-size // max(step, 1)) for size, (_, step) in zip(shape, steps, strict=True)] != grid:
         raise ValueError(

@@ -105,6 +105,21 @@ def test_expert_products(compare, bits, tokens):
     compare(lambda x: layer.forward(x, experts), rand(tokens, 1, 1, 64))
 
 
+@pytest.mark.parametrize("rows", [1, 70])
+def test_mxfp4_products(compare, rows):
+    codes, scales = mx.quantize(rand(5, 37, 96, scale=0.1), mode="mxfp4")
+    experts = mx.array(np.arange(rows) % 5, mx.DTYPE_UINT32)
+    stack = nn.SwitchLinear(codes, scales=scales, group_size=32, bits=4)
+    compare(lambda x: stack.forward(x, experts), rand(rows, 1, 96))
+    compare(nn.Linear(codes[0], scales[0], group_size=32, bits=4).forward, rand(rows, 96))
+
+
+@pytest.mark.parametrize("window", [0, 9])
+def test_attention_with_sinks(compare, window):
+    sinks, k = mx.array([-200.0, -1.0, 0.5, 2.0, 4.0, 200.0]), rand(2, 2, 45, 8, seed=1)
+    compare(lambda *qkv: attention(*qkv, 0.4, window=window, sinks=sinks), rand(2, 6, 40, 8), k, -k)
+
+
 def test_taking_tokens_adds_up_repeated_gradients(compare):
     compare(lambda x: take_tokens(x, mx.array([4, 0, 4, 2, 4, 0])), strided(rand(1, 5, 19)))
 

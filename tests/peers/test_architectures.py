@@ -22,7 +22,6 @@ LLAMA3 = {
 }
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 ORIGINAL = "original_max_position_embeddings"
-LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [3, 5, 9] * 2}
 VARIANTS = {
     "yarn from the top level": ("qwen2", {"rope_scaling": YARN, ORIGINAL: 16}),
     "llama3 from the top level": ("llama", {"rope_scaling": LLAMA3, ORIGINAL: 16}),
@@ -30,8 +29,8 @@ VARIANTS = {
         "olmo3",
         {"rope_scaling": YARN | {"rope_type": "yarn"}, ORIGINAL: 16},
     ),
-    "longrope, short": ("phi3", {"rope_scaling": LONGROPE, ORIGINAL: 24}),
-    "longrope, long": ("phi3", {"rope_scaling": LONGROPE | {"type": "su"}, ORIGINAL: 23}),
+    "longrope, short": ("phi3", {"rope_scaling": tiny.LONGROPE, ORIGINAL: 24}),
+    "longrope, long": ("phi3", {"rope_scaling": tiny.LONGROPE | {"type": "su"}, ORIGINAL: 23}),
     "phi3 window": ("phi3", {"sliding_window": 5}),
     "smollm3 window": ("smollm3", {"use_sliding_window": True, "sliding_window": 4}),
     "some experts": (

@@ -87,7 +87,7 @@ def test_the_text_model_of_a_wrapper(tmp_path, wrapper, text):
     assert_same_logits(tmp_path, theirs)
 
 
-def test_mxfp4_stays_packed_and_gives_both_libraries_logits(tmp_path):
+def test_mxfp4_stays_packed_and_gives_the_logits_of_transformers(tmp_path):
     model = narrow.as_mxfp4(tiny.make_model(tmp_path, "gpt_oss"))
     sites = pymlxc.training_model(pymlxc.load_model(model)).sites()
     assert sites["model.layers.0.mlp.experts.gate_proj"].mode == "mxfp4"
@@ -105,6 +105,9 @@ def test_a_mixture_that_mlx_lm_quantised(tmp_path, mode):
 def test_mlx_lm_reads_what_we_quantise(tmp_path, case):
     settings = {"swiglu_limit": 7.0} if case in ("gpt_oss", "mxfp4") else {}  # mlx-lm's is fixed
     model = tiny.make_model(tmp_path / "dense", case.replace("mxfp4", "gpt_oss"), **settings)
+    if case == "gemma4_unified":  # mlx-lm knows only the multimodal name, and Gemma 4's defaults
+        text = tiny.make_config(case, hidden_size_per_layer_input=0, num_kv_shared_layers=0)
+        tiny.edit_json(model / "config.json", model_type=case, text_config=text)
     if case == "mxfp4":
         narrow.as_mxfp4(model)
     pymlxc.quantize_model_pack(model_path=model, output_path=tmp_path / "packed")

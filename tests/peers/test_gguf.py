@@ -15,7 +15,6 @@ pytestmark = llama_cpp.needed
 
 TEXTS = ["a b", "the  cat at 12345,\n\n  it's naïve 猫 🙂 ", " a", "the user is an ant"]
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [3, 5, 9] * 2}
 CASES = {
     "llama": ("llama", {}),
     "llama 3 rope": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}),
@@ -32,9 +31,12 @@ CASES = {
     "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
     "ministral3": ("ministral3", {}),
     "phi3": ("phi3", {}),
-    "phi3 longrope": ("phi3", {"rope_scaling": LONGROPE, "original_max_position_embeddings": 256}),
+    "phi3 longrope": (
+        "phi3",
+        {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 256},
+    ),
     "qwen3_moe": ("qwen3_moe", {}),
-    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0, "rope_scaling": {"type": "yarn", "factor": 4}}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
 }
 
 

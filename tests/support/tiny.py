@@ -18,6 +18,7 @@ KIN = (
     "granite",
     "gpt_oss",
 )
+LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [3, 5, 9] * 2}
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 END_OF_TURN = 2
 VOCAB_SIZE = 288
@@ -154,6 +155,11 @@ _CONFIGS = {
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
         "swiglu_limit": 1.5,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
     },
     "phi3": {**_UNTIED, "partial_rotary_factor": 0.75},
     "smollm3": {**_UNTIED, "no_rope_layer_interval": 2},
