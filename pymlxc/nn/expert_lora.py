@@ -4,7 +4,7 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.nn.lora import LoRALinear, working_dtype
+from pymlxc.nn.lora import LoRALinear, dropped, kept_share, working_dtype
 
 
 class LoRAExperts(LoRALinear):
@@ -14,6 +14,7 @@ class LoRAExperts(LoRALinear):
         x, chosen, sorted = inputs
         dtype = working_dtype(x.dtype)
         a, b = (mx.swapaxes(matrix.astype(dtype), 1, 2) for matrix in (self.a, self.b))
-        low = mx.gather_mm(self._dropped(x.astype(dtype)), a, None, chosen, sorted)
+        low = mx.gather_mm(dropped(x.astype(dtype), kept_share(self)), a, None, chosen, sorted)
         update = mx.gather_mm(low * self.scale, b, None, chosen, sorted)
-        return (site.base_forward(x, chosen, sorted).astype(dtype) + update).astype(x.dtype)
+        output: Array = site.base_forward(x, chosen, sorted)
+        return (output.astype(dtype) + update).astype(x.dtype)

@@ -106,7 +106,7 @@ class LoRALinear:
         """Replace `a` and `b` with arrays of the same shapes."""
         if not (isinstance(a_weights, Array) and isinstance(b_weights, Array)):
             raise TypeError("LoRA weights must be Arrays")
-        wanted = (self.rank, self.base.in_features), (self.base.out_features, self.rank)
+        wanted = _shapes(self.base, self.rank)
         if (a_weights.shape, b_weights.shape) != wanted:
             raise ValueError(
                 f"LoRA weights must have shapes {wanted[0]} and {wanted[1]}, "
@@ -130,8 +130,14 @@ def new_lora_linear(
             "LoRA needs a finite alpha, a dropout from 0 to below 1 and a floating dtype; "
             f"got {alpha}, {dropout} and {dtype}"
         )
-    a = mx.random_normal(0.0, base.in_features**-0.5, (rank, base.in_features)).astype(dtype)
-    b = mx.zeros((base.out_features, rank), dtype)
+    of_a, of_b = _shapes(base, rank)
+    a, b = mx.random_normal(0.0, base.in_features**-0.5, of_a).astype(dtype), mx.zeros(of_b, dtype)
     if not trace.is_tracing():
         mx.eval(a, b)
     return LoRALinear(base, a, b, alpha / rank, rank, alpha, dropout)
+
+
+def _shapes(base: Linear, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of A and B. A stack of experts has a pair for each."""
+    leading = base.weight.shape[:-2]
+    return (*leading, rank, base.in_features), (*leading, base.out_features, rank)

@@ -22,7 +22,6 @@ _VARIANT = "this variant does not compute scale * B @ A"
 _PEFT_REFUSED = {
     "lora_bias": _EXTRA_WEIGHTS,
     "layer_replication": "the adapter adds layers to the model",
-    "target_parameters": "only linear layers can be adapted",
     "alora_invocation_tokens": _VARIANT,
     "arrow_config": _VARIANT,
     "kasa_config": _VARIANT,
@@ -42,6 +41,7 @@ class AdapterConfig:
     dropout: float = 0.0
     targets: list[str] = field(default_factory=list)
     base_model: str = ""
+    parameters: list[str] = field(default_factory=list)  # PEFT's targets that are not modules
     rank_stabilised: bool = False
     rank_pattern: Mapping[str, int] = field(default_factory=dict)
     alpha_pattern: Mapping[str, float] = field(default_factory=dict)
@@ -159,6 +159,7 @@ def _peft(settings: Settings) -> AdapterConfig:
         dropout=_dropout(settings, "lora_dropout"),
         targets=_names(settings.get("target_modules")),
         base_model=str(settings.get("base_model_name_or_path", "")),
+        parameters=_names(settings.get("target_parameters")),
         rank_stabilised=stabilised,
         rank_pattern={pattern: ranks.integer(pattern) for pattern in ranks.values},
         alpha_pattern={pattern: alphas.number(pattern, 0) for pattern in alphas.values},

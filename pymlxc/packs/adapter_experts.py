@@ -91,6 +91,11 @@ def unflattened(a: Array, b: Array, rank: int) -> Pair:
     return a.reshape(-1, rank, a.dim(1)), b.reshape(b.dim(0), rank, -1).transpose(2, 0, 1)
 
 
+def is_stack(key: str) -> bool:
+    """Whether a key is that of all of a layer's experts, in our form or in PEFT's."""
+    return PARAMETER in key or key.rpartition(".")[0].endswith(tuple(f.stacks for f in _FORMS))
+
+
 def is_bare_router(key: str) -> bool:
     """Whether transformers holds a layer as a bare weight, which PEFT adapts as a parameter."""
     return key.endswith((".mlp.gate", ".mlp.router"))

@@ -80,11 +80,11 @@ def _concatenated(adapters: list[AdapterWeights], weights: list[float]) -> Adapt
                 a, b = (matrix.astype(mx.DTYPE_FLOAT32) for matrix in adapter.pairs[key])
                 downs.append(a)
                 ups.append(b * (weight * adapter.scales[key] / scale))
-        shapes = {(b.shape[0], a.shape[1]) for a, b in zip(downs, ups, strict=True)}
+        shapes = {(*b.shape[:-1], a.dim(-1)) for a, b in zip(downs, ups, strict=True)}
         if len(shapes) > 1:
             raise ValueError(f"the adapters are for different models: {key} is {sorted(shapes)}")
-        pairs[key] = mx.concatenate(downs, 0), mx.concatenate(ups, 1)
-    rank = max(a.shape[0] for a, _ in pairs.values())
+        pairs[key] = mx.concatenate(downs, -2), mx.concatenate(ups, -1)
+    rank = max(a.dim(-2) for a, _ in pairs.values())
     multimodal = any(adapter.multimodal for adapter in adapters)
     scales = dict.fromkeys(pairs, scale)
     carried = carried_by_all(adapter.carried for adapter in adapters)

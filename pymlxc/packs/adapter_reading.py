@@ -2,13 +2,15 @@
 
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from pymlxc import core as mx
 from pymlxc.core.tensorfile import TensorFile
 from pymlxc.packs.adapter_config import MLX_LM, PEFT, PEFT_PREFIX, AdapterConfig
+from pymlxc.packs.adapter_experts import PARAMETER, is_bare_router, is_stack, unflattened
 from pymlxc.packs.adapter_weights import AdapterWeights, Rows
+from pymlxc.packs.experts import JOINED
 from pymlxc.packs.layout import (
     HEAD,
     LAYER_KEY,
@@ -66,7 +68,7 @@ def read_weights(config: AdapterConfig, files: Iterable[Path]) -> AdapterWeights
         if whole := [str(part.dtype) for part in parts.values() if not part.dtype.is_floating]:
             raise ValueError(f"{module} must be floating point, got {' and '.join(whole)}")
         if parts.keys() & {"a", "b", "magnitude"}:
-            _add_pair(weights, config, module, parts)
+            _add_pair(weights, config, module, _parameter_of(config, module, stored), parts)
         _add_rows(weights, config, canonical_name(module), parts)
     _check_nothing_is_missing(weights, config)
     mx.eval(*(array for arrays in weights.arrays().values() for array in arrays))
@@ -105,17 +107,38 @@ def _read_parts(config: AdapterConfig, files: Iterable[Path]) -> dict[str, Parts
     return stored
 
 
-def _add_pair(weights: AdapterWeights, config: AdapterConfig, module: str, parts: Parts) -> None:
-    key, rank = canonical_name(module), config.rank_of(module)
+def _parameter_of(config: AdapterConfig, module: str, modules: Collection[str]) -> str:
+    """The parameter that PEFT adapted in a module, or "". It wraps it again for a second."""
+    stem = module.removesuffix(".base_layer")
+    if config.format != PEFT or not stem.endswith(".experts"):
+        return "weight" * (config.format == PEFT and is_bare_router(module))
+    first, second = JOINED
+    if f"{stem}.base_layer" in modules:
+        return second if module == stem else first
+    is_first = any(f".{stem}.{first}".endswith(f".{target}") for target in config.parameters)
+    return first if is_first else second
+
+
+def _add_pair(
+    weights: AdapterWeights, config: AdapterConfig, module: str, parameter: str, parts: Parts
+) -> None:
+    key = canonical_name(module)
+    if parameter:
+        module = f"{module.removesuffix('.base_layer')}.{parameter}"
+    rank = config.rank_of(module)
     if not parts.keys() >= {"a", "b"}:
         half = "b" if "b" in parts else "a"
         raise ValueError(f"the other half of the pair is missing for {module}.lora_{half}")
     a, b = parts["a"], parts["b"]
-    if config.format == MLX_LM:
+    if parameter in JOINED:
+        key = key.removesuffix(".base_layer") + PARAMETER + parameter
+        a, b = unflattened(a, b, rank)
+    elif config.format == MLX_LM and a.ndim != 3:
         a, b = (b, a) if key == TABLE else (a.T, b.T)
     elif config.format == PEFT and key == TABLE:
         a, b = a.T, b.T
-    if len(a.shape) != 2 or len(b.shape) != 2 or a.shape[0] != rank or b.shape[1] != rank:
+    axes = 3 if is_stack(key) and not config.dora else 2
+    if not a.ndim == b.ndim == axes or a.shape[:-1] != (*b.shape[:-2], rank) or b.dim(-1) != rank:
         raise ValueError(
             f"{module} has shapes {list(parts['a'].shape)} and {list(parts['b'].shape)}, "
             f"which are not a linear layer's at rank {rank} in {config.format}'s layout"

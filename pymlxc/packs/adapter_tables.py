@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pymlxc import core as mx
+from pymlxc.packs.adapter_experts import as_stacks
 from pymlxc.packs.adapter_weights import AdapterWeights, Rows, wide
 from pymlxc.packs.layout import HEAD, TABLE, TABLES
 from pymlxc.packs.source import Floats, SourceModel
@@ -35,6 +36,7 @@ def fitted(
 
     It then has no `saved_tables`, and lists a tied head only where that differs from the table.
     """
+    weights = as_stacks(weights, shapes)
     if weights.changes_tables:
         weights = _with_rows_settled(weights, base)
         weights = _tied(weights) if base.is_tied else _untied(weights)

@@ -42,6 +42,7 @@ class AdapterWeights:
     values; a layer's own rank and its entry in `scales` may differ from them. With DoRA, the sum's
     rows are then scaled to the lengths in `magnitudes`. The embedding table counts as a layer
     `[vocabulary, features]`, like the head. `rows` replace some of theirs before a pair is added.
+    The pair of a stack of experts has the experts as a first axis.
     """
 
     pairs: dict[str, tuple[mx.Array, mx.Array]]
@@ -88,7 +89,10 @@ class AdapterWeights:
             change = self.rows[key].put_in(block, start) - block
         if key in self.pairs:
             a, b = self.pairs[key]
-            change += np.float32(self.scales[key]) * (wide(b[span]) @ wide(a))
+            a, b, height = a.reshape(-1, *a.shape[-2:]), b.reshape(-1, b.dim(-1))[span], b.dim(-2)
+            for expert in range(start // height, (span.stop - 1) // height + 1):
+                own = slice(max(expert * height - start, 0), (expert + 1) * height - start)
+                change[own] += np.float32(self.scales[key]) * (wide(b[own]) @ wide(a[expert]))
         if key in self.magnitudes:
             lengths = np.maximum(np.linalg.norm(block + change, axis=1), 1e-12)
             gains = wide(self.magnitudes[key][span]) / lengths
@@ -100,9 +104,9 @@ class AdapterWeights:
         if unknown := sorted(set(self.pairs) - set(shapes)):
             raise ValueError(f"the adapter is for layers that the model lacks: {listed(unknown)}")
         misfits = [
-            f"{key} is {list(shapes[key])} but its update is {[b.shape[0], a.shape[1]]}"
+            f"{key} is {list(shapes[key])} but its update is {[*b.shape[:-1], a.shape[-1]]}"
             for key, (a, b) in sorted(self.pairs.items())
-            if tuple(shapes[key]) != (b.shape[0], a.shape[1])
+            if tuple(shapes[key]) != (*b.shape[:-1], a.shape[-1])
         ]
         if misfits:
             raise ValueError(f"the adapter is for a model of another shape: {listed(misfits, 3)}")
@@ -122,16 +126,16 @@ class AdapterWeights:
 
         Lower ranks are padded with zeros, and a layer's other scale moves into a float32 B.
         """
-        rank = max(a.shape[0] for a, _ in self.pairs.values())
+        rank = max(a.dim(-2) for a, _ in self.pairs.values())
         scale = self.alpha / self.rank or 1.0
         pairs = {}
         for key, (a, b) in self.pairs.items():
             if not math.isclose(self.scales[key], scale, rel_tol=1e-7):
                 a = a.astype(mx.DTYPE_FLOAT32)
                 b = b.astype(mx.DTYPE_FLOAT32) * (self.scales[key] / scale)
-            if spare := rank - a.shape[0]:
-                a = mx.concatenate([a, mx.zeros([spare, a.shape[1]], a.dtype)], 0)
-                b = mx.concatenate([b, mx.zeros([b.shape[0], spare], b.dtype)], 1)
+            if spare := rank - a.dim(-2):
+                a = mx.concatenate([a, mx.zeros([*a.shape[:-2], spare, a.dim(-1)], a.dtype)], -2)
+                b = mx.concatenate([b, mx.zeros([*b.shape[:-1], spare], b.dtype)], -1)
             pairs[key] = a, b
         alpha = self.alpha if self.alpha and rank == self.rank else scale * rank
         scales = dict.fromkeys(pairs, scale)

@@ -1,12 +1,21 @@
 """`AdapterWeights` as each format's tensors and config, or a refusal of what it cannot hold."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pymlxc import core as mx
 from pymlxc.packs.adapter_config import GO_MLX, MLX_LM, PEFT, PEFT_PREFIX, PYMLXC, VERSION
+from pymlxc.packs.adapter_experts import (
+    PARAMETER,
+    as_parameters,
+    flattened,
+    is_bare_router,
+    is_stack,
+    needs_model,
+)
 from pymlxc.packs.adapter_tables import BaseTables, whole_table
 from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.layout import HEAD, LAYER_KEY, TABLE, TABLES, layer_paths
@@ -33,6 +42,8 @@ def in_format(format: str, weights: AdapterWeights, base: Base) -> tuple[Tensors
     cannot_hold, write = _FORMATS[format]
     if format != GO_MLX and weights.changes_tables and weights.base_is_tied is None:
         raise ValueError(_NEEDS_MODEL)
+    if format != PEFT and needs_model(weights):
+        raise ValueError("PEFT's adapter on experts needs its base model here; add --model")
     if what := cannot_hold(weights):
         others = [name for name, (beyond, _) in _FORMATS.items() if not beyond(weights)]
         raise ValueError(
@@ -44,7 +55,8 @@ def in_format(format: str, weights: AdapterWeights, base: Base) -> tuple[Tensors
 def _beyond_go_mlx(weights: AdapterWeights) -> str:
     """go-mlx passes over tensors that it does not know, and would run the rest."""
     tables = [key for key in TABLES if key in weights.arrays()]
-    return " or ".join(["DoRA"] * bool(weights.magnitudes) + [f"changes to {t}" for t in tables])
+    kinds = {"DoRA": weights.magnitudes, "experts": any(map(is_stack, weights.pairs))}
+    return " or ".join([k for k in kinds if kinds[k]] + [f"changes to {t}" for t in tables])
 
 
 def _as_go_mlx(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
@@ -91,7 +103,7 @@ def _beyond_mlx_lm(weights: AdapterWeights) -> str:
 def _as_mlx_lm(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
     tensors, prefix = {}, "language_model." if weights.multimodal else ""
     for key, (a, b) in weights.pairs.items():
-        pair = (b, a) if key == TABLE else (a.T, b.T)
+        pair = (b, a) if key == TABLE else (a, b) if is_stack(key) else (a.T, b.T)
         tensors[f"{prefix}{key}.lora_a"], tensors[f"{prefix}{key}.lora_b"] = pair
     tensors |= {f"{prefix}{key}.m": magnitude for key, magnitude in weights.magnitudes.items()}
     first = min(_layer_indices(weights.pairs), default=0)
@@ -111,6 +123,8 @@ def _as_mlx_lm(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
 
 def _beyond_peft(weights: AdapterWeights) -> str:
     """PEFT keeps rows that lie under a pair in the base table, which a tied head shares."""
+    if any(map(is_bare_router, weights.magnitudes)):
+        return "DoRA on a router"
     if not weights.base_is_tied or weights.head_follows or not weights.rows.keys() & weights.pairs:
         return ""
     table, head = (weights.rows.get(key) for key in TABLES)
@@ -123,11 +137,21 @@ def _as_peft(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
     def module_of(key: str) -> str:
         return key.replace("model.", "model.language_model.", 1) if weights.multimodal else key
 
-    weights = _with_head_listed(weights)
+    weights = as_parameters(_with_head_listed(weights))
     tensors, config = _peft_rows(weights, base, module_of)
-    ranks, alphas = {}, {}
+    ranks, alphas, parameters = {}, {}, {}
     for key, (a, b) in sorted(weights.pairs.items()):
-        module, rank = module_of(key), a.shape[0]
+        (module, _, parameter), rank = module_of(key).partition(PARAMETER), a.dim(-2)
+        target = f"{module}.{parameter or 'weight'}" if parameter or is_bare_router(key) else module
+        if target != module:
+            parameters[key] = target
+        if parameter:
+            a, b = flattened(a, b)
+            # The wrapper of a module's second parameter holds that of its first.
+            is_inner = (
+                parameter != "down_proj" and key.replace(parameter, "down_proj") in weights.pairs
+            )
+            module += ".base_layer" * is_inner
         if key == TABLE:
             tensors[f"{module}.lora_embedding_A"], tensors[f"{module}.lora_embedding_B"] = b.T, a.T
         else:
@@ -135,15 +159,16 @@ def _as_peft(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
         if key in weights.magnitudes:
             tensors[f"{module}.lora_magnitude_vector"] = weights.magnitudes[key]
         if rank != weights.rank:
-            ranks[module] = rank
+            ranks[target] = rank
         alpha = _peft_alpha(weights, weights.scales[key], rank)
         if not math.isclose(alpha, _peft_alpha(weights), rel_tol=1e-7):
-            alphas[module] = alpha
+            alphas[target] = alpha
     # Short names, which serving stacks expect, would also match the layers left unadapted.
-    paths, indices = layer_paths(weights.pairs), sorted(_layer_indices(weights.pairs))
-    is_grid = len(weights.pairs) == len(paths) * len(indices)
-    is_grid = is_grid and not (weights.multimodal or weights.changes_tables)
-    short, long = [p.rpartition(".")[2] for p in paths], sorted(map(module_of, weights.pairs))
+    layers = [key for key in weights.pairs if key not in parameters]
+    paths, indices = layer_paths(layers), sorted(_layer_indices(layers))
+    is_grid = len(layers) == len(paths) * len(indices)
+    is_grid = is_grid and not (weights.multimodal or weights.changes_tables or parameters)
+    short, long = [p.rpartition(".")[2] for p in paths], sorted(map(module_of, layers))
     config |= {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -158,6 +183,12 @@ def _as_peft(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
         "bias": "none",
         "inference_mode": True,
     }
+    if parameters:
+        if weights.dropout:
+            warnings.warn(
+                "PEFT has no dropout for experts or routers, so its lora_dropout is 0", stacklevel=2
+            )
+        config |= {"target_parameters": sorted(parameters.values()), "lora_dropout": 0.0}
     switches = {
         "use_dora": weights.magnitudes,
         "use_rslora": weights.rank_stabilised,

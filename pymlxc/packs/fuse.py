@@ -166,10 +166,13 @@ class _Fusion:
         self._origins = {}  # of tensors that the source lacks
         if self._unties and not stored[HEAD] and (table := stored[TABLE]):
             self.layers[source.head_name], self._origins[source.head_name] = HEAD, table
+        # transformers reads MXFP4 only if all experts are, so a change to one widens them all.
+        widens = self._is_shipped_mxfp4() and not source.quantized.keys().isdisjoint(self.layers)
+        widens = options.dequantize or (widens and not options.requantize)
         self.packed = {
             name: settings
             for name, settings in source.quantized.items()
-            if not options.dequantize and (options.requantize or name not in self.layers)
+            if not widens and (options.requantize or name not in self.layers)
         }
         self._error_energy = dict.fromkeys(self.layers, 0.0)
         self._update_energy = dict.fromkeys(self.layers, 0.0)
@@ -188,14 +191,16 @@ class _Fusion:
                 pieces.append(output.copied(source, name, self._dtype))
         pieces += map(self._fused_piece, self._origins)
         return (
-            pieces if self.packed and not self._as_shipped() else for_transformers(source, pieces)
+            pieces
+            if self.packed and not self._is_shipped_mxfp4()
+            else for_transformers(source, pieces)
         )
 
     def quantization(self) -> dict[str, Any] | None:
         """config.json's entry for the output."""
         if not self.packed or self._source.quantization is None:
             return None
-        if self._as_shipped():
+        if self._is_shipped_mxfp4():
             return dict(self._source.raw_config["quantization_config"])
         layers = {name: self.packed.get(name) for name in self._source.quantized}
         return quantization_table(self._source.quantization, layers)
@@ -212,10 +217,10 @@ class _Fusion:
         error = math.fsum(self._error_energy[name] for name in names)
         return max(1 - error / update, 0.0) if update else 1.0
 
-    def _as_shipped(self) -> bool:
-        """Whether the output keeps all of a base's MXFP4, in the form that transformers reads."""
+    def _is_shipped_mxfp4(self) -> bool:
+        """Whether the base is in the form of MXFP4 that transformers reads, as gpt-oss ships."""
         method = (self._source.raw_config.get("quantization_config") or {}).get("quant_method")
-        return method == "mxfp4" and self.packed == self._source.quantized
+        return method == "mxfp4"
 
     def _fused_piece(self, name: str) -> Piece:
         origin = self._origins.get(name, name)

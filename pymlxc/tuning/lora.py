@@ -185,7 +185,9 @@ class LoRA(Trainable):
         names, config = self.sorted_names(), self.model.config
         layers = [self.layers[name] for name in names]
         shape = (config.architecture, config.vocab_size, config.num_layers, config.hidden_size)
-        corners = [layer.base.weight[0, :_SAMPLED_WEIGHTS] for layer in layers]
+        corners = [
+            layer.base.weight[(0,) * (layer.a.ndim - 1)][:_SAMPLED_WEIGHTS] for layer in layers
+        ]
         sample = mx.concatenate([corner.astype(mx.DTYPE_FLOAT32) for corner in corners], 0)
         rows = {name: each.ids for name, each in self._tables.rows.items()}
         return {

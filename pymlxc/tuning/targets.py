@@ -4,6 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 
 from pymlxc.models.decoder import Decoder
+from pymlxc.nn import SwitchLinear
+from pymlxc.packs.adapter_experts import is_bare_router
+from pymlxc.packs.experts import JOINED
 from pymlxc.packs.layout import HEAD, LAYER_KEY, TABLE, TABLES, layer_paths
 from pymlxc.tuning.settings import ALL_LINEAR, LoRASettings, are_given
 
@@ -18,12 +21,29 @@ def targets_for(model: Decoder, settings: LoRASettings) -> list[str]:
 
 def adapted_layers(model: Decoder, settings: LoRASettings) -> list[str]:
     """The sorted layers for a new adapter. A tied head goes by the name of its table."""
-    targets, names = targets_for(model, settings), [*model.projections, *TABLES]
-    chosen = _matching("lora target", targets, names, _is_target)
+    targets, stacks = targets_for(model, settings), expert_stacks(model)
+    plain, form = [*model.projections, *TABLES], model.config.family.experts
+    # A target reaches the experts only if it fits nothing else, as `experts.down_proj` does.
+    spare = {target for target in targets if not any(_is_target(target, name) for name in plain)}
+
+    def fits(target: str, name: str) -> bool:
+        if name not in stacks:
+            return _is_target(target, name)
+        stem, _, part = name.replace(form.stacks, form.module).rpartition(".")
+        joined = next(whole for whole in JOINED if part in JOINED[whole])
+        spellings = name, stem, f"{stem}.{part}", f"{stem}.{joined}"
+        return target in spare and any(_is_target(target, each) for each in spellings)
+
+    chosen = _matching("lora target", targets, [*plain, *stacks], fits)
     # The table and the head are in no block, so they stay if they were named.
     kept = [*_in_last_blocks(model, settings.layers, chosen), *chosen.intersection(TABLES)]
-    _matching("lora target", targets, kept, _is_target)
+    _matching("lora target", targets, kept, fits)
     return sorted({_shared(model, name) for name in _unfrozen(model, settings.freeze, kept)})
+
+
+def expert_stacks(model: Decoder) -> dict[str, SwitchLinear]:
+    """The model's stacks of experts, by name."""
+    return {name: site for name, site in model.sites().items() if isinstance(site, SwitchLinear)}
 
 
 def trained_tensors(model: Decoder, settings: LoRASettings) -> list[str]:
@@ -67,7 +87,9 @@ def _matching(
 
 
 def _is_target(target: str, name: str) -> bool:
-    return name not in TABLES if target == ALL_LINEAR else f".{name}".endswith(f".{target}")
+    if target == ALL_LINEAR:
+        return name not in TABLES and not is_bare_router(name)
+    return f".{name}".endswith(f".{target}")
 
 
 def _shared(model: Decoder, name: str) -> str:

@@ -7,6 +7,7 @@ from pymlxc import core as mx
 from pymlxc.core import DType
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn.dora import DoRALinear
+from pymlxc.nn.expert_lora import LoRAExperts
 from pymlxc.nn.lora import LoRALinear, new_lora_linear
 from pymlxc.nn.tables import LoRATable, TokenRows, rows_of
 from pymlxc.packs.adapter_tables import fitted
@@ -14,7 +15,7 @@ from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.layout import HEAD, TABLE, TABLES
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 from pymlxc.tuning.settings import LoRASettings
-from pymlxc.tuning.targets import adapted_layers
+from pymlxc.tuning.targets import adapted_layers, expert_stacks
 from pymlxc.tuning.tokens import base_tables, sized, trained_ids, with_tokens
 
 
@@ -44,6 +45,8 @@ def new_updates(model: Decoder, settings: LoRASettings) -> Updates:
             "DoRA cannot adapt the embedding table, a head that is tied to it or a head with "
             "trained tokens; leave them out of the targets, and use --train-tokens for their rows"
         )
+    if is_dora and not expert_stacks(model).keys().isdisjoint(names):
+        raise ValueError("DoRA cannot adapt experts; leave them out of the targets, or use LoRA")
     layers = {}
     with mx.using_device(model.device), sized(model, vocabulary.size):
         sites = _sites(model)
@@ -60,7 +63,7 @@ def new_updates(model: Decoder, settings: LoRASettings) -> Updates:
 def saved_updates(model: Decoder, weights: AdapterWeights) -> Updates:
     """Those of a saved adapter, if it fits the model."""
     sites = _sites(model)
-    shapes = {name: (site.out_features, site.in_features) for name, site in sites.items()}
+    shapes = {name: (*site.weight.shape[:-1], site.in_features) for name, site in sites.items()}
     weights = fitted(_without_unused_layers(weights, model), base_tables(*model.tables()), shapes)
     carried = {**model.carried, **weights.carried}
     changes, layers = TableChanges({}, weights.vocab_size, weights.head_follows, carried), {}
@@ -68,7 +71,7 @@ def saved_updates(model: Decoder, weights: AdapterWeights) -> Updates:
         for name, rows in weights.rows.items():
             changes.rows[name] = TokenRows(sites[name], *rows)
         for name, (a, b) in weights.pairs.items():
-            rank, scale, magnitude = len(a), weights.scales[name], weights.magnitudes.get(name)
+            rank, scale, magnitude = a.dim(-2), weights.scales[name], weights.magnitudes.get(name)
             layer = LoRALinear(sites[name], a, b, scale, rank, scale * rank, weights.dropout)
             is_plain = magnitude is None
             layers[name] = (
@@ -78,10 +81,12 @@ def saved_updates(model: Decoder, weights: AdapterWeights) -> Updates:
 
 
 def _sites(model: Decoder) -> dict[str, Any]:
-    return {**model.projections, TABLE: model.embedding, HEAD: model.head}
+    return {**model.projections, **expert_stacks(model), TABLE: model.embedding, HEAD: model.head}
 
 
 def _plain(name: str, layer: LoRALinear, changes: TableChanges) -> LoRALinear:
+    if layer.a.ndim == 3:
+        return LoRAExperts(**vars(layer))
     return LoRATable(**vars(layer), rows=changes.rows.get(name)) if name in TABLES else layer
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pymlxc
-from support import packs, peer_logits as logits, tiny
+from support import narrow, packs, peer_logits as logits, tiny
+from support.decoding import active_adapter, logits_of
 from support.peer_adapters import train_with_mlx_lm, train_with_peft
 
 torch, peft = pytest.importorskip("torch"), pytest.importorskip("peft")
@@ -95,3 +96,79 @@ def test_peft_variants_are_refused_by_name(model, tmp_path, settings, message):
     train_with_peft(model, tmp_path, **settings)
     with pytest.raises(ValueError, match=message):
         logits.ours(model, tmp_path)
+
+
+def as_both_read_it(folder, architecture):
+    """mlx-lm's gpt-oss has a fixed limit, and reads no dense experts in transformers' layout."""
+    if architecture != "gpt_oss":
+        return tiny.make_model(folder, architecture)
+    return narrow.as_mxfp4(tiny.make_model(folder, architecture, swiglu_limit=7.0))
+
+
+@pytest.mark.filterwarnings("error:.*(missing adapter keys|did not match)")
+@pytest.mark.parametrize(
+    ("architecture", "targets"),
+    [
+        *((name, ["all-linear"]) for name in ("phi3", "olmo3", "ministral3", "qwen3_moe")),
+        ("qwen3_moe", ["q_proj", "gate", "gate_proj", "up_proj", "down_proj"]),
+        ("qwen3_moe", ["experts.up_proj"]),
+        ("gemma4_moe", ["experts", "down_proj"]),
+        ("gpt_oss", ["experts", "router", "v_proj"]),
+    ],
+)
+def test_ours_run_there_and_fuse(tmp_path, architecture, targets):
+    model = as_both_read_it(tmp_path / "model", architecture)
+    loaded = pymlxc.load_model(model)
+    adapter = active_adapter(loaded, rank=2, target_keys=targets)
+    expected = logits_of(loaded, logits.IDS)[0]
+    assert np.abs(expected - logits.ours(model)).max() > 0.01
+    adapter.save(tmp_path / "usual")
+    for format in ("mlx-lm", "peft"):
+        pymlxc.convert_lora_adapter(tmp_path / "usual", tmp_path / format, format)
+        logits.assert_agree(READERS[format](model, tmp_path / format), expected)
+        logits.assert_agree(logits.ours(model, tmp_path / format), expected)
+    fused = tmp_path / "fused"
+    pymlxc.fuse_lora_into_model_pack(
+        model_path=model, adapter_path=tmp_path / "peft", output_path=fused, dtype="float32"
+    )
+    logits.assert_agree(logits.transformers(fused), expected)
+    loaded.merge_lora()
+    logits.assert_agree(logits_of(loaded, logits.IDS)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        ("qwen3_moe", {"target_modules": "all-linear"}),
+        ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.down_proj"]}),
+        ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj"]}),
+    ],
+)
+def test_experts_from_peft(tmp_path, architecture, settings):
+    model, adapter = as_both_read_it(tmp_path / "model", architecture), tmp_path / "adapter"
+    expected = train_with_peft(model, adapter, **settings)
+    logits.assert_agree(logits.ours(model, adapter), expected)
+    with pytest.raises(ValueError, match="needs its base model here"):
+        pymlxc.convert_lora_adapter(adapter, tmp_path / "mlx", "mlx-lm")
+    pymlxc.convert_lora_adapter(adapter, tmp_path / "mlx", "mlx-lm", model)
+    logits.assert_agree(logits.mlx_lm(model, tmp_path / "mlx"), expected)
+
+
+def test_experts_from_mlx_lm(tmp_path):
+    model = tiny.make_model(tmp_path / "model", "qwen3_moe")
+    expected = train_with_mlx_lm(model, tmp_path, 2)
+    logits.assert_agree(logits.ours(model, tmp_path), expected)
+
+
+def test_fusing_beside_mxfp4_leaves_it_as_shipped(tmp_path):
+    model, fused = as_both_read_it(tmp_path / "model", "gpt_oss"), tmp_path / "fused"
+    expected = train_with_peft(model, tmp_path / "adapter", target_modules=["q_proj"])
+    pymlxc.fuse_lora_into_model_pack(
+        model_path=model, adapter_path=tmp_path / "adapter", output_path=fused
+    )
+    before, after = packs.load_pack(model), packs.load_pack(fused)
+    assert before.keys() == after.keys()
+    for name in (name for name in before if ".experts." in name):
+        np.testing.assert_array_equal(after[name], before[name])
+    for reader in READERS.values():
+        logits.assert_agree(reader(fused), expected)

@@ -91,7 +91,7 @@ def test_mxfp4_stays_packed_and_gives_the_logits_of_transformers(tmp_path):
     model = narrow.as_mxfp4(tiny.make_model(tmp_path, "gpt_oss"))
     sites = pymlxc.training_model(pymlxc.load_model(model)).sites()
     assert sites["model.layers.0.mlp.experts.gate_proj"].mode == "mxfp4"
-    logits.assert_agree(logits.ours(model), logits.of_torch_model(narrow.in_transformers(model)))
+    logits.assert_agree(logits.ours(model), logits.transformers(model))
 
 
 @pytest.mark.parametrize("mode", ["affine", "mxfp4", "nvfp4", "mxfp8"])

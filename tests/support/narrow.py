@@ -18,13 +18,3 @@ def as_mxfp4(folder):
     tiny.save_weights(folder / "model.safetensors", weights)
     tiny.edit_json(folder / "config.json", quantization_config=MXFP4, torch_dtype="float32")
     return folder
-
-
-def in_transformers(folder):
-    """The MXFP4 model as transformers widens it, in float32."""
-    import transformers
-
-    widening = transformers.Mxfp4Config(dequantize=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=widening, attn_implementation="eager"
-    ).float()

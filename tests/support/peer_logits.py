@@ -1,6 +1,7 @@
 """The logits of a model folder, with or without an adapter, from each library that reads it."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 
@@ -26,7 +27,11 @@ def ours(folder, adapter=None):
 def load_transformers(folder):
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    load, settings = transformers.AutoModelForCausalLM.from_pretrained, {}
+    if '"quant_method": "mxfp4"' in (Path(folder) / "config.json").read_text():
+        settings["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    model = load(folder, attn_implementation="eager", **settings)
+    return model.float() if settings else model
 
 
 def of_torch_model(model):
