@@ -1,4 +1,4 @@
-"""Time and memory of reading and tokenising 10,000 and 100,000 rows, in each file format.
+"""Time and memory of reading, tokenising and batching chats: all that precedes the first step.
 
 Run it as a script. Each measurement has a process of its own, so that peaks do not carry over.
 """
@@ -11,9 +11,9 @@ import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-
-SIZES = (10_000, 100_000)
 
 
 def write_rows(path: Path, count: int) -> None:
@@ -35,44 +35,54 @@ def write_rows(path: Path, count: int) -> None:
             stream.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def peak_megabytes() -> float:
+def usage(who: int) -> tuple[float, float]:
+    """CPU seconds, and the peak resident megabytes of the largest process."""
+    used = resource.getrusage(who)
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6
+    return used.ru_utime + used.ru_stime, used.ru_maxrss * unit / 1e6
 
 
-def measure(path: Path, model: str) -> tuple[float, float, float]:
-    """CPU seconds to read, CPU seconds to tokenise and batch, and megabytes added to the peak."""
-    from pymlxc.api.data import DatasetConfig, load_dataset
+def measure(path: Path, model: str) -> str:
+    """A line of the table. The model's weights are not loaded."""
+    from pymlxc.api.data import DatasetConfig
     from pymlxc.packs.hub import resolve_model
     from pymlxc.packs.tokenizer import load_tokenizer
+    from pymlxc.train.data.dataset import open_data
     from pymlxc.train.data.encoding import SampleEncoder
-    from pymlxc.train.data.order import Ordering
+    from pymlxc.train.data.order import Ordering, select
     from pymlxc.train.data.rows import encode_samples
 
     encoder = SampleEncoder(load_tokenizer(resolve_model(model)))
-    baseline, began = peak_megabytes(), time.process_time()
-    samples = load_dataset(path, DatasetConfig(as_chat=True)).samples()
-    read = time.process_time()
-    rows = encode_samples(samples, encoder).rows
-    Ordering(4, group_by_length=True, shuffle=True).plan([len(row.ids) for row in rows])
-    return read - began, time.process_time() - read, peak_megabytes() - baseline
+    began = time.perf_counter()
+    data = encode_samples(open_data(path, DatasetConfig(as_chat=True)), encoder, 2048)
+    plan = Ordering(4, group_by_length=True, shuffle=True).plan(data.lengths)
+    assert select(plan, data.rows)[0]
+    seconds = time.perf_counter() - began
+    (own, peak), (workers, theirs) = map(usage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    figures = f"{seconds:.1f} | {own + workers:.1f} | {peak:.0f} | {theirs:.0f}"
+    return f"| {path.suffix[1:]} | {data.report.samples:,} | {figures} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    model = parser.parse_args().model
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
+    parser.add_argument("--formats", nargs="+", default=["jsonl", "json", "csv"])
+    args = parser.parse_args()
 
-    print("| format | rows | read, CPU s | tokenise and batch, CPU s | memory, MB |")
-    print("|---|---|---|---|---|")
-    workers = multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1)
-    with tempfile.TemporaryDirectory() as folder, workers:
-        for suffix in ("jsonl", "json", "csv"):
-            for count in SIZES:
+    print("| format | rows | seconds | CPU seconds | peak MB | a worker's peak MB |")
+    print("|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in args.formats:
+            for count in args.rows:
                 path = Path(folder, f"rows.{suffix}")
-                workers.apply(write_rows, (path, count))
-                read, encode, memory = workers.apply(measure, (path, model))
-                print(f"| {suffix} | {count:,} | {read:.2f} | {encode:.1f} | {memory:.0f} |")
+                alone(write_rows, path, count)
+                print(alone(measure, path, args.model), flush=True)
+
+
+def alone(function: Callable[..., object], *arguments: object) -> object:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 if __name__ == "__main__":

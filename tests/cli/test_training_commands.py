@@ -75,9 +75,21 @@ def test_training_can_go_on_from_an_adapter(run):
 def test_a_table_of_pairs_can_be_trained_as_chats(run):
     pairs = [[turn["content"] for turn in row["messages"]] for row in echo_chats(4, start=100)]
     Path("a.csv").write_text("Prompt;Response\n" + "\n".join(map(";".join, pairs)), "utf-16")
-    assert run(f"{EVAL} --data a.csv --as-chat")["loss"] == pytest.approx(run(EVAL)["loss"])
+    assert run("eval --model model --data a.csv --as-chat")["loss"] == pytest.approx(run(EVAL)["loss"])
     run(f"{TRAIN} --data a.csv")
     assert "pass --as-chat" in run.err
+
+
+def test_files_are_joined_and_a_share_is_held_out(run):
+    values = run(f"{TRAIN} --data valid.jsonl --valid 0.25 --steps 1")
+    assert values["data_samples"] == 12 and values["valid_loss"] > 0
+
+
+def test_data_shows_the_trained_tokens(run):
+    Path("a.csv").write_text("ask,sql\nthe cat, is near\n")
+    values = run("data --model model --data a.csv --columns prompt=ask,response=sql --no-eos")
+    assert values["shown"][0]["text"].endswith("the cat« is near»")
+    assert (values["samples"], values["lengths"]["max"]) == (1, values["tokens"])
 
 
 def test_rows_that_do_not_fit_are_counted_and_named(run):

@@ -46,7 +46,8 @@ def read_json_rows(chunks: Iterator[str], name: str, known: frozenset[str]) -> I
         if scanner.at_array_of_rows():
             yield from _array_rows(scanner)
         else:
-            yield from _unwrap(scanner.record(), known)
+            record = scanner.record()
+            yield from _unwrap(record, known) if known.isdisjoint(record.fields) else (record,)
 
 
 def parse_json_cell(text: str) -> Any:
@@ -86,13 +87,12 @@ def _array_rows(scanner: "_Scanner") -> Iterator[Record]:
 
 def _unwrap(record: Record, known: frozenset[str]) -> Iterator[Record]:
     """The rows of a document such as {"version": 1, "data": [...]}, or else the record itself."""
-    if known.isdisjoint(record.fields):
-        lists = [(key, rows) for key, rows in record.fields.items() if _holds_rows(rows, known)]
-        if len(lists) == 1:
-            key, rows = lists[0]
-            for index, row in enumerate(rows, 1):
-                yield make_record(row, f"{record.origin} (row {index} of {key!r})")
-            return
+    lists = [(key, rows) for key, rows in record.fields.items() if _holds_rows(rows, known)]
+    if len(lists) == 1:
+        key, rows = lists[0]
+        for index, row in enumerate(rows, 1):
+            yield make_record(row, f"{record.origin} (row {index} of {key!r})")
+        return
     yield record
 
 

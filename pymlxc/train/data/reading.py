@@ -86,7 +86,7 @@ class Reading:
                     sample, left = read_sample(row, self.config), row.unused()
             except DataError as error:
                 raise DataError(f"{entry.origin}: {error}") from None
-            for name in dict.fromkeys(left):
+            for name in dict.fromkeys(left) if left else ():
                 unused.add(name, entry.origin)
             sample.origin = entry.origin
             samples.append(sample)
@@ -132,8 +132,8 @@ def entries(block: bytes) -> Iterator[Record | Given]:
 
 def _entry(row: Any, number: int) -> tuple[bool, dict[str, Any], str]:
     """A plain tuple, which pickles several times faster than a named one."""
-    if isinstance(row, Record | Given):
-        return isinstance(row, Record), row.fields, row.origin
+    if type(row) in (Record, Given):
+        return type(row) is Record, row.fields, row.origin
     if isinstance(row, SFTSample):
         origin = row.origin or f"sample {number}"
         with located(origin):

@@ -23,7 +23,7 @@ class Row:
 
     def first(self, keys: Iterable[str]) -> str:
         """The first of `keys` that is left, or ""."""
-        for key in keys:
+        for key in keys if self.left else ():
             if key in self.left:
                 return key
         return ""

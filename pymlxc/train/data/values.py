@@ -26,7 +26,7 @@ def is_filled(value: object) -> bool:
     """Whether a value is neither missing, blank nor an empty list or object."""
     if isinstance(value, str):
         return bool(value) and not value.isspace()
-    return bool(value) if isinstance(value, list | dict) else not is_missing(value)
+    return bool(value) if isinstance(value, (list, dict)) else not is_missing(value)
 
 
 def as_text(value: Any, key: str) -> str:

@@ -58,6 +58,7 @@ def _worker_count() -> int:
 
 def _start_worker(function: Callable[[Any], Any]) -> None:
     gc.freeze()  # collecting the parent's arrays would call into MLX
+    gc.set_threshold(100_000)  # an item's objects all live until it is done
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
