@@ -75,7 +75,9 @@ def test_training_can_go_on_from_an_adapter(run):
 def test_a_table_of_pairs_can_be_trained_as_chats(run):
     pairs = [[turn["content"] for turn in row["messages"]] for row in echo_chats(4, start=100)]
     Path("a.csv").write_text("Prompt;Response\n" + "\n".join(map(";".join, pairs)), "utf-16")
-    assert run("eval --model model --data a.csv --as-chat")["loss"] == pytest.approx(run(EVAL)["loss"])
+    assert run("eval --model model --data a.csv --as-chat")["loss"] == pytest.approx(
+        run(EVAL)["loss"]
+    )
     run(f"{TRAIN} --data a.csv")
     assert "pass --as-chat" in run.err
 

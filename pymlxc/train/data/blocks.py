@@ -69,9 +69,9 @@ def encode_block(
     numbers = np.arange(len(samples))
     lost = np.isin(numbers, owners[np.logical_or.reduceat(targets & ~within, starts)])
     kept = np.isin(numbers, rows["sample"])
-    for sample, each, *fate in zip(samples, encoded, kept.tolist(), lost.tolist(), strict=True):
-        for event in (*each.notices, *_fate(sample, limit, *fate)):
-            events.add(event, sample.origin)
+    for at in np.flatnonzero(lost | ~kept | [bool(each.notices) for each in encoded]):
+        for event in (*encoded[at].notices, *_fate(samples[at], limit, kept[at], lost[at])):
+            events.add(event, samples[at].origin)
     hashes = b"".join(map(sample_hash, samples))
     formats = list(dict.fromkeys(sample.template for sample in samples if sample.messages))
     return EncodedBlock(tokens.tobytes(), rows, kept & lost, hashes, events, unused, formats)

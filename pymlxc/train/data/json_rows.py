@@ -24,6 +24,7 @@ from pymlxc.train.data.record import (
 _BETWEEN_ROWS = re.compile(r"[\s\ufeff\x1a,]*")
 _LIST_OF_NUMBERS = re.compile(r"\[\s*[-\d]")
 _LIST_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_OBJECT_LINE = re.compile(r"\n(\{.*)")
 _OPENING_ROLES = ("system", "developer", "user", "human")
 _LOOK_AHEAD = 256
 
@@ -46,8 +47,8 @@ def read_json_rows(chunks: Iterator[str], name: str, known: frozenset[str]) -> I
         if scanner.at_array_of_rows():
             yield from _array_rows(scanner)
         else:
-            record = scanner.record()
-            yield from _unwrap(record, known) if known.isdisjoint(record.fields) else (record,)
+            for record in scanner.records():
+                yield from _unwrap(record, known) if known.isdisjoint(record.fields) else (record,)
 
 
 def parse_json_cell(text: str) -> Any:
@@ -58,6 +59,10 @@ def parse_json_cell(text: str) -> Any:
         raise DataError(TOO_DEEP) from None
     _check_nesting(value)
     return value
+
+
+def _may_be_too_deep(text: str) -> bool:
+    return text.count("{") + text.count("[") > MAX_NESTING
 
 
 def _check_nesting(value: object) -> None:
@@ -143,6 +148,22 @@ class _Scanner:
                 return not _opens_a_chat(self._decode("", len(opening[0]))[0])
         return not _LIST_OF_NUMBERS.match(self._text, self._position)
 
+    def records(self) -> Iterator[Record]:
+        """The next row, and by a shorter way those after it that are plain lines of JSONL."""
+        yield self.record()
+        while line := _OBJECT_LINE.match(self._text, self._position):
+            text = line[1]
+            if _may_be_too_deep(text):
+                return
+            try:
+                value, end = _DECODER.raw_decode(text)
+            except ValueError:
+                return
+            if end < len(text) or end > MAX_ROW_CHARACTERS:
+                return
+            self._position, self._line = line.end(), self._line + 1
+            yield make_record(value, self.origin())
+
     def record(self, detail: str = "") -> Record:
         origin = self.origin() + detail
         value, end = self._decode(origin)
@@ -155,8 +176,7 @@ class _Scanner:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._position + ahead)
-                text = self._text[self._position : end]
-                if text.count("{") + text.count("[") > MAX_NESTING:
+                if _may_be_too_deep(self._text[self._position : end]):
                     _check_nesting(value)
                 return value, end
             except RecursionError:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pymlxc.train.data.keys import (
+    CHAT_KEYS,
     CHAT_SHAPES,
     PAIR_SHAPES,
     SYSTEM_KEYS,
@@ -16,6 +17,8 @@ from pymlxc.train.data.record import DataError
 from pymlxc.train.data.row import Row
 from pymlxc.train.data.tools import read_tools
 from pymlxc.train.data.values import as_list, as_switch, as_text, parsed, without_nulls
+
+_SHAPES = (*CHAT_SHAPES, *PAIR_SHAPES)
 
 
 @dataclass(slots=True)
@@ -40,15 +43,14 @@ class Prompt:
 def read_prompt(row: Row) -> Prompt | None:
     """Take the prompt of the first shape that has one."""
     # A completion continues `prompt`, even in a row that also has the whole chat.
-    chats = () if "prompt" in row and "completion" in row else CHAT_SHAPES
-    for shape in (*chats, *PAIR_SHAPES):
+    for shape in PAIR_SHAPES if "prompt" in row and "completion" in row else _SHAPES:
         if key := row.first(shape.prompt):
             break
     else:  # a blank prompt is one too
         blank = (Prompt(shape) for shape in PAIR_SHAPES[:-1] if row.mentions(shape.prompt))
         prompt = next(blank, None)
         return prompt and _with_system(_with_text(prompt, row), row)
-    if shape.prompt[0] != "text" and (holds_messages(row.left[key]) or shape in chats):
+    if key in CHAT_KEYS or (key != "text" and holds_messages(row.left[key])):
         prompt = Prompt(shape, turns=read_messages(row.take(key), key, row.passed_over))
     else:
         prompt = _with_text(Prompt(shape), row)

@@ -42,7 +42,7 @@ def ordered_map(
             pending: deque[Future[Result]] = deque(pool.submit(_call, each) for each in following)
         for item in items:
             pending.append(pool.submit(_call, item))
-            if len(pending) > 2 * workers:
+            if len(pending) > 6 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
     finally:

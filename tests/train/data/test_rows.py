@@ -50,10 +50,16 @@ CHATS = [
     ({"messages": [ASK, WRONG, ASK], "completion": "Low."}, [ASK, MASKED, ASK, LOW]),
     ({"prompt": repr([ASK]), "completion": repr([LOW])}, [ASK, LOW]),
     ({"prompt": "Tide?", "prompt_id": "a", "messages": [ASK, LOW], "label": True}, [ASK, LOW]),
-    ({"system_prompt": "Hi", "query": "Tide?", "response": "Low."}, [say("system", "Hi"), ASK, LOW]),
+    (
+        {"system_prompt": "Hi", "query": "Tide?", "response": "Low."},
+        [say("system", "Hi"), ASK, LOW],
+    ),
     ({"question": "Tide?", "reasoning": "moon", "answer": "Low."}, THOUGHT),
     ([ASK, LOW | {"thinking": "moon", "reasoning": "moon"}], THOUGHT),
-    ([ASK, LOW | {"content": [typed("reasoning", value="moon"), typed("text", value="Low.")]}], THOUGHT),
+    (
+        [ASK, LOW | {"content": [typed("reasoning", value="moon"), typed("text", value="Low.")]}],
+        THOUGHT,
+    ),
     ([ASK, LOW | {"tool_calls": [CALL], "tool_responses": [{"response": {"m": 2}}]}], USE),
     ([ASK | {"tool_calls": None}, CALLS | {"tool_calls": [PADDED]}, *USE[2:]], USE),
     ([SHARED, {"from": "function_call", "value": json.dumps([CALL])}, *USE[2:]], USE),
@@ -67,7 +73,10 @@ CHATS = [
         USE,
     ),
     (
-        [ASK, say("assistant", None, function_call=CALL | {"arguments": json.dumps('{"port": "N"}')})],
+        [
+            ASK,
+            say("assistant", None, function_call=CALL | {"arguments": json.dumps('{"port": "N"}')}),
+        ],
         USE[:2],
     ),
 ]
@@ -80,7 +89,9 @@ def test_each_dialect_gives_the_normal_form_without_a_warning(row, messages):
 
 def test_tools_and_template_keywords_reach_the_sample():
     keywords = {"enable_thinking": False, "padding": None}
-    sample = read({"messages": USE, "functions": '[{"name": "tide"}]', "chat_template_kwargs": keywords})
+    sample = read(
+        {"messages": USE, "functions": '[{"name": "tide"}]', "chat_template_kwargs": keywords}
+    )
     assert sample.tools == [typed("function", function={"name": "tide"})]
     assert sample.chat_template_kwargs == {"enable_thinking": False}
 

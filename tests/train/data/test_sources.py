@@ -138,7 +138,9 @@ def test_a_data_set_comes_from_the_hub_and_then_from_the_cache(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
-        *counts, choice, absent = load("owner/tides", "owner/tides:odd", "owner/tides:x", "owner/no")
+        *counts, choice, absent = load(
+            "owner/tides", "owner/tides:odd", "owner/tides:x", "owner/no"
+        )
         server.shutdown()
     assert counts == ["2", "1"]
     assert "odd:train" in choice and "neither a file nor a data set" in absent
