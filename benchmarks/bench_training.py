@@ -1,4 +1,4 @@
-"""LoRA training against PyTorch with PEFT and against mlx-lm."""
+"""Training against PyTorch with PEFT and against mlx-lm."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +24,7 @@ class Contender(NamedTuple):
     rounds: int = 3
     checkpointed: bool = False  # Recomputes each layer in the backward pass.
     fla: bool = False  # transformers may use the Triton kernels of flash-linear-attention.
+    mixed: bool = False  # PyTorch multiplies in bfloat16, and keeps float32 weights.
 
 
 OURS = Contender("pymlxc", "with_pymlxc")
@@ -64,11 +65,12 @@ class Race:
         batch_size: int = BATCH_SIZE,
         targets: tuple[str, ...] = workloads.Q_AND_V,
     ) -> None:
+        """Without `targets`, the whole model is trained."""
         contender, folder = self._contender, self._folder / "adapter"
-        adapter = workloads.adapter(model, contender.adapter_format, folder, targets)
+        adapter = targets and workloads.adapter(model, contender.adapter_format, folder, targets)
         mlx.clear_cache()
         work = {"name": name, "task": contender.task, "device": device, "sort": contender.sort}
-        work |= {"model": str(model), "adapter": str(adapter)}
+        work |= {"model": str(model), "adapter": str(adapter or ""), "mixed": contender.mixed}
         work |= {"checkpointed": contender.checkpointed, "fla": contender.fla}
         self._contest.enter(
             self._benchmark,
@@ -100,6 +102,18 @@ def bench_cpu_chats(race: Race, contest: Contest, contender: Contender) -> None:
     copies = {FOUR_BIT: workloads.smol_4_bit, FLOAT32: workloads.smol_float32}
     model = copies[contender](contest.folder) if contender in copies else workloads.smol()
     race.run("CPU, SmolLM2-135M, WikiSQL chats", "cpu", model, workloads.wikisql_chats(16))
+
+
+@among(
+    OURS,
+    FLOAT32,
+    TORCH._replace(name="PyTorch"),
+    TORCH._replace(name="PyTorch, bfloat16 autocast", mixed=True, tolerance=BFLOAT16_TOLERANCE),
+)
+def bench_cpu_full_fine_tuning(race: Race, contest: Contest, contender: Contender) -> None:
+    model = workloads.smol_float32(contest.folder) if contender == FLOAT32 else workloads.smol()
+    rows = workloads.random_rows([128] * BATCH_SIZE, [1] * BATCH_SIZE, 49152)
+    race.run("CPU, SmolLM2-135M, all weights, 4 x 128", "cpu", model, rows, targets=())
 
 
 @needs_gpu

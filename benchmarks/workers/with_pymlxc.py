@@ -40,6 +40,7 @@ def train(work: Work) -> None:
             batch_size=work["batch_size"],
             learning_rate=work["lr"],
             epochs=1000,
+            **({} if work["adapter"] else {"method": "full"}),
             gradient_checkpointing=work["checkpointed"],
         ),
         events={

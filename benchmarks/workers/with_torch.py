@@ -17,7 +17,9 @@ def load(work: Work) -> Any:
 
 def train(work: Work) -> None:
     device = "cuda" if work["device"] == "gpu" else "cpu"
-    model = peft.PeftModel.from_pretrained(load(work), work["adapter"], is_trainable=True)
+    model = load(work)
+    if work["adapter"]:
+        model = peft.PeftModel.from_pretrained(model, work["adapter"], is_trainable=True)
     model.to(device).train()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=work["lr"], fused=True)
@@ -30,7 +32,8 @@ def train(work: Work) -> None:
             for key in ("input_ids", "loss_mask")
         )
         # Right padding needs no attention mask, and without one attention takes its fast path.
-        logits = model(input_ids=ids[:, :-1], use_cache=False).logits
+        with torch.autocast(device, torch.bfloat16, enabled=work["mixed"]):
+            logits = model(input_ids=ids[:, :-1], use_cache=False).logits
         labels = torch.where(mask > 0, ids, -100)[:, 1:]
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
