@@ -18,6 +18,7 @@ from support.project import PACKAGE
 RUN = "--model model --data rows.jsonl --valid rows.jsonl --adapter adapter --out out --steps 1"
 LINES = {
     "generate": "--model model --adapter adapter --prompt Hi --max-tokens 1",
+    "data": "--model model --adapter adapter --data rows.jsonl",
     "train": RUN,
     "eval": "--model model --adapter adapter --data rows.jsonl --report out/report.json",
     "distill": f"--teacher model --teacher-adapter adapter {RUN}",
@@ -32,7 +33,7 @@ LINES = {
 INPUTS = ("--model", "--teacher", "--adapter", "--teacher-adapter", "--data", "--valid")
 OUTPUTS = ("--out", "--report")
 NUMBERS = ("N", "X", "W")
-NEEDS_TEXT = ("generate", "train", "eval", "distill", "grpo")
+NEEDS_TEXT = ("generate", "data", "train", "eval", "distill", "grpo")
 
 
 def words(command):
