@@ -9,7 +9,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from errno import EISDIR, ENOTDIR
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -49,7 +49,7 @@ def atomic_folder(path: StrPath, obsolete: Collection[str] = ()) -> Iterator[Pat
     """Give an empty folder whose entries all appear in `path` if the block ends without an error.
 
     A new folder appears by one rename. In one that exists, other entries are never touched, unless
-    they are named in `obsolete`, and a kill never leaves a mixture of old entries and new.
+    they are named in `obsolete`, and after a kill its files read all as they were or all as new.
     """
     target = Path(os.path.realpath(path))
     home = target if target.exists() else target.parent
@@ -60,11 +60,14 @@ def atomic_folder(path: StrPath, obsolete: Collection[str] = ()) -> Iterator[Pat
         staging.mkdir()
         try:
             with _locked(staging):
-                yield staging
-                for entry in [*staging.rglob("*"), staging]:
+                new = staging / "new"
+                new.mkdir()
+                yield new
+                for entry in [*new.rglob("*"), new]:
                     _sync(entry)
-                _publish(staging, target, obsolete)
+                _publish(new, target, obsolete)
         finally:
+            _settle(staging)
             shutil.rmtree(staging, ignore_errors=True)
         _sync(home)
 
@@ -75,6 +78,11 @@ def write_json(path: StrPath, value: Any) -> None:
     with atomic_file(path) as stream:
         # Lone surrogates, as in undecodable file names, become JSON escapes.
         stream.write(text.encode("utf-8", "backslashreplace"))
+
+
+def is_vacant(path: Path) -> bool:
+    """Whether `path` is a killed writer's link for a file that the folder does not now hold."""
+    return path.is_symlink() and not path.exists() and f"{_SUFFIX}/" in str(path.readlink())
 
 
 def _staging_path(home: Path, target: Path) -> Path:
@@ -123,8 +131,10 @@ def remove_abandoned(target: Path, after_seconds: float = _ABANDONED_AFTER_SECON
     beside = target.parent.glob(glob.escape(_staging_prefix(target)) + ending)
     for folder in (*target.glob(f".*.{ending}"), *beside):
         with suppress(OSError), _locked(folder) as unowned:
-            if unowned and time.time() - folder.stat().st_mtime >= after_seconds:
-                shutil.rmtree(folder)
+            if unowned:
+                _settle(folder)
+                if time.time() - folder.stat().st_mtime >= after_seconds:
+                    shutil.rmtree(folder)
 
 
 def _sync(path: Path) -> None:
@@ -139,39 +149,71 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _publish(staging: Path, target: Path, obsolete: Collection[str]) -> None:
+def _publish(new: Path, target: Path, obsolete: Collection[str]) -> None:
     if not target.exists():
-        staging.rename(target)
+        new.rename(target)
         return
-    entries = sorted(staging.iterdir(), key=_size)
-    changed = [entry for entry in entries if not _is_same(entry, target / entry.name)]
+    # The weights are largest, so where entries arrive one by one, they never lack their config.
+    entries = sorted(new.iterdir(), key=_size)
+    changed = [entry.name for entry in entries if not _is_same(entry, target / entry.name)]
     stale = set(obsolete).difference(entry.name for entry in entries)
-    outgoing = [target / name for name in (*stale, *(entry.name for entry in changed))]
-    outgoing = sorted(filter(os.path.lexists, outgoing), key=_size, reverse=True)
-    if len(changed) == 1 and changed[0].is_file() and outgoing == [target / changed[0].name]:
-        changed[0].replace(outgoing[0])
+    names = [*(name for name in stale if os.path.lexists(target / name)), *changed]
+    replaces = any(os.path.lexists(target / name) for name in names)
+    if replaces and len(names) > 1 and _switch(new.parent, names):
+        _settle(new.parent)
     else:
-        # The weights are largest, so they leave first and arrive last: never without their config.
-        aside = _staging_path(staging, target)
-        aside.mkdir()
-        _move_all(
-            *((entry, aside / entry.name) for entry in outgoing),
-            *((entry, target / entry.name) for entry in changed),
-        )
+        for name in names:
+            _put(new / name, target / name)
     _sync(target)
 
 
-def _move_all(*moves: tuple[Path, Path]) -> None:
-    with ExitStack() as undo:
-        for source, destination in moves:
-            undo.callback(_move_back, destination, source)
-            source.rename(destination)
-        undo.pop_all()
+def _switch(staging: Path, names: list[str]) -> bool:
+    """Change several entries by one rename, unless the file system has no symbolic links.
+
+    Each becomes a link through `staging/shown`, which then turns from the old files to the new.
+    """
+    old, shown, link = staging / "old", staging / "shown", staging / "link"
+    try:
+        shown.symlink_to(old.name)
+    except OSError:
+        return False
+    old.mkdir()
+    for entry in (staging.parent / name for name in names):
+        try:
+            os.link(entry, old / entry.name, follow_symlinks=False)
+        except OSError:  # it is absent, or a folder, or there are no hard links
+            if os.path.lexists(entry):
+                entry.rename(old / entry.name)
+        _sync(old)
+        link.symlink_to(shown.relative_to(staging.parent) / entry.name)
+        link.replace(entry)
+    link.symlink_to("new")
+    _sync(staging.parent)
+    link.replace(shown)
+    _sync(staging)
+    return True
 
 
-def _move_back(moved: Path, source: Path) -> None:
-    if not os.path.lexists(source):
-        moved.rename(source)
+def _settle(staging: Path) -> None:
+    """Put in place of each link that `_switch` made what it shows, which may be nothing."""
+    shown = staging / "shown"
+    if not shown.is_symlink():
+        return
+    for name in {entry.name for entry in staging.glob("*/*")}:
+        entry, source = staging.parent / name, shown / name
+        is_ours = entry.is_symlink() and staging.parent / entry.readlink() == source
+        if is_ours or not os.path.lexists(entry):
+            _put(source, entry)
+
+
+def _put(source: Path, entry: Path) -> None:
+    """Make `entry` what `source` is, or is not. A file replaces a file in one step."""
+    if entry.is_dir() and not entry.is_symlink():
+        shutil.rmtree(entry)
+    elif source.is_dir() or not os.path.lexists(source):
+        entry.unlink(missing_ok=True)
+    if os.path.lexists(source):
+        source.replace(entry)
 
 
 def _size(entry: Path) -> int:

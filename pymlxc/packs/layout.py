@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
+from pymlxc.common.atomic import is_vacant
 from pymlxc.common.records import read_json
 
 CONFIG_FILE = "config.json"
@@ -64,7 +65,8 @@ def files_ending(folder: Path, suffix: str) -> list[Path]:
     macOS leaves a hidden `._name` beside each file that it copies to another file system.
     """
     named = (path for path in folder.iterdir() if path.name.lower().endswith(suffix))
-    return sorted(path for path in named if not path.name.startswith(".") and not path.is_dir())
+    shown = (path for path in named if not (path.name.startswith(".") or is_vacant(path)))
+    return sorted(path for path in shown if not path.is_dir())
 
 
 def weight_files(root: Path) -> list[Path]:

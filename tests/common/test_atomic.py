@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pymlxc.common.atomic import atomic_file, atomic_folder, write_json
+from pymlxc.common.atomic import atomic_file, atomic_folder, remove_abandoned, write_json
 
 OLD = {"weights": "old", "config": "old", "stale": "old", "logs/run": "mine"}
 NEW = {"weights": "new", "config": "new", "logs/run": "mine"}
@@ -17,10 +17,12 @@ KILLED_WRITER = """
 import os, signal, sys
 from pymlxc.common.atomic import atomic_folder
 
+os.fsync = lambda descriptor: None  # a kill loses nothing that was written
+
 def run(target, countdown):
     def hook(event, arguments):
         nonlocal countdown
-        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir"):
+        if event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link"):
             countdown -= 1
             if countdown == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -110,9 +112,9 @@ def test_files_get_the_permissions_that_the_umask_leaves(tmp_path):
     assert (tmp_path / "file").stat().st_mode & 0o777 == 0o664
 
 
-@pytest.mark.parametrize("failing", range(5))
+@pytest.mark.parametrize("failing", range(4))
 def test_a_failure_among_the_renames_is_undone(tmp_path, monkeypatch, failing):
-    folder, rename, calls = make_old(tmp_path / "run"), Path.rename, itertools.count()
+    folder, rename, calls = make_old(tmp_path / "run"), Path.replace, itertools.count()
 
     def flaky(source, target):
         (folder / "logs/run").write_text("mine")  # Another program's file is always in place.
@@ -120,7 +122,7 @@ def test_a_failure_among_the_renames_is_undone(tmp_path, monkeypatch, failing):
             raise OSError(errno.EIO, "failed")
         return rename(source, target)
 
-    monkeypatch.setattr(Path, "rename", flaky)
+    monkeypatch.setattr(Path, "replace", flaky)
     with pytest.raises(OSError, match="failed"):
         write_new(folder)
     assert content(folder) == OLD
@@ -129,23 +131,35 @@ def test_a_failure_among_the_renames_is_undone(tmp_path, monkeypatch, failing):
 @pytest.mark.parametrize("changes", ["one file", "several"])
 def test_a_kill_at_any_step_never_mixes_the_old_with_the_new(tmp_path, changes):
     old = OLD if changes == "several" else NEW | {"weights": "old"}
-    folders = [make_old(tmp_path / str(step) / "run", old) for step in range(20)]
+    folders = [make_old(tmp_path / str(step) / "run", old) for step in range(24)]
     command = [sys.executable, "-c", KILLED_WRITER, *folders]
     codes = [int(code) for code in subprocess.check_output(command).split()]
     assert codes[0] == -signal.SIGKILL and codes[-1] == 0
     states = [{n: text for n, text in content(f).items() if n[0] != "."} for f in folders]
     assert old in states and NEW in states
-    for state in states:
-        assert state["logs/run"] == "mine"
-        assert state.items() <= old.items() or state.items() <= NEW.items()
-        assert state in (old, NEW) or changes == "several"
+    for folder, state in zip(folders, states, strict=True):
+        assert state in (old, NEW)
+        remove_abandoned(folder, after_seconds=0)
+        assert content(folder) == state and not any(p.is_symlink() for p in folder.iterdir())
+
+
+@pytest.mark.parametrize("missing", ["link", "symlink"])
+def test_a_file_system_without_links_takes_new_files_and_folders(tmp_path, monkeypatch, missing):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.EPERM, "not supported")
+
+    folder = make_old(tmp_path / "run")
+    monkeypatch.setattr(*((os, "link") if missing == "link" else (Path, "symlink_to")), refuse)
+    with atomic_folder(folder, obsolete=["stale"]) as staging:
+        make_old(staging, {"weights": "new", "logs/other": "new"})
+    assert content(folder) == {"weights": "new", "config": "old", "logs/other": "new"}
 
 
 def test_the_next_writer_clears_what_a_killed_one_left_but_not_a_live_one(tmp_path):
     abandoned = tmp_path / ".run.0123abcd.partial"
     abandoned.mkdir()
     with atomic_folder(tmp_path / "run") as live:
-        for folder in (abandoned, live):
+        for folder in (abandoned, live.parent):
             os.utime(folder, (0, 0))
         write_new(tmp_path / "run")
         assert live.exists() and not abandoned.exists()
