@@ -1,7 +1,7 @@
 """Fills a plan's arguments from its input specs, and reads its results by its output specs."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,7 @@ class PlanCall:
             "data": self.batch.data,
             "target": self.batch.target,
             "epoch": self.position.epoch,
+            "batch": self.position.batch,
             "batchSize": self.batch.size,
             "step": self.position.step,
             PARAMETER: list(self.parameters),
@@ -55,6 +56,29 @@ class PlanCall:
         count = len(value) if isinstance(value, list) else value.shape[0]
         check_index(spec.index, count, spec.type)
         return value[spec.index]
+
+
+class PythonPlan:
+    """A plan that is a Python callable. It is called, compared and inspected as that is."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*arguments, **keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __eq__(self, other: object) -> bool:
+        return other == self.__wrapped__
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def execute(self, *arguments: Any) -> list[Any]:
+        """Run the plan once, and return its outputs as a list. NumPy's arrays become ours."""
+        return listed(self(*map(_constant, arguments)))
 
 
 def _constant(value: Any) -> Any:

@@ -36,6 +36,8 @@ class ExportedPlan:
         """Run the plan. Numbers become arrays, and a list counts as its elements."""
         return list(self._function.apply(*self.fit(arguments)))
 
+    execute = __call__
+
     def fit(self, arguments: Sequence[Any]) -> list[Array]:
         """The arguments as arrays of the exported dtypes. Raises if they cannot be."""
         arrays = flatten(arguments)

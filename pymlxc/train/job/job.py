@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc import core as mx
-from pymlxc.common.checks import AMOUNT, check_count
+from pymlxc.common.checks import AMOUNT, check_count, check_type
 from pymlxc.common.records import StrPath, from_json
 from pymlxc.common.settings import check_settings
 from pymlxc.core import Array
-from pymlxc.train.job.calling import PlanCall
+from pymlxc.train.job.calling import PlanCall, PythonPlan
 from pymlxc.train.job.data import as_array, is_array, open_data
 from pymlxc.train.job.download import download_job
 from pymlxc.train.job.exported import ExportedPlan
@@ -126,11 +126,12 @@ class Job:
         self._emitter.emit(event.name, event)
         return self
 
+    start = request
+
     def train(
         self,
         plan: str,
         parameters: Mapping[str, Any] | None = None,
-        /,
         *,
         plan_inputs: InputSpecs | None = None,
         plan_outputs: OutputSpecs | None = None,
@@ -153,6 +154,7 @@ class Job:
         be given as one dict, in either spelling.
         """
         if parameters is not None:
+            check_type("parameters", parameters, Mapping, "a model's go to Job(params=...)")
             keywords = list(Job.train.__kwdefaults__ or ())
             given = {name: value for name, value in locals().items() if name in keywords}
             for name, value in parameters.items():
@@ -248,12 +250,14 @@ class Job:
         return order, config.get("max_epochs") or 1
 
 
-def _open_plan(name: str, plan: Plan | StrPath) -> Plan:
+def _open_plan(name: str, plan: Plan | StrPath) -> PythonPlan | ExportedPlan:
+    if isinstance(plan, PythonPlan | ExportedPlan):
+        return plan
     if isinstance(plan, str | os.PathLike):
         return ExportedPlan(Path(plan))
     if not callable(plan):
         raise TypeError(f"the plan {name!r} must be a callable or a .mlxfn file, got {plan!r:.60}")
-    return plan
+    return PythonPlan(plan)
 
 
 def _for_plan(specs: Any, name: str) -> Any:

@@ -15,6 +15,7 @@ INPUT_TYPES = (
     "data",
     "target",
     "epoch",
+    "batch",
     "batchSize",
     "step",
     PARAMETER,

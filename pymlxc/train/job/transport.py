@@ -2,7 +2,6 @@
 
 import http.client
 import re
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pymlxc.common.records import StrPath
+from pymlxc.train.job.deadline import Deadline
 from pymlxc.train.job.manifest import MANIFEST_FILE
 
 _CHUNK_BYTES = 1 << 20
@@ -68,8 +68,8 @@ class HttpSource:
         if token is not None and not re.fullmatch(r"[\x21-\x7e]+", token.strip()):
             raise ValueError("auth_token must be printable ASCII without spaces")
         self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
-        self._opener = urllib.request.build_opener(_Bearer(url, token), _Redirects())
+        handlers = Deadline(timeout), _Bearer(url, token), _Redirects()
+        self._opener = urllib.request.build_opener(*handlers)
 
     def locate(self, name: str) -> str:
         """The URL of the file `name`, without the query, which may hold a secret."""
@@ -80,16 +80,9 @@ class HttpSource:
         """The content of the file `name`."""
         where = self.locate(name)
         url = f"{where}?{self._url.query}" if self._url.query else where
-        with self._explained(where), self._opener.open(url, timeout=self._time_left()) as response:
+        with self._explained(where), self._opener.open(url) as response:
             while chunk := response.read1(_CHUNK_BYTES):
-                self._time_left()
                 yield chunk
-
-    def _time_left(self) -> float:
-        left = self._deadline - time.monotonic()
-        if left <= 0:
-            raise TimeoutError
-        return left
 
     @contextmanager
     def _explained(self, where: str) -> Iterator[None]:

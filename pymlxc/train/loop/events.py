@@ -1,8 +1,15 @@
 """The events of a training process and the handlers that receive them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+from pymlxc.train.loop.handlers import (
+    Handler as Handler,
+    Handlers as Handlers,
+    by_event,
+    taking_event,
+)
 
 PROCESS_EVENTS = (
     "start",
@@ -14,9 +21,6 @@ PROCESS_EVENTS = (
     "stop",
     "error",
 )
-
-Handler = Callable[..., object]
-Handlers = Mapping[str, Handler | Iterable[Handler]]
 
 
 @dataclass(frozen=True)
@@ -58,25 +62,17 @@ class Emitter:
     def add(self, name: str, handler: Handler) -> None:
         """Call `handler` at each event called `name`."""
         name = match_name(name, self._handlers, "event")
-        if not callable(handler):
-            raise TypeError(f"the handler for {name} must be callable, got {handler!r}")
-        self._handlers[name].append(handler)
+        self._handlers[name].append(taking_event(name, handler))
 
     def add_all(self, handlers: Handlers | None) -> None:
-        """Add a handler, or a list of them, for each name in `handlers`."""
-        if handlers is None:
-            return
-        if not isinstance(handlers, Mapping):
-            raise TypeError(f"events must map event names to handlers, got {handlers!r}")
-        for name, given in handlers.items():
-            several = isinstance(given, Iterable) and not callable(given)
-            for handler in given if several else [given]:  # type: ignore[union-attr]
-                self.add(name, handler)  # type: ignore[arg-type]
+        """Add the handlers of a dict by event name, or of a list."""
+        for name, handler in by_event(() if handlers is None else handlers):
+            self.add(name, handler)
 
-    def emit(self, name: str, *arguments: object) -> None:
+    def emit(self, name: str, event: object) -> None:
         """Call the handlers of `name`. An exception from one skips the rest."""
         for handler in list(self._handlers[name]):
-            handler(*arguments)
+            handler(event)
 
     def emit_error(self, error: Exception, event: object) -> None:
         """Call the `error` handlers. If one fails too, `error` is still the one raised."""
