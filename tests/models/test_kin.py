@@ -86,6 +86,38 @@ def test_a_four_bit_base_learns(tmp_path, case):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "targets", "adapted"),
+    [
+        ("gemma4_moe", ["down_proj"], {"mlp.down_proj"}),
+        ("gemma4_moe", ["experts.down_proj"], {"experts.switch_glu.down_proj"}),
+        ("qwen3_moe", ["down_proj"], {"mlp.switch_mlp.down_proj"}),
+        ("gpt_oss", ["gate_up_proj"], {"mlp.experts.gate_proj", "mlp.experts.up_proj"}),
+        ("gpt_oss", ["all-linear"], {f"self_attn.{part}_proj" for part in "qkvo"}),
+    ],
+)
+def test_a_target_reaches_experts_only_if_it_fits_nothing_else(
+    tmp_path, architecture, targets, adapted
+):
+    model = mlx.load_model(tiny.make_model(tmp_path, architecture, tokenizer=False))
+    adapter = mlx.new_lora(model, mlx.LoRAConfig(target_keys=targets))
+    assert {name.split(".", 3)[3] for name in adapter.sorted_names()} == adapted
+
+
+def test_pefts_adapters_on_single_experts_become_a_stack(tmp_path):
+    model, (a, b) = load(tmp_path / "model", "qwen3_moe"), np.float32(random_ids(2, 2, 64) / 999)
+    name, folder = "base_model.model.model.layers.1.mlp.experts.2.up_proj", tmp_path / "adapter"
+    folder.mkdir()
+    pair = {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b.T}
+    tiny.save_weights(folder / "adapter_model.safetensors", pair)
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+    site = mlx.training_model(model).sites()["model.layers.1.mlp.switch_mlp.up_proj"]
+    expected = site.weight.numpy().copy()
+    expected[2] += 3 * b.T @ a
+    model.merge_lora(model.load_lora(folder))
+    close(site.weight, expected)
+
+
+@pytest.mark.parametrize(
     ("architecture", "key", "value"),
     [
         ("qwen3_moe", "output_router_logits", True),

@@ -87,6 +87,20 @@ def reference(folder):
     )
 
 
+def as_parameters(updates, form):
+    """Updates by our layers' names, as changes to transformers' parameters."""
+    changes = {f"{name}.weight": update for name, update in updates.items() if update.ndim == 2}
+    for name in (name for name in updates if name.endswith(f"{form.stacks}.down_proj")):
+        stem = name.removesuffix(".down_proj")
+        gate, up, down = (updates[f"{stem}.{part}_proj"] for part in ("gate", "up", "down"))
+        both = torch.cat([gate, up], 1)
+        if form.layout == "interleaved":
+            both, down = torch.stack([gate, up], 2).flatten(1, 2).mT, down.mT
+        module = stem.replace(form.stacks, form.module)
+        changes |= {f"{module}.gate_up_proj": both, f"{module}.down_proj": down}
+    return changes
+
+
 def assert_same_logits(folder, theirs):
     with torch.no_grad():
         expected = theirs(input_ids=torch.tensor(IDS, dtype=torch.long)).logits.numpy()
@@ -150,7 +164,8 @@ def test_the_text_part_of_a_multimodal_model_matches(family, tmp_path):
 def test_adapter_gradients_match_pytorchs(architecture, tmp_path):
     folder = tiny.make_model(tmp_path, architecture, tokenizer=False)
     net, theirs = mlx.training_model(mlx.load_model(folder)), reference(folder)
-    adapter = active_adapter(net, rank=2, target_keys=list(net.projections))
+    targets = [*net.projections, *["experts"] * bool(net.config.experts)]
+    adapter = active_adapter(net, rank=2, target_keys=targets)
     params = adapter.all_trainable_params()
     rows = [mlx.TokenRow(row, np.arange(len(row), dtype=np.float32).clip(0, 1)) for row in IDS]
     batch = mlx.make_batch(rows, tiny.VOCAB_SIZE)
@@ -162,10 +177,12 @@ def test_adapter_gradients_match_pytorchs(architecture, tmp_path):
     (loss,), grads = mlx.value_and_grad(mean_loss, *range(len(params))).apply(*params)
 
     leaves = [torch.tensor(param.numpy(), requires_grad=True) for param in params]
-    weights = {
-        f"{name}.weight": theirs.get_parameter(f"{name}.weight") + adapter.config.scale * b @ a
+    updates = {
+        name: adapter.config.scale * b @ a
         for name, a, b in zip(adapter.sorted_names(), leaves[::2], leaves[1::2], strict=True)
     }
+    changes = as_parameters(updates, net.config.family.experts)
+    weights = {name: theirs.get_parameter(name) + change for name, change in changes.items()}
     ids = torch.tensor(IDS, dtype=torch.long)
     expected = torch.func.functional_call(theirs, weights, (ids,), {"labels": ids}).loss
     expected.backward()
