@@ -9,6 +9,7 @@ import workloads
 from contest import Contest, python
 
 import pymlxc as mlx
+from pymlxc.core.kernels.cpu import fastest_precision
 
 BATCH_SIZE = 4
 BFLOAT16_TOLERANCE = 0.02
@@ -106,14 +107,14 @@ def bench_cpu_chats(race: Race, contest: Contest, contender: Contender) -> None:
 
 @among(
     OURS,
-    FLOAT32,
     TORCH._replace(name="PyTorch"),
     TORCH._replace(name="PyTorch, bfloat16 autocast", mixed=True, tolerance=BFLOAT16_TOLERANCE),
 )
-def bench_cpu_full_fine_tuning(race: Race, contest: Contest, contender: Contender) -> None:
-    model = workloads.smol_float32(contest.folder) if contender == FLOAT32 else workloads.smol()
+def bench_cpu_full_fine_tuning(race: Race, contender: Contender) -> None:
+    if contender.mixed and fastest_precision() != "bfloat16":
+        pytest.skip("this CPU has no bfloat16 products, and PyTorch would take minutes a step")
     rows = workloads.random_rows([128] * BATCH_SIZE, [1] * BATCH_SIZE, 49152)
-    race.run("CPU, SmolLM2-135M, all weights, 4 x 128", "cpu", model, rows, targets=())
+    race.run("CPU, SmolLM2-135M, all weights, 4 x 128", "cpu", workloads.smol(), rows, targets=())
 
 
 @needs_gpu
