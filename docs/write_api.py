@@ -30,6 +30,7 @@ SECTIONS = {
     "api.eval": "Evaluation",
     "api.distill": "Distillation",
     "api.grpo": "GRPO",
+    "api.preference": "Preferences",
     "train.job": "Jobs",
     "packs": "Model and adapter files",
     "nn": "Layers, losses, AdamW and caches",

@@ -26,6 +26,7 @@ _LAYERS = (
     "api.eval",
     "api.distill",
     "api.grpo",
+    "api.preference",
 )
 # Names that are not taken from the first layer that has them.
 _ROOT_TWINS = {"slice": "model"}
@@ -67,6 +68,7 @@ if _typing.TYPE_CHECKING:
     from pymlxc.api.eval import *  # noqa: F403
     from pymlxc.api.distill import *  # noqa: F403
     from pymlxc.api.grpo import *  # noqa: F403
+    from pymlxc.api.preference import *  # noqa: F403
     from pymlxc import inference as inference, metal as metal
     # isort: on
 else:

@@ -22,6 +22,27 @@ from pymlxc.tuning.trainable import Trainable
 __all__ = ["LoRATrainer"]
 
 
+def new_trainer(
+    model: AdaptableDecoder,
+    objective: Callable[[Trainable], Objective[Item]],
+    data: TrainingData[Item],
+    config: RunConfig,
+    hooks: Hooks,
+) -> Trainer[Item]:
+    """The trainer of what `config.lora` says. `data` has to be read within `run_vocabulary`."""
+    hooks = replace(hooks, events=[_probe(config), *hooks.events])
+    with trainable_for(model, config) as adapter:
+        adopt_chat_format(adapter, data.chat_formats)
+        trainer = Trainer(adapter, objective(adapter), data, config, hooks)
+    if config.resume_path and trainer.step >= trainer.total_steps:
+        warnings.warn(
+            f"{trainer.resumed_from} is at step {trainer.step}, this run's last, so nothing is "
+            "left to train; raise epochs or max_steps, or load it with adapter_path for a new run",
+            stacklevel=4,
+        )
+    return trainer
+
+
 def adapter_trainer(
     model: AdaptableDecoder,
     objective: Callable[[Trainable], Objective[Item]],
@@ -33,9 +54,8 @@ def adapter_trainer(
     file: MetadataFile[Record],
     describe: Callable[[Path, Path], Record],
 ) -> Trainer[Item]:
-    """The trainer of what `config.lora` says. `result` is current whenever a hook runs.
+    """`new_trainer` for a result of go-mlx's, which is current whenever a hook runs.
 
-    `data` has to be read within `run_vocabulary`.
     `summarise` fills in the method's own figures. `describe(folder, path)` gives the metadata of
     the checkpoint that is being written in `folder` and will appear at `path`.
     """
@@ -53,17 +73,9 @@ def adapter_trainer(
         file.save(staging, described[final])
 
     own = {"batchEnd": catch_up, "stop": catch_up, "end": catch_up}
-    hooks = replace(hooks, events=[own, _probe(config), *hooks.events], on_checkpoint=checkpoint)
-    with trainable_for(model, config) as adapter:
-        adopt_chat_format(adapter, data.chat_formats)
-        trainer = Trainer(adapter, objective(adapter), data, config, hooks)
-        file.note_resume(result, trainer.resumed_from)
-    if config.resume_path and trainer.step >= trainer.total_steps:
-        warnings.warn(
-            f"{trainer.resumed_from} is at step {trainer.step}, this run's last, so nothing is "
-            "left to train; raise epochs or max_steps, or load it with adapter_path for a new run",
-            stacklevel=3,
-        )
+    hooks = replace(hooks, events=[own, *hooks.events], on_checkpoint=checkpoint)
+    trainer = new_trainer(model, objective, data, config, hooks)
+    file.note_resume(result, trainer.resumed_from)
     result.adapter, result.run = model.adapter, trainer.report
     return trainer
 

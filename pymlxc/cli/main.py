@@ -27,6 +27,8 @@ COMMANDS = (
     "eval",
     "distill",
     "grpo",
+    "dpo",
+    "kto",
     "fuse",
     "convert",
     "quantize",

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 
 import numpy as np
 
@@ -32,7 +33,26 @@ def grpo(folder):
     return figures(result, "reward", "completion_length")
 
 
-RUNS = {"grpo": grpo}
+def pairs(count=7):
+    """Rows of token ids. The chosen replies are of low ids, and the rejected ones of high."""
+    rng = np.random.default_rng(0)
+    ranges = {"prompt_ids": (3, 60), "chosen_ids": (3, 12), "rejected_ids": (40, 49)}
+    return [
+        {key: rng.integers(*ids, rng.integers(2, 7)).tolist() for key, ids in ranges.items()}
+        for _ in range(count)
+    ]
+
+
+def dpo(folder, **settings):
+    result = mlx.train_dpo(mlx.load_model(folder), pairs(), **RUN, **settings)
+    return figures(result, "rewards/margins", "entropy")
+
+
+def kto(folder):
+    return figures(mlx.train_kto(mlx.load_model(folder), pairs(5), **RUN), "kl", "entropy")
+
+
+RUNS = {"grpo": grpo, "dpo": dpo, "orpo": partial(dpo, loss="orpo"), "kto": kto}
 
 if __name__ == "__main__":
     print(json.dumps({name: run(sys.argv[1]) for name, run in RUNS.items()}))

@@ -45,7 +45,7 @@ def encode_block(
     """Keep each row up to its last target within `limit` input positions (0 for no limit)."""
     events, unused = Tally(), Tally()
     samples = reading.samples(block, unused)
-    encoded = _encoded(encoder, samples, limit)
+    encoded = encoded_samples(encoder, samples, limit)
     found = [(at, row) for at, each in enumerate(encoded) for row in each.rows if len(row.ids)]
     owners = np.array([at for at, _ in found], np.int64)
     tokens, starts, sizes = _joined([row for _, row in found])
@@ -83,13 +83,18 @@ def sample_hash(sample: SFTSample) -> bytes:
     return hashlib.blake2b(_to_json(content).encode(), digest_size=8).digest()
 
 
-def _encoded(encoder: SampleEncoder, samples: Sequence[SFTSample], limit: int) -> Sequence[Encoded]:
+def encoded_samples(
+    encoder: SampleEncoder, samples: Sequence[SFTSample], limit: int
+) -> Sequence[Encoded]:
+    """`encode_many`, with the place of a bad sample in its error."""
     try:
         return encoder.encode_many(samples, limit)
     except (ValueError, OverflowError) as error:
         if len(samples) == 1:
             raise DataError(f"{samples[0].origin}: {error}") from error
-    return [_encoded(encoder, [sample], limit)[0] for sample in samples]  # to name the bad one
+    return [
+        encoded_samples(encoder, [sample], limit)[0] for sample in samples
+    ]  # to name the bad one
 
 
 def _joined(rows: list[TokenRow]) -> tuple[NDArray[np.void], NDArray[np.int64], NDArray[np.int64]]:

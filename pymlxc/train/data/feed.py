@@ -82,14 +82,19 @@ def encode_for(
     warn: bool = True,
 ) -> EncodedData:
     """Rows from the first model's tokenizer, within every model's vocabulary and context."""
-    lengths = [batching.max_seq_len, *(reader.context_length for reader in readers)]
-    limit = min(filter(None, lengths), default=0)
+    limit = length_limit(readers, batching)
     vocab_size = min(reader.config.vocab_size for reader in readers)
     reading = open_data(data)
     encoder = SampleEncoder(_tokenizer_for(readers[0], reading), batching.no_eos)
     return encode_samples(
         reading, encoder, limit, vocab_size, cancel=cancel, progress=progress, warn=warn
     )
+
+
+def length_limit(readers: Sequence[Decoder], batching: DatasetBatchConfig) -> int:
+    """The most input positions that a row may have; 0 for no limit."""
+    lengths = [batching.max_seq_len, *(reader.context_length for reader in readers)]
+    return min(filter(None, lengths), default=0)
 
 
 def _tokenizer_for(decoder: Decoder, reading: Reading) -> Tokenizer | None:

@@ -92,21 +92,23 @@ def _answered(prompt: Prompt, row: Row, config: DatasetConfig) -> SFTSample | No
             prompt.turns.pop()
     elif not (key or (not whole_chat and row.mentions(shape.response + REASONING_KEYS))):
         return None
-    if not (config.as_chat or prompt.turns or _is_turns(row.left.get(key))):
+    if not (config.as_chat or prompt.turns or is_turns(row.left.get(key))):
         response = joined(row.text(REASONING_KEYS), row.text((key,)))
         return SFTSample(prompt.as_text(), response, meta={"format": shape.format})
     context = prompt.as_chat()
     # LLaMA-Factory trains the replies in `history`; TRL trains none in a prompt.
     if key == "completion" or not (whole_chat or row.mentions(("history",))):
-        context = [_as_context(turn) for turn in context]
+        context = [as_context(turn) for turn in context]
     return _chat(prompt, context + read_reply(row, key), row, config)
 
 
-def _is_turns(value: object) -> bool:
+def is_turns(value: object) -> bool:
+    """Whether a reply is a message or a list of them."""
     return holds_messages([value] if isinstance(value, dict) else value)
 
 
-def _as_context(turn: ChatMessage) -> ChatMessage:
+def as_context(turn: ChatMessage) -> ChatMessage:
+    """The message, out of the loss."""
     return turn | {"weight": 0} if turn["role"] == "assistant" else turn
 
 
@@ -160,5 +162,6 @@ def _take_repeats(row: Row, sample: SFTSample) -> None:
 def _preference_error() -> DataError:
     return DataError(
         "this is a preference row, with a chosen and a rejected reply, which fine-tuning does not "
-        "compare; to fine-tune on the chosen one alone, pass --columns response=chosen,rejected="
+        "compare; train it with `pymlxc dpo`, or to fine-tune on the chosen one alone, pass "
+        "--columns response=chosen,rejected="
     )

@@ -1,0 +1,1 @@
+"""Learning from replies that people preferred: DPO with its kin, and KTO."""
