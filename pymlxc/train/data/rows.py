@@ -125,6 +125,7 @@ def encode_samples(
     Whatever is cut, left out or unused is counted and named in a `DataWarning`. If no sample has
     a target, or an id is not below `vocab_size` (when given), it raises `DataError`.
     """
+    check_cancel(cancel)
     reading = open_data(data)
     blocks = ordered_map(
         partial(encode_block, reading, encoder, max_seq_len, vocab_size), reading.blocks()
