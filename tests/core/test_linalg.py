@@ -15,7 +15,8 @@ def matrices(seed, square=True):
     m, n = generator.integers(1, 7, 2)
     shape = (*generator.integers(1, 4, seed % 3), m, m if square else n)
     values = generator.normal(size=shape) + 4 * np.eye(*shape[-2:])
-    return values.astype([np.float32, np.float64][seed % 2])
+    is_wide = seed % 2 and mx.default_device() is mx.DEVICE_CPU  # A GPU has no float64.
+    return values.astype(np.float64 if is_wide else np.float32)
 
 
 def flipped(a):
