@@ -50,6 +50,20 @@ def train(work: Work) -> None:
     )
 
 
+def dpo(work: Work) -> None:
+    """The trainer behind `pymlxc dpo`, an epoch a round."""
+
+    def report(_: object) -> None:
+        mlx.synchronize()
+        protocol.report_round(work["tokens"])
+
+    model = mlx.load_model(work["model"], adapter_path=work["adapter"], device="cpu")
+    protocol.announce([])
+    settings = {"batch_size": work["batch_size"], "learning_rate": work["lr"], "epochs": 1000}
+    events = {"epochStart": lambda _: protocol.await_round(), "epochEnd": report}
+    mlx.train_dpo(model, work["pairs"], events=events, **settings)
+
+
 def hand_written_loop(work: Work) -> None:
     """The loop of ported Go code, with full logits. Rows must be of one length."""
     net = mlx.training_model(load(work))

@@ -15,6 +15,7 @@ from pymlxc.train.loop.statefile import read_state
 from support.tiny import make_model
 
 BETA = 0.4
+SEED = 3  # one for which KTO's estimate of the KL is above 0
 TEXTS = [
     ("The sky is", " blue today", " a green and noisy thing"),
     ("Two and two make", " four", " five"),
@@ -52,7 +53,7 @@ CASES = {
 
 def our_step(folder, name, rows, tmp_path):
     """One step from a moved adapter, against the base. AdamW's first moment gives the gradient."""
-    model, rng = mlx.load_model(folder), np.random.default_rng(3)
+    model, rng = mlx.load_model(folder), np.random.default_rng(SEED)
 
     def move(event):
         adapter = event.process.trainable
@@ -76,7 +77,8 @@ def their_step(folder, name, rows, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(model, tmp_path / "peft", is_trainable=True)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.pad_token = tokenizer.eos_token
+    # TRL's ORPO and SimPO would add a BOS although this tokenizer does not.
+    tokenizer.pad_token, tokenizer.bos_token = tokenizer.eos_token, None
     common = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
     arguments = getattr(home, f"{kind}Config")(
         str(tmp_path / "trl"),

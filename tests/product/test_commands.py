@@ -23,6 +23,8 @@ LINES = {
     "eval": "--model model --adapter adapter --data rows.jsonl --report out/report.json",
     "distill": f"--teacher model --teacher-adapter adapter {RUN}",
     "grpo": f"{RUN} --reward exact_answer --max-tokens 1",
+    "dpo": RUN.replace("rows.jsonl", "pairs.jsonl"),
+    "kto": RUN.replace("rows.jsonl", "pairs.jsonl"),
     "fuse": "--model model --adapter adapter --out out",
     "convert": "--adapter adapter --to peft --model model --out out",
     "quantize": "--model model --bits 8 --out out",
@@ -65,6 +67,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mlx.new_lora(mlx.load_model(tiny.make_model("model"))).save("adapter")
     chats.write_jsonl(Path("rows.jsonl"), chats.echo_chats(2))
+    chats.write_jsonl(Path("pairs.jsonl"), [{"chosen": "It is so", "rejected": "It is not"}] * 2)
     Path("photos").mkdir()
     Path("photos/notes.txt").write_text("keep me")
 
