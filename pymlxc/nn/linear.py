@@ -7,7 +7,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array, DType, indexing, kernels
 from pymlxc.core.arrays import live
 from pymlxc.core.products import project
-from pymlxc.core.quantized import checked_layout, mode_of
+from pymlxc.core.quantized import checked_layout
 from pymlxc.nn.site import Site, Update
 
 
@@ -79,7 +79,15 @@ class SwitchLinear(Site):
         """`forward` without any update."""
         if self.scales is not None:
             checked_layout(*self._quantized(), self.group_size, self.bits, self.mode)
-        parts = self.weight, self.scales, self.biases, self.bits, self.group_size, self.weight_t
+        parts = (
+            self.weight,
+            self.scales,
+            self.biases,
+            self.bits,
+            self.group_size,
+            self.mode,
+            self.weight_t,
+        )
         output = _experts(live(input), live(expert_indices), *parts, sorted)
         if self.bias is not None:
             output = output + mx.expand_dims(mx.take(self.bias, expert_indices, 0), -2)
@@ -99,13 +107,15 @@ def _experts(
     biases: Array | None,
     bits: int,
     group_size: int,
+    mode: str,
     swapped: Array | None,
     sorted: bool,
     /,
 ) -> Array:
     if scales is not None:
-        layout = group_size, bits, mode_of(scales.dtype, group_size, bits)
-        return mx.gather_qmm(x, w, scales, biases, None, chosen, True, *layout, sorted)
+        return mx.gather_qmm(
+            x, w, scales, biases, None, chosen, True, group_size, bits, mode, sorted
+        )
     swapped = mx.swapaxes(w, -1, -2) if swapped is None else swapped
     return mx.gather_mm(x, swapped.astype(x.dtype), None, chosen, sorted)
 

@@ -85,6 +85,22 @@ def test_a_four_bit_base_learns(tmp_path, case):
     assert log_probabilities(model, ids).mean() > before + 0.1
 
 
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
+def test_grpo_on_the_experts_alone_raises_the_reward(tmp_path, case):
+    model, rows = load(tmp_path, case), [{"prompt": "the cat"}] * 8
+    mlx.seed(0)
+    config = mlx.GRPOConfig(
+        reward_funcs=[lambda context: -np.mean(context.rollout.token_ids) / tiny.VOCAB_SIZE],
+        lora=mlx.LoRAConfig(target_keys=["experts"], dropout=0.1),
+        group_size=16,
+        max_tokens=2,
+        learning_rate=2e-2,
+    )
+    before = mlx.mean_grpo_reward(model, rows, config)
+    mlx.train_grpo(model, rows, config)
+    assert mlx.mean_grpo_reward(model, rows, config) > before + 0.05
+
+
 @pytest.mark.parametrize(
     ("architecture", "targets", "adapted"),
     [

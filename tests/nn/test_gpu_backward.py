@@ -7,6 +7,7 @@ from pymlxc.core import kernels
 from pymlxc.core.kernels import gpu, table
 from pymlxc.nn.activation import gated
 from pymlxc.nn.projection import Projections
+from pymlxc.nn.routing import mix, route
 from support.arrays import close, rand
 from support.backends import stack_projections
 
@@ -36,6 +37,17 @@ def both_ways(monkeypatch):
 def test_gated_activations(both_ways, monkeypatch, activation):
     monkeypatch.setattr(gpu, "in_use", lambda: True)
     both_ways(lambda xs: [gated(*xs, activation)], rand(5, 33, scale=4), rand(33, 5).T)
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4"])
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_tokens_through_quantised_experts(both_ways, monkeypatch, mode, tokens):
+    monkeypatch.setattr(gpu, "in_use", lambda: True)
+    monkeypatch.setattr(gpu.device, "metal_available", lambda: False)
+    codes, scales, *biases = mx.quantize(rand(5, 64, 64, scale=0.1), 32, 4, mode)
+    stack = nn.SwitchLinear(codes, None, scales, *biases, group_size=32, bits=4)
+    chosen, shares = route(rand(1, tokens, 5, seed=1), 2)
+    both_ways(lambda xs: [mix(xs[0], chosen, shares, stack.forward)], rand(1, tokens, 64))
 
 
 @pytest.mark.parametrize("adapted", [(1,), (0, 2), (0, 1, 2)])

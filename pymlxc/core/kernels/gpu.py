@@ -2,14 +2,17 @@
 
 import math
 
-from pymlxc.core import device, random, trace, unary
+import numpy as np
+
+from pymlxc.core import device, indexing, random, trace, unary
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.compiled import CompiledFunc
 from pymlxc.core.custom_grad import custom_vjp
-from pymlxc.core.dtype import DType
+from pymlxc.core.dtype import DType, code
 from pymlxc.core.elementwise import depends
 from pymlxc.core.kernels.table import TABLE, Choices, kernel, suit, training
 from pymlxc.core.native import lib
+from pymlxc.core.shaping import broadcast_to
 
 _HAS_LOSS = hasattr(lib, "pymlxc_fast_cross_entropy")
 # With more rows than this, dequantising once costs less than MLX's quantised product on CUDA.
@@ -90,3 +93,42 @@ def _spread(x: Array, sources: Array, places: Array) -> Array:
         lambda inputs: ops.mlx_take_axis(inputs[0], sources, 1),
         lambda _, seeds, __: ops.mlx_sum_axis(ops.mlx_take_axis(seeds[0], places, 1), 2, False),
     )([x])[0]
+
+
+def _dequantises(x: Array, _: Array, __: Array, scales: Array | None, *___: object) -> bool:
+    return scales is not None and in_use() and suit(x) and not _multiplies_codes(x, scales)
+
+
+@kernel("experts", _dequantises, (0,))
+def _experts(
+    x: Array,
+    chosen: Array,
+    w: Array,
+    scales: Array,
+    biases: Array | None,
+    bits: int,
+    group_size: int,
+    mode: str,
+    _: Array | None,
+    sorted: bool,
+) -> Array:
+    """The backward pass dequantises again, so that only one stack at a time is dense."""
+    chosen = indexing.in_range(chosen, w.dim(0), negative=False).astype(DType.UINT32)
+    if biases is not None:
+        scales, biases = scales.astype(x.dtype), biases.astype(x.dtype)
+    layout = group_size, bits, mode.encode(), None, code(x.dtype)
+
+    def product(rows: Array, transpose: bool) -> Array:
+        # Otherwise every layer's stacks could be made first, and compile would share the two.
+        (codes,) = depends([w], [ops.mlx_stop_gradient(rows)])
+        dense = ops.mlx_dequantize(codes, scales, biases, *layout)
+        dense = dense.transpose(0, 2, 1) if transpose else dense
+        return ops.mlx_gather_mm(rows, dense, None, chosen, sorted)
+
+    if not training():
+        return product(x, True)
+    # With a row for each choice, the gradient is a product of the same kind.
+    rows = broadcast_to(x, (*np.broadcast_shapes(x.shape[:-2], chosen.shape), *x.shape[-2:]))
+    return custom_vjp(
+        lambda inputs: product(inputs[0], True), lambda _, seeds, __: product(seeds[0], False)
+    )([rows])[0]
