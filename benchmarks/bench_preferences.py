@@ -25,14 +25,27 @@ def bench_cpu_dpo(benchmark: Any, contest: Contest, tmp_path: Path, name: str) -
     chats = [sample.messages for sample in mlx.load_dataset(workloads.wikisql())]
     pairs = example["as_pairs"](chats)[:PAIRS]
     for pair in pairs:
-        pair |= {side: [{"role": "assistant", "content": pair[side]}] for side in ("chosen", "rejected")}
+        pair |= {
+            side: [{"role": "assistant", "content": pair[side]}] for side in ("chosen", "rejected")
+        }
     model, (worker, form, checkpointed) = workloads.smol(), CONTENDERS[name]
     tokenizer = mlx.load_tokenizer(model)
-    texts = [tokenizer.render_chat(p["prompt"] + p[s], False) for p in pairs for s in ("chosen", "rejected")]
+    texts = [
+        tokenizer.render_chat(p["prompt"] + p[s], False)
+        for p in pairs
+        for s in ("chosen", "rejected")
+    ]
     work = {
-        **{"name": "CPU, SmolLM2-135M, DPO on WikiSQL pairs", "task": "dpo", "model": str(model)},
-        "adapter": str(workloads.adapter(model, form, tmp_path / "adapter", workloads.EVERY_PROJECTION)),
-        **{"pairs": pairs, "batch_size": 4, "lr": 1e-5, "checkpointed": checkpointed},
+        "name": "CPU, SmolLM2-135M, DPO on WikiSQL pairs",
+        "task": "dpo",
+        "model": str(model),
+        "adapter": str(
+            workloads.adapter(model, form, tmp_path / "adapter", workloads.EVERY_PROJECTION)
+        ),
+        "pairs": pairs,
+        "batch_size": 4,
+        "lr": 1e-5,
+        "checkpointed": checkpointed,
         "tokens": sum(len(tokenizer.encode(text)) for text in texts),
     }
     contest.enter(benchmark, name, python(worker), work, None, 3)

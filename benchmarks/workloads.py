@@ -211,12 +211,17 @@ def mixed_chats(count: int, vocab_size: int) -> list[Row]:
     return random_rows(lengths.tolist(), prompts.tolist(), vocab_size)
 
 
-def wikisql_chats(count: int) -> list[Row]:
-    """A seeded sample of the training rows, in SmolLM2's template, with the reply in the loss."""
+def wikisql() -> Path:
+    """The training rows' file."""
     path = SHARED / "data/wikisql/train.jsonl"
     if not path.is_file():
         pytest.skip(f"WikiSQL is not at {path}; set PYMLXC_SHARED")
-    samples = mlx.load_dataset(path).samples()
+    return path
+
+
+def wikisql_chats(count: int) -> list[Row]:
+    """A seeded sample of the training rows, in SmolLM2's template, with the reply in the loss."""
+    samples = mlx.load_dataset(wikisql()).samples()
     chosen = [samples[i] for i in np.random.default_rng(0).permutation(len(samples))[:count]]
     (batch,) = mlx.build_dataset_batches(
         mlx.load_tokenizer(smol()), chosen, mlx.DatasetBatchConfig(count)

@@ -1,5 +1,7 @@
 """The pymlxc contender."""
 
+from typing import Any
+
 import numpy as np
 import protocol
 from protocol import Work
@@ -60,7 +62,7 @@ def dpo(work: Work) -> None:
     model = mlx.load_model(work["model"], adapter_path=work["adapter"], device="cpu")
     protocol.announce([])
     settings = {"batch_size": work["batch_size"], "learning_rate": work["lr"], "epochs": 1000}
-    events = {"epochStart": lambda _: protocol.await_round(), "epochEnd": report}
+    events: dict[str, Any] = {"epochStart": lambda _: protocol.await_round(), "epochEnd": report}
     mlx.train_dpo(model, work["pairs"], events=events, **settings)
 
 
