@@ -15,7 +15,7 @@ from pymlxc.train.loop.statefile import read_state
 from support.tiny import make_model
 
 BETA = 0.4
-SEED = 3  # one for which KTO's estimate of the KL is above 0
+SEED = 0  # one for which KTO's estimate of the KL is above 0
 TEXTS = [
     ("The sky is", " blue today", " a green and noisy thing"),
     ("Two and two make", " four", " five"),
