@@ -22,6 +22,7 @@ from pymlxc.packs.pack_types import (
     ModelPackIssueCode as Code,
     ModelPackIssueSeverity,
 )
+from pymlxc.packs.schemes import stated_sizes
 from pymlxc.packs.settings import Settings
 from pymlxc.packs.tokenizer import MAX_TOKENIZER_BYTES, load_tokenizer
 
@@ -111,9 +112,7 @@ def _inspect_config(pack: ModelPack, path: Path) -> None:
         pack.hidden_size = text.integer("hidden_size", 0, minimum=0)
         pack.num_layers = text.integer("num_hidden_layers", 0, minimum=0)
         pack.context_length = text.integer("max_position_embeddings", 0, minimum=0)
-        table = text.section("quantization" if text.get("quantization") else "quantization_config")
-        pack.quant_bits = table.integer("bits", 0, minimum=0)
-        pack.quant_group = table.integer("group_size", 0, minimum=-1)
+        pack.quant_bits, pack.quant_group = stated_sizes(text)
     except (OSError, ValueError) as error:
         _report(pack, Code.INVALID_CONFIG, error, path)
 

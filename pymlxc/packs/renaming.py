@@ -40,10 +40,11 @@ def for_transformers(source: SourceModel, pieces: Sequence[Piece]) -> list[Piece
                 result.append(_joined(halves, f"{module}.{joined}", suffix, by_turns))
     if not source.family.renamed_by_mlx_lm:
         return result
-    return [
-        Piece(p.file, {n.replace(_MLX_BODY, _BODY): p.specs[n] for n in p.specs}, p.compute)
-        for p in result
-    ]
+    return [Piece(p.file, {_renamed(n): p.specs[n] for n in p.specs}, p.compute) for p in result]
+
+
+def _renamed(name: str) -> str:
+    return name.replace(_MLX_BODY, _BODY).replace("language_model.lm_head.", "lm_head.")
 
 
 def _alone(piece: Piece, name: str) -> Piece:

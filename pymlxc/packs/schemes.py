@@ -21,6 +21,9 @@ class QuantizationConfig:
     mode: str = "affine"  # which alone has a bias for each group too
 
 
+_MXFP4 = QuantizationConfig(32, 4, "mxfp4")
+
+
 def read_quantization(
     outer: Settings, text: Settings
 ) -> tuple[QuantizationConfig | None, dict[str, QuantizationConfig | None]]:
@@ -29,8 +32,8 @@ def read_quantization(
     table = holder.section("quantization" if holder.get("quantization") else "quantization_config")
     if not table.values or _is_fp8(table):
         return None, {}
-    if table.get("quant_method") == "mxfp4":
-        return QuantizationConfig(32, 4, "mxfp4"), {}
+    if table.get("quant_method") == _MXFP4.mode:
+        return _MXFP4, {}
     if table.get("quant_method"):
         key = "quant_algo" if table.get("quant_algo") else "quant_method"
         raise table.unsupported(key, ORIGINAL_MODEL)
@@ -42,6 +45,14 @@ def read_quantization(
         elif isinstance(value, Mapping):
             layers[canonical_name(name)] = _format(table.section(name), default)
     return default, layers
+
+
+def stated_sizes(config: Settings) -> tuple[int, int]:
+    """The bits and group size that a config states, supported or not; 0 where it states none."""
+    table = config.section("quantization" if config.get("quantization") else "quantization_config")
+    if table.get("quant_method") == _MXFP4.mode:
+        return _MXFP4.bits, _MXFP4.group_size
+    return table.integer("bits", 0, minimum=0), table.integer("group_size", 0, minimum=-1)
 
 
 def _is_fp8(table: Settings) -> bool:

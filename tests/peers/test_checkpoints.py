@@ -87,10 +87,22 @@ def test_the_text_model_of_a_wrapper(tmp_path, wrapper, text):
     assert_same_logits(tmp_path, theirs)
 
 
+def test_a_wrapper_that_was_quantised_gets_its_names_back(tmp_path):
+    text = tiny.make_config("qwen3", model_type="qwen3_vl_text")
+    dense, packed, merged = (tmp_path / name for name in ("dense", "packed", "merged"))
+    theirs = saved_at_random(
+        {"model_type": "qwen3_vl", "text_config": text, "vision_config": VISION}, dense
+    )
+    pymlxc.quantize_model_pack(model_path=dense, output_path=packed)
+    pymlxc.merge_model_packs(sources=[pymlxc.ModelMergeSource(packed)] * 2, output_path=merged)
+    assert_same_logits(packed, type(theirs).from_pretrained(merged))
+
+
 def test_mxfp4_stays_packed_and_gives_the_logits_of_transformers(tmp_path):
     model = narrow.as_mxfp4(tiny.make_model(tmp_path, "gpt_oss"))
     sites = pymlxc.training_model(pymlxc.load_model(model)).sites()
     assert sites["model.layers.0.mlp.experts.gate_proj"].mode == "mxfp4"
+    assert pymlxc.inspect_model_pack(model).quant_bits == 4
     logits.assert_agree(logits.ours(model), logits.transformers(model))
 
 

@@ -10,6 +10,7 @@ from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs.families import architecture_of
 from pymlxc.packs.gguf_info import read_gguf_info
 from pymlxc.packs.layout import CONFIG_FILE, files_ending, weight_files
+from pymlxc.packs.schemes import stated_sizes
 from pymlxc.packs.settings import Settings
 
 
@@ -51,9 +52,7 @@ def discover_models(base_path: StrPath) -> list[DiscoveredModel]:
 def _describe(folder: Path) -> DiscoveredModel | None:
     raw = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     if raw and (files := weight_files(folder)):
-        config = Settings(raw)
-        table = config.section("quantization" if raw.get("quantization") else "quantization_config")
-        bits, group = (table.integer(key, 0, minimum=-1) for key in ("bits", "group_size"))
+        bits, group = stated_sizes(Settings(raw))
         kind = architecture_of(raw)
         return DiscoveredModel(str(folder), kind, bits, group, len(files), "safetensors")
     if files := files_ending(folder, ".gguf"):
