@@ -8,7 +8,7 @@ EXTENSION := pymlxc/core/_mlxc.abi3.so
 PACKAGING := pyproject.toml setup.py buildlib/target.py
 NATIVE := build_ffi.py $(wildcard buildlib/*.py pymlxc/core/shim/* vendor/*/*.* vendor/*/*/*.*)
 
-.PHONY: help demo test test-peers lint bench asan docs dist clean
+.PHONY: help demo test test-peers lint bench asan check-macos docs dist clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -44,6 +44,9 @@ asan: $(VENV)/.dev ## the binding's tests under AddressSanitizer (Linux, GCC)
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/core tests/nn $(ARGS)
 
+check-macos: $(VENV)/.cross ## build for a Mac from Linux, and check it against Apple's wheels
+	$(VENV)/bin/python tests/cross/macos.py build/macos
+
 docs: $(VENV)/.dev $(EXTENSION) ## write the API reference and the tables of settings
 	$(VENV)/bin/python docs/write_settings.py
 	$(VENV)/bin/python docs/write_api.py
@@ -55,13 +58,20 @@ clean: ## remove the environments and everything built
 	rm -rf $(VENV) $(PEERS) build dist *.egg-info $(EXTENSION)
 	rm -f pymlxc/core/libmlxc.* pymlxc/core/_build.json
 
-$(VENV)/bin/pip $(PEERS)/bin/pip:
-	$(PYTHON) -m venv $(@:/bin/pip=)
+OLDEST_MINOR := 10
+$(PEERS)/.peers: OLDEST_MINOR := 11
+new_enough = $(shell $1 -c 'import sys; sys.exit(sys.version_info < (3, $(OLDEST_MINOR)))' \
+	2>/dev/null && echo yes)
+too_old = $(error Python 3.$(OLDEST_MINOR) or later is needed, but $(PYTHON) is \
+	$(or $(shell $(PYTHON) -c 'import platform; print(platform.python_version())' 2>/dev/null),missing). \
+	Install one and name it, as in: make PYTHON=python3.13 $(MAKECMDGOALS))
+# This replaces an environment that is half made, or whose Python is too old or gone.
+new_environment = $(if $(call new_enough,$(PYTHON)),,$(too_old)) \
+	$(PYTHON) -m venv $(if $(wildcard $(@D)/pyvenv.cfg),--clear) $(@D)
 
 # A stamp is named after the extra that it stands for.
-$(VENV)/.llm $(VENV)/.dev: $(PACKAGING) | $(VENV)/bin/pip
-$(PEERS)/.peers: $(PACKAGING) | $(PEERS)/bin/pip
-$(VENV)/.llm $(VENV)/.dev $(PEERS)/.peers:
+$(VENV)/.llm $(VENV)/.dev $(VENV)/.cross $(PEERS)/.peers: $(PACKAGING)
+	$(if $(and $(wildcard $(@D)/bin/pip),$(call new_enough,$(@D)/bin/python)),,$(new_environment))
 	$(@D)/bin/pip install --quiet --editable ".[$(@F:.%=%)]"
 	@touch $@
 

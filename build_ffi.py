@@ -8,6 +8,7 @@ import contextlib
 import hashlib
 import json
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -149,7 +150,7 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
     sources += [source for part in parts for source in sorted((VENDOR / part).glob("*.cpp"))]
     units = [Unit(source.stem, source, ["-O1"], includes) for source in sources]
     if "cpu" in parts:
-        levels = LEVELS | (X86_LEVELS if os.uname().machine == "x86_64" else {})
+        levels = LEVELS | (X86_LEVELS if platform.machine() == "x86_64" else {})
         for level, (files, flags) in levels.items():
             flags = [*VECTOR_FLAGS, f"-DLEVEL={level}", *flags]
             for source in sorted((VENDOR / "cpu/vector").glob(files)):
