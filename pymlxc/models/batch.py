@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DeviceType
+from pymlxc.core import Array, DeviceType, kernels
 from pymlxc.core.indexing import ids_in_range
 
-_SMALLEST_BUCKET = 128  # cuDNN plans attention anew for each length, which takes seconds.
 _LEAST_SAVING = 0.03
 
 _Ids = NDArray[np.int32]
@@ -121,6 +120,8 @@ def make_shifted_batch(
 
     limit = pack_length if layout is Layout.PACKED else 0
     sequences = _packed(inputs, limit) if layout.pads else [inputs]
+    if len(sequences) < len(inputs) and kernels.choices().splits_rows:
+        sequences = [inputs]  # Attention can then part it again.
     longest = max(sum(map(len, sequence)) for sequence in sequences)
     tokens, first, starts = _laid_out(sequences, bucket(longest) if layout.pads else longest)
     positions = np.concatenate([start + place for start, place in zip(starts, places, strict=True)])
@@ -154,8 +155,8 @@ def checked_ids(ids: ArrayLike, vocab_size: int) -> NDArray[np.int32]:
 
 
 def bucket(size: int) -> int:
-    """Round up to a multiple of 128, and past 1,024 to one of four sizes in each doubling."""
-    step = max(_SMALLEST_BUCKET, 1 << max((size - 1).bit_length() - 3, 0))
+    """Round up to the backend's multiple, and past 8 of those to four sizes in each doubling."""
+    step = max(kernels.choices().pad_multiple, 1 << max((size - 1).bit_length() - 3, 0))
     return -(-size // step) * step
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from pymlxc import core as mx
 from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath, errors_about
-from pymlxc.core import DeviceType, DType
+from pymlxc.core import DeviceType, DType, kernels
 from pymlxc.models.decoder import Decoder
 from pymlxc.models.weights import WeightReader, float_dtype
 from pymlxc.packs.config import load_config
@@ -36,6 +36,7 @@ def load_decoder(
     if bits and config.quantization and config.quantization.bits != bits:
         raise ValueError(f"{root} is quantised to {config.quantization.bits} bits, not {bits}")
     with mx.using_device(device), errors_about(root):
+        kernels.choices().prepare()
         decoder = kind(root, config, WeightReader(pack, config, dtype), context_limit)
     decoder.name = os.fspath(path)
     return decoder

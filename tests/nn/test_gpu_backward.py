@@ -43,7 +43,6 @@ def test_gated_activations(both_ways, monkeypatch, activation):
 @pytest.mark.parametrize("tokens", [3, 40])
 def test_tokens_through_quantised_experts(both_ways, monkeypatch, mode, tokens):
     monkeypatch.setattr(gpu, "in_use", lambda: True)
-    monkeypatch.setattr(gpu.device, "metal_available", lambda: False)
     codes, scales, *biases = mx.quantize(rand(5, 64, 64, scale=0.1), 32, 4, mode)
     stack = nn.SwitchLinear(codes, None, scales, *biases, group_size=32, bits=4)
     chosen, shares = route(rand(1, tokens, 5, seed=1), 2)

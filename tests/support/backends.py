@@ -1,7 +1,11 @@
 """Stand-ins that let a CPU take the Python paths of other backends."""
 
 from pymlxc import core as mx
-from pymlxc.core.kernels import cpu, cuda, delta_rule, gpu, table
+from pymlxc.core import device
+from pymlxc.core.kernels import cpu, cuda, delta_rule, gpu, metal, table
+from pymlxc.core.native import lib
+
+WORKING_SET = 12 << 30
 
 
 def stack_projections(monkeypatch):
@@ -17,6 +21,25 @@ def pretend_cuda(monkeypatch):
     monkeypatch.setattr(cuda, "in_use", lambda: table.enabled)
     monkeypatch.setattr(cuda, "_rows", _rows)
     monkeypatch.setattr(delta_rule, "_scan", _scan)
+
+
+def pretend_mac(monkeypatch):
+    """Python sees a Mac with Metal as its default device. The ops still run on the CPU."""
+    chosen = [1]
+    monkeypatch.setattr(lib, "current_device", lambda: chosen[-1])
+    monkeypatch.setattr(lib, "use_device", chosen.append)
+    monkeypatch.setattr(lib, "mlx_set_default_device", lambda _: None)
+    for module in (device, mx):
+        monkeypatch.setattr(module, "gpu_available", lambda: True)
+        monkeypatch.setattr(module, "metal_available", lambda: True)
+    info = device.DeviceInfo(max_recommended_working_set_size=WORKING_SET, name="Pretended")
+    monkeypatch.setattr(device, "get_device_info", lambda: info)
+    monkeypatch.setattr(table, "enabled", True)
+    for backend in (cpu, cuda):
+        monkeypatch.setattr(backend, "_BUILT", False)
+    metal.CHOICES.prepare.cache_clear()
+    # MLX would run a C++ compiler for each fused kernel.
+    monkeypatch.setattr(lib, "mlx_compile", lambda closure, _: closure)
 
 
 def _gated(both, gelu):

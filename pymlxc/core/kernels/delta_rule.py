@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from pymlxc.core import device, unary
+from pymlxc.core import unary
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.custom_grad import custom_vjp
-from pymlxc.core.kernels import cuda, gpu
+from pymlxc.core.kernels import cuda, metal
 from pymlxc.core.kernels.table import kernel, suit
 from pymlxc.core.native import c_string, ints, lib
 from pymlxc.core.reduction import cumsum
@@ -16,9 +16,7 @@ _METAL_HEADS = (16, 24, 32)  # For others MLX loops over the tokens in plain ops
 
 
 def _metal_takes(q: Array, _: Array, v: Array, *rest: object) -> bool:
-    if not (
-        gpu.in_use() and device.metal_available() and hasattr(lib, "pymlxc_gated_delta_update")
-    ):
+    if not (metal.in_use() and hasattr(lib, "pymlxc_gated_delta_update")):
         return False
     # It lets a little of the state through a decay of 0, so it cannot restart.
     fits = q.dim(2) in _METAL_HEADS and q.dim(3) == v.dim(3) == _WIDTH

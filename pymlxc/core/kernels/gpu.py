@@ -20,8 +20,6 @@ _FEW_ROWS = 32
 
 
 def _multiplies_codes(x: Array, scales: Array) -> bool:
-    if device.metal_available():
-        return True
     # CUDA's fails on a vector. With one group a row, it needs headers that NVIDIA's wheels lack.
     if x.ndim == 1 or scales.dim(-1) == 1:
         return False

@@ -23,6 +23,9 @@ class Choices(NamedTuple):
     lora_dtypes: tuple[DType, ...]  # LoRA's products keep these. Others become float32.
     multiplies_codes: Callable[[Array, Array], bool]  # For x and scales; else it dequantises.
     stack_multiple: int = 0  # Projections whose widths it divides train as one. 0 stacks none.
+    pad_multiple: int = 128  # Of padded lengths. cuDNN takes seconds to plan for each new one.
+    splits_rows: bool = False  # Whether packed rows attend one by one, in place of under a mask.
+    prepare: Callable[[], None] = lambda: None  # Runs before a model is loaded.
 
 
 class Entry(NamedTuple):

@@ -82,7 +82,9 @@ static struct Process {
 // Raises the cause of the mlx-c call that has just failed: a callback's own exception, or the message.
 [[noreturn]] static void fail() {
   if (PyErr_Occurred()) throw Raised{};
-  for (const char* sign : {"out of memory", "std::bad_alloc"}) {
+  // CUDA's words, the CPU's, and three of Metal's.
+  for (const char* sign : {"out of memory", "std::bad_alloc", "[metal::malloc]",
+                           "[malloc] Unable to allocate", "Insufficient Memory"}) {
     if (resources.error.find(sign) == std::string::npos) continue;
     PyErr_Format(PyExc_MemoryError, "%s", resources.error.c_str());
     throw Raised{};

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 from pymlxc import core as mx
-from pymlxc.core import Array
+from pymlxc.core import Array, kernels
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
 from pymlxc.train.loop.objective import MicroBatch, Objective
@@ -72,7 +72,9 @@ class Gradients:
         presence = tuple(array is not None for array in batch)
         if presence not in self._calls:
             call = _gradient_call(self._trainable, self._objective, presence, len(runs))
-            self._calls[presence] = _compile(call) if self._compiled else call
+            # Splitting reads where the rows begin, which a compiled function cannot do.
+            is_split = batch.first is not None and kernels.choices().splits_rows
+            self._calls[presence] = _compile(call) if self._compiled and not is_split else call
         return self._calls[presence]([*runs, key, *(a for a in batch if a is not None), *extras])
 
     def _no_totals(self) -> Totals:
