@@ -87,6 +87,9 @@ def their_step(folder, name, rows, tmp_path):
         **common,
         **settings,
     )
+    if name == "kto":  # TRL shuffles before it pairs rows; this order comes out of that as ours
+        places = datasets.Dataset.from_dict({"at": range(len(rows))}).shuffle(arguments.seed)["at"]
+        rows = [rows[at] for at in np.argsort(list(places))]
     trainer = getattr(home, f"{kind}Trainer")(
         model,
         args=arguments,

@@ -67,7 +67,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mlx.new_lora(mlx.load_model(tiny.make_model("model"))).save("adapter")
     chats.write_jsonl(Path("rows.jsonl"), chats.echo_chats(2))
-    chats.write_jsonl(Path("pairs.jsonl"), [{"chosen": "It is so", "rejected": "It is not"}] * 2)
+    pair = {"prompt": [{"role": "user", "content": "Is it?"}], "chosen": "Yes", "rejected": "No"}
+    chats.write_jsonl(Path("pairs.jsonl"), [pair] * 2)
     Path("photos").mkdir()
     Path("photos/notes.txt").write_text("keep me")
 
