@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, kernels, trace
+from pymlxc.core import Array, DType, kernels
 from pymlxc.core.quantized import MODES, mode_of
 from pymlxc.nn import Embedding, Linear, SwitchLinear
 from pymlxc.nn.site import Site
@@ -22,6 +22,7 @@ class Vector:
     def __init__(self, weight: Array, derive: Callable[[Array], Array]) -> None:
         self._derive = derive
         self.weight = weight
+        mx.eval(self.value)
 
     @property
     def weight(self) -> Array:
@@ -30,8 +31,6 @@ class Vector:
     @weight.setter
     def weight(self, weight: Array) -> None:
         self._weight, self.value = weight, self._derive(weight)
-        if not trace.is_tracing():
-            mx.eval(self.value)
 
 
 class Norm(NamedTuple):

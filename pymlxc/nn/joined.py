@@ -9,14 +9,17 @@ from pymlxc import core as mx
 from pymlxc.core import Array, DType
 from pymlxc.core.arrays import identity
 
-# Arrays are joined into runs of up to this many elements. A larger one is a run of its own.
+# Arrays are joined into runs of up to this many elements.
 _RUN_ELEMENTS = 2**25
+# A larger array is a run of its own: copying it would cost more than the kernels that it saves.
+_JOINED_ELEMENTS = 2**18
 Shapes = list[tuple[int, ...]]
 
 
 def _runs(shapes: Shapes) -> list[slice]:
     starts, total = [], _RUN_ELEMENTS + 1
     for index, size in enumerate(map(math.prod, shapes)):
+        size = size if size <= _JOINED_ELEMENTS else _RUN_ELEMENTS + 1
         if total + size > _RUN_ELEMENTS:
             starts.append(index)
             total = 0

@@ -52,7 +52,10 @@ class Gradients:
                 outputs = self._call(micro.batch, runs, next_key(), micro.extras)
                 values, grads = outputs[: -len(runs)], outputs[-len(runs) :]
                 summed = list(map(_add_wide, summed, grads)) if summed else grads
-                mx.eval_async(*values, *summed)
+                # Last layers first. Taken together, weights' gradients would all come at the end,
+                # and keep every layer's activations until then.
+                for run in reversed(summed):
+                    mx.eval_async(*values, run)
             self._count_in(totals, micro)
             wait = cache(partial(self._sum_in, totals, micro, values, *summed))
         return totals, summed or [mx.zeros_like(run) for run in runs], wait
