@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 import shlex
 import subprocess
 import sys
@@ -25,6 +24,7 @@ sys.path.insert(0, str(ROOT / "buildlib"))
 
 import emit_provider  # noqa: E402
 import emit_wrappers  # noqa: E402
+import installed  # noqa: E402
 import target  # noqa: E402
 from interface import Interface, read_interface  # noqa: E402
 
@@ -73,13 +73,15 @@ def build(destination: Path, scratch: Path) -> list[Path]:
     provider = destination / target.shared_library("mlxc")
     if prefix := target.installed_prefix():
         folder = target.library_folder(prefix)
-        interface = _offered_by(prefix, read_interface(VENDOR / "mlxc/interface.txt"))
-        objects = toolchain.compile([_extension_unit(interface, scratch, [prefix / "include"])])
+        tables = (read_interface(VENDOR / f"mlxc/{name}.txt") for name in ("interface", "variants"))
+        fit = installed.fit(prefix, *tables)
+        extension = _extension_unit(fit.interface, scratch, [prefix / "include"], fit.adapters)
+        objects = toolchain.compile([extension])
         search = [f"-L{folder}", f"-Wl,-rpath,{folder}"]
         if target.LINUX:
             # Only the older kind of search path also finds a libmlx that lies beside libmlxc.
             search.append("-Wl,--disable-new-dtags")
-        record.update(provider="installed", prefix=str(prefix))
+        record.update(provider="installed", prefix=str(prefix), left_out=" ".join(fit.left_out))
         provider.unlink(missing_ok=True)  # Left by an earlier build.
     else:
         mlx = target.mlx_folder()
@@ -102,30 +104,13 @@ def build(destination: Path, scratch: Path) -> list[Path]:
     return outputs
 
 
-def _offered_by(prefix: Path, interface: Interface) -> Interface:
-    """Drop the optional functions that this mlx-c lacks, or declares with other parameters."""
-    headers = (path.read_text(encoding="utf-8") for path in prefix.glob("include/mlx/c/*.h"))
-    text = re.sub(r"/\*.*?\*/", "", "".join(headers), flags=re.DOTALL)
-    commas = {name: rest.count(",") for name, rest in re.findall(r"(_?mlx_\w+)\(([^;]*);", text)}
-    absent = [
-        f
-        for f in interface.functions
-        if f.name not in commas
-        or ("optional" in f.flags and commas[f.name] != f.declaration().count(","))
-    ]
-    if needed := [function.name for function in absent if "optional" not in function.flags]:
-        target.stop(
-            f"the mlx-c in {prefix} lacks {', '.join(needed[:3])}. "
-            "Install v0.6.0 or commit fba4470, or unset MLX_C_PREFIX for the bundled provider."
-        )
-    return Interface(interface.handles, [f for f in interface.functions if f not in absent])
-
-
-def _extension_unit(interface: Interface, scratch: Path, includes: list[Path]) -> Unit:
+def _extension_unit(
+    interface: Interface, scratch: Path, includes: list[Path], adapters: str = ""
+) -> Unit:
     wrappers = emit_wrappers.wrappers(interface)
     builder = FFI()
     builder.cdef((SHIM / "cdef.h").read_text(encoding="utf-8") + wrappers.cdef)
-    builder.set_source("pymlxc.core._mlxc", f'#include "shim.h"\n{wrappers.source}')
+    builder.set_source("pymlxc.core._mlxc", f'#include "shim.h"\n{adapters}{wrappers.source}')
     source = scratch / "extension.cpp"
     with contextlib.redirect_stdout(None):
         builder.emit_c_code(str(source))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pymlxc.core import device
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.dtype import DType, code
-from pymlxc.core.native import Handle, ints, lib, optional_function
+from pymlxc.core.native import Handle, ints, lib
 from pymlxc.core.shaping import checked_shape
 
 BACKENDS = ("any", "ring", "mpi", "nccl", "jaccl")
@@ -33,8 +33,7 @@ class Group:
 
     def split(self, color: int, key: int = -1) -> "Group":
         """The group of the ranks that give the same `color`, ordered by `key`. Not for the ring."""
-        split = optional_function("mlx_distributed_group_split", "Group.split")
-        return Group(split(self._handle, color, key), self._device)
+        return Group(lib.mlx_distributed_group_split(self._handle, color, key), self._device)
 
 
 _joined: Group | None = None

@@ -12,14 +12,14 @@ from pymlxc.core.creation import arange
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import where
 from pymlxc.core.indexing import slice_axis
-from pymlxc.core.native import ints, optional_function
+from pymlxc.core.native import ints
 from pymlxc.core.shaping import checked_shape, normal_axes, unless_empty
 
 _NORMS = ("backward", "ortho", "forward")  # In the order of mlx_fft_norm.
 
 
 def _call(name: str, *arguments: object) -> Array:
-    return unless_empty(optional_function(f"mlx_fft_{name}", f"fft.{name}")(*arguments))
+    return unless_empty(getattr(ops, f"mlx_fft_{name}")(*arguments))
 
 
 def _lengths(

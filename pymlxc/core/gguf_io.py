@@ -16,7 +16,7 @@ from pymlxc.common.records import StrPath, errors_about
 from pymlxc.core import host
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.io import all_tensors
-from pymlxc.core.native import c_string, ffi, lib, optional_function, query
+from pymlxc.core.native import c_string, ffi, lib, query
 from pymlxc.core.shaping import checked_shape, contiguous
 from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder
 
@@ -108,11 +108,11 @@ def load_gguf(path: StrPath) -> Iterator[tuple[str, Array]]:
     MLX turns a Q4_0, Q4_1 or Q8_0 `x.weight` into its own codes, `x.scales` and `x.biases`, and
     other quantised tensors into float16.
     """
-    load, file = optional_function("mlx_load_gguf", "loading GGUF"), readable_file(path)
+    file = readable_file(path)
     with file.open("rb") as stream, errors_about(f"{path} is not a usable GGUF file"):
         _Header(stream).check()
     with native_path(file) as name:
-        gguf = load(name)
+        gguf = lib.mlx_load_gguf(name)
     keys = lib.mlx_io_gguf_get_keys(gguf)
     count = lib.mlx_vector_string_size(keys)
     names = [ffi.string(query("char*", lib.mlx_vector_string_get, keys, i)) for i in range(count)]
@@ -132,7 +132,6 @@ def save_gguf(path: StrPath, weights: Mapping[str, Array]) -> None:
 
     The file holds arrays only. `quantize_model_pack_to_gguf` writes a model that llama.cpp runs.
     """
-    save = optional_function("mlx_save_gguf", "saving GGUF")
     gguf = lib.mlx_io_gguf_new()
     for name, array in weights.items():
         array = contiguous(array)
@@ -142,6 +141,6 @@ def save_gguf(path: StrPath, weights: Mapping[str, Array]) -> None:
         lib.mlx_io_gguf_set_array(gguf, c_string(name), array)
     with scratch_folder() as folder:
         written = Path(folder, "arrays.gguf")
-        save(os.fsencode(written), gguf)
+        lib.mlx_save_gguf(os.fsencode(written), gguf)
         with written.open("rb") as source, atomic_file(path) as target:
             shutil.copyfileobj(source, target)

@@ -5,10 +5,11 @@ Python objects in place of handles, checks them, and raises on failure.
 """
 
 import atexit
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from pymlxc.common.errors import MLXError
 from pymlxc.core import loader
@@ -19,6 +20,18 @@ ffi: Any = _extension.ffi
 # A module's attributes are found faster than those of cffi's library object.
 lib: Any = ModuleType("mlxc")
 vars(lib).update(vars(_extension.lib))
+# The optional functions that an installed mlx-c lacks, or declares in a form that we do not know.
+LEFT_OUT = BUILD.get("left_out", "").split()
+
+
+def _refuse(name: str, *_: object) -> NoReturn:
+    raise MLXError(
+        f"this needs {name}, which this mlx-c lacks or has in an unknown form; "
+        "install pymlxc without MLX_C_PREFIX for the bundled provider"
+    )
+
+
+vars(lib).update({name: functools.partial(_refuse, name) for name in LEFT_OUT})
 
 if TYPE_CHECKING:
 
@@ -44,13 +57,6 @@ def query(c_type: str, function: Any, *arguments: object) -> Any:
     result = ffi.new(f"{c_type}*")
     function(result, *arguments)
     return result[0]
-
-
-def optional_function(name: str, feature: str) -> Any:
-    """A wrapper that some providers lack."""
-    if not hasattr(lib, name):
-        raise MLXError(f"{feature} needs {name}, which this mlx-c lacks; use the bundled provider")
-    return getattr(lib, name)
 
 
 def ints(values: Iterable[int]) -> tuple[list[int], int]:

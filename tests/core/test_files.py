@@ -10,11 +10,11 @@ import pytest
 import safetensors.numpy
 
 from pymlxc import core as mx
-from pymlxc.core.native import lib
+from pymlxc.core.native import LEFT_OUT
 from pymlxc.core.tensorfile import TensorFile
 from support.arrays import close, normal, output_of, rand
 
-HAS_GGUF = hasattr(lib, "mlx_load_gguf")
+HAS_GGUF = "mlx_load_gguf" not in LEFT_OUT
 needs_gguf = pytest.mark.skipif(not HAS_GGUF, reason="this mlx-c has no GGUF")
 
 

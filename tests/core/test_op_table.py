@@ -9,14 +9,14 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc.core import trees
-from pymlxc.core.native import lib
+from pymlxc.core.native import LEFT_OUT
 from support.arrays import close
 from support.op_table import ROWS, Draw
 
 SEEDS = range(4)
 # mlx-c v0.6.0 lacks these.
 OPTIONAL = {"mlx_fft_fft": r"fft\.i?r?fft(|2|n|freq)", "mlx_slice_update_add": r"slice_update_\w+"}
-ABSENT = "|".join(names for function, names in OPTIONAL.items() if not hasattr(lib, function))
+ABSENT = "|".join(names for function, names in OPTIONAL.items() if function in LEFT_OUT)
 NAMES = [name for name in ROWS if not re.fullmatch(ABSENT, name)]
 STEPPED = {"all", "any", "argmax", "argmin", "argpartition", "argsort", "divmod"}
 # The others have no array to vary, or no rule in MLX.

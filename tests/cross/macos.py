@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import runpy
-import shlex
 import subprocess
 import sys
 import zipfile
@@ -24,7 +23,6 @@ import target  # noqa: E402
 VERSIONS = (14, 15, 26, 27)  # Apple builds a wheel for each.
 ZIG = [sys.executable, "-m", "ziglang", "c++", "-target", f"aarch64-macos.{VERSIONS[0]}.0"]
 TOOLCHAIN = {
-    "CXX": shlex.join(ZIG),
     # Unoptimised code is quicker to build, and refers to no fewer symbols.
     "CXXFLAGS": "-O0 -g0 -fno-sanitize=undefined",
     # A Mac links its own libc++. Zig would first spend minutes building one.
@@ -50,7 +48,8 @@ def unpacked_wheel(version, scratch):
 
 def build(site, core, scratch):
     with (
-        mock.patch.multiple(target, MACOS=True, LINUX=False, backend=lambda: "metal"),
+        mock.patch.multiple(target, MACOS=True, LINUX=False),
+        mock.patch.multiple(target, backend=lambda: "metal", compiler=lambda: ZIG),
         mock.patch.dict(os.environ, TOOLCHAIN, MLX_C_PREFIX=""),
         mock.patch("sys.path", [str(site), *sys.path]),
     ):

@@ -8,7 +8,7 @@ from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.creation import arange, zeros
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import mapped_together
-from pymlxc.core.native import ints, optional_function
+from pymlxc.core.native import ints
 from pymlxc.core.shaping import (
     broadcast_to,
     checked_shape,
@@ -157,7 +157,7 @@ def slice_update(a: Array, update: Array, start_indices: Array, axes: Places) ->
 def _combine(
     how: str, a: Array, update: Operand, starts: Sequence[int], ends: Sequence[int]
 ) -> Array:
-    function = optional_function(f"mlx_slice_update_{how}", f"slice_update_{how}")
+    function = getattr(ops, f"mlx_slice_update_{how}")
     parts = indexing.ranges(a, starts, ends)
     values = broadcast_to(host.operand(update, a.dtype), indexing.sliced(a, parts).shape)
     result: Array = function(*mapped_together(a, values), *indexing.slice_bounds(a, parts))

@@ -11,4 +11,4 @@ def choices() -> Choices:
     """Those of the backend that serves the default device."""
     if device.on_cpu():
         return cpu.CHOICES
-    return next((row for row in (metal, cuda) if row.in_use()), gpu).CHOICES
+    return metal.CHOICES if metal.in_use() else cuda.CHOICES if cuda.in_use() else gpu.CHOICES

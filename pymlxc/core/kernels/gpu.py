@@ -26,7 +26,7 @@ def _multiplies_codes(x: Array, scales: Array) -> bool:
     return math.prod(x.shape[:-1]) <= _FEW_ROWS and not trace.is_differentiating()
 
 
-CHOICES = Choices(
+CHOICES: Choices = Choices(
     chunk_logits=2**27,  # A GPU needs large products to stay busy.
     widens=False,
     lora_dtypes=(DType.BFLOAT16, DType.FLOAT64),  # float16 is too narrow for a young B.

@@ -4,6 +4,7 @@ import functools
 
 from pymlxc.core import device, memory
 from pymlxc.core.kernels import gpu
+from pymlxc.core.kernels.table import Choices
 
 
 def in_use() -> bool:
@@ -18,7 +19,7 @@ def _wire_memory() -> None:
         memory.set_wired_limit(own)
 
 
-CHOICES = gpu.CHOICES._replace(
+CHOICES: Choices = gpu.CHOICES._replace(
     multiplies_codes=lambda *_: True,  # MLX has a tiled kernel for each direction.
     stack_multiple=1,
     pad_multiple=32,  # Attention needs no plan for each length.
