@@ -6,16 +6,22 @@ from dataclasses import replace
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.attention import Attention
+from pymlxc.models.delta_net import DeltaNet
 from pymlxc.models.experts import Experts, MLPAndExperts
 from pymlxc.models.feed_forward import MLP, FeedForward, LayerInputGate
 from pymlxc.models.mixer import Mixer
+from pymlxc.models.short_conv import ShortConv
 from pymlxc.models.span import Span
 from pymlxc.models.weights import Norm, WeightReader
 from pymlxc.nn.fused import kept_and_normed, residual_sum
 from pymlxc.packs.config import DecoderConfig
 
 # By the kinds that a `LayerConfig` names. A block is made from the weights, config and layer index.
-MIXERS: dict[str, Callable[[WeightReader, DecoderConfig, int], Mixer]] = {"attention": Attention}
+MIXERS: dict[str, Callable[[WeightReader, DecoderConfig, int], Mixer]] = {
+    "attention": Attention,
+    "linear_attention": DeltaNet,
+    "conv": ShortConv,
+}
 FEED_FORWARDS: dict[str, Callable[[WeightReader, DecoderConfig, int], FeedForward]] = {
     "mlp": MLP,
     "experts": Experts,

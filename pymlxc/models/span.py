@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from pymlxc import core as mx
 from pymlxc.core import Array
@@ -30,6 +31,13 @@ class Span:
     lent: dict[int, list[Array]] = field(default_factory=dict)  # by layer, for later ones to read
     masks: Masks = field(default_factory=dict)  # those that layers have built so far
     _shifted: dict[int, tuple[Array | None, Array | None]] = field(default_factory=dict)
+
+    @cached_property
+    def ages(self) -> Array | None:
+        """int32 [B, L, 1]: how many tokens of its own row precede each, if not all that do."""
+        if self.first is None:
+            return None
+        return (mx.arange(self.offset, self.offset + self.length) - self.first)[..., None]
 
     def at_all(self, x: Array) -> Array:
         """x at the distinct tokens [B, U, D] -> at every position [B, L, D]."""

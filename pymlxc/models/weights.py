@@ -9,7 +9,13 @@ from pymlxc.core.quantized import MODES, mode_of
 from pymlxc.nn import Embedding, Linear, SwitchLinear
 from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig
-from pymlxc.packs.layout import canonical_name, is_other_modality, is_rotary_table, listed
+from pymlxc.packs.layout import (
+    canonical_name,
+    has_offsets_added,
+    is_other_modality,
+    is_rotary_table,
+    listed,
+)
 from pymlxc.packs.model_weights import ModelWeights
 from pymlxc.packs.weights import PackWeights
 
@@ -53,6 +59,8 @@ class WeightReader:
             for name in self._pack.specs
             if not is_other_modality(name) and not is_rotary_table(name)
         }
+        self._module = config.family.module
+        self._norm_offset = 0.0 if has_offsets_added(pack.specs) else config.family.norm_offset
         self.dtype = dtype or self._activation_dtype()
         self.sites: dict[str, Site] = {}
         self.places: dict[str, tuple[Site | Vector, str]] = {}  # each tensor's owner and attribute
@@ -80,7 +88,7 @@ class WeightReader:
 
     def norm(self, name: str, size: int, scale: float = 1.0) -> Norm:
         """An RMS norm times `scale`, whose gain in some families is 1 more than its weight."""
-        offset = self._config.family.norm_offset
+        name, offset = self._module(name), self._norm_offset
 
         def gain(weight: Array) -> Array:
             # In 16 bits the sum would lose most of a small stored weight.
@@ -90,8 +98,19 @@ class WeightReader:
         dtype, derive = self.dtype, gain if offset or scale != 1 else None
         return Norm(self.vector(f"{name}.weight", size, derive), self._config.rms_norm_eps)
 
+    def taps(self, name: str, channels: int, count: int) -> Vector:
+        """A convolution of each channel alone. Its value is float32 [count, channels]."""
+        by_mlx_lm = self._pack.specs[self._stored_name(name)].shape[-1:] == (1,)
+        weight = self.tensor(name, channels, *((count, 1) if by_mlx_lm else (1, count)))
+        taps = Vector(
+            weight, lambda x: mx.contiguous(x.reshape(channels, count).T.astype(mx.DTYPE_FLOAT32))
+        )
+        self.places[name] = taps, "weight"
+        return taps
+
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
         """A dense or quantised layer."""
+        name = self._module(name)
         layer = self._matrix(Linear, name, (outputs,), inputs)
         layer.bias = self.vector(f"{name}.bias", outputs).value if bias else None
         return self._listed(name, layer)
@@ -171,7 +190,7 @@ class WeightReader:
         """float32 where 16-bit arithmetic is slow, as on a CPU; otherwise as it is stored."""
         if kernels.choices().widens:
             return mx.DTYPE_FLOAT32
-        stored = self._pack.specs[self._stored_name("model.norm.weight")].dtype
+        stored = self._pack.specs[self._stored_name(f"{self._module('model.norm')}.weight")].dtype
         # Gemma's residual stream passes 65,504, the largest float16.
         if stored == mx.DTYPE_FLOAT16 and self._config.family.scaled_embeddings:
             return mx.DTYPE_BFLOAT16

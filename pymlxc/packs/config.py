@@ -111,7 +111,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     family, outer = FAMILIES[architecture], Settings(raw)
     stated = outer.section("text_config") if outer.get("text_config") else outer
     _refuse_unknown_features(stated, family)
-    text = Settings({**family.defaults, **stated.values})
+    text = Settings(family.respelled({**family.defaults, **stated.values}))
     if text.get("rope_parameters") is None:
         text = text.changed(rope_parameters=family.defaults.get("rope_parameters"))
     layers = tuple(family.read_layers(text))
@@ -150,7 +150,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
 
 def ties_embeddings(raw: Mapping[str, Any], family: Family) -> bool:
     """Whether a parsed config.json makes the embedding serve as the output head."""
-    key, outer = "tie_word_embeddings", Settings(raw)
+    key, outer = "tie_word_embeddings", Settings(family.respelled(raw))
     inner = outer.section("text_config").flag(key, family.defaults.get(key, False))
     return outer.flag(key, inner or raw.get("model_type") in WRAPPERS)
 

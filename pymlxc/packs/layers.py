@@ -1,7 +1,9 @@
 """A decoder's layers, and how most families state them in config.json."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+from pymlxc.packs.recurrence import RecurrenceConfig
 from pymlxc.packs.rope import ORIGINAL_LENGTH, PARTIAL, RopeConfig, parse_rope
 from pymlxc.packs.settings import Settings
 
@@ -36,6 +38,7 @@ class LayerConfig:
     keys_are_values: bool = False  # no v_proj: k_proj's output serves as both
     kv_source: int | None = None  # an earlier layer whose keys and values this one reads
     mixer: str = "attention"  # the kind of block that passes information between positions
+    recurrence: RecurrenceConfig | None = None  # that block's sizes, unless it is attention
     feed_forward: str = "mlp"  # or "experts", or "mlp_and_experts" for the two side by side
 
 
@@ -65,6 +68,19 @@ def alike_layers(text: Settings) -> list[LayerConfig]:
     return attention_layers(alike)
 
 
+def hybrid_layers(
+    text: Settings, mixer: str, sizes: RecurrenceConfig, attends: Callable[[int], bool]
+) -> list[LayerConfig]:
+    """Layers of full attention or a recurrent `mixer`, by `layer_types` or else by `attends`."""
+    if text.get("hidden_act", "silu") not in ("silu", "swish"):
+        raise text.unsupported("hidden_act", "this family's blocks use silu")
+    usual = [FULL if attends(index) else mixer for index in range(_layer_count(text))]
+    full = attention_layer(text, FULL)
+    other = replace(full, mixer=mixer, recurrence=sizes)
+    kinds = _checked_kinds(text, text.get("layer_types", usual), (FULL, mixer))
+    return [full if kind == FULL else other for kind in kinds]
+
+
 def attention_layer(text: Settings, kind: str) -> LayerConfig:
     """A layer of attention and an MLP, of the kind FULL or SLIDING."""
     heads = text.integer("num_attention_heads")
@@ -85,9 +101,7 @@ def attention_layer(text: Settings, kind: str) -> LayerConfig:
 
 def layer_kinds(text: Settings) -> list[str]:
     """FULL or SLIDING for each layer, from `layer_types` or the older keys."""
-    count = text.integer("num_hidden_layers")
-    if count > MAX_LAYERS:
-        raise text.unsupported("num_hidden_layers", f"the limit is {MAX_LAYERS}")
+    count = _layer_count(text)
     slides, kinds = text.get("sliding_window"), text.get("layer_types")
     if kinds is None:
         period = text.integer("sliding_window_pattern", count + 1)
@@ -95,7 +109,18 @@ def layer_kinds(text: Settings) -> list[str]:
         return [
             SLIDING if slides and i >= start and (i + 1) % period else FULL for i in range(count)
         ]
-    allowed = (FULL, SLIDING) if slides else (FULL,)
+    return _checked_kinds(text, kinds, (FULL, SLIDING) if slides else (FULL,))
+
+
+def _layer_count(text: Settings) -> int:
+    count = text.integer("num_hidden_layers")
+    if count > MAX_LAYERS:
+        raise text.unsupported("num_hidden_layers", f"the limit is {MAX_LAYERS}")
+    return count
+
+
+def _checked_kinds(text: Settings, kinds: object, allowed: tuple[str, ...]) -> list[str]:
+    count = _layer_count(text)
     if not isinstance(kinds, list) or len(kinds) != count or any(k not in allowed for k in kinds):
         raise text.unsupported("layer_types", f"give {' or '.join(allowed)} for {count} layers")
     return kinds

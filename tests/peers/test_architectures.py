@@ -11,7 +11,7 @@ import pymlxc as mlx
 from support import tiny
 from support.decoding import active_adapter, logits_of, random_ids
 
-ARCHITECTURES = (*tiny.ARCHITECTURES, *tiny.KIN)
+ARCHITECTURES = (*tiny.ARCHITECTURES, *tiny.KIN, *tiny.HYBRIDS)
 IDS = random_ids(2, 24)  # six times the tiny models' sliding window
 LLAMA3 = {
     "rope_type": "llama3",

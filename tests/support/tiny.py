@@ -19,6 +19,8 @@ KIN = (
     "gpt_oss",
 )
 LONGROPE = {"type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [3, 5, 9] * 2}
+# Those in which some layers keep a running state in place of keys and values.
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2")
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2
 END_OF_TURN = 2
 VOCAB_SIZE = 288
@@ -71,7 +73,46 @@ _GEMMA4 = {
         },
     },
 }
+_DELTA = {
+    **_UNTIED,
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_num_value_heads": 4,
+    "linear_value_head_dim": 16,
+}
+_DELTA_MOE = {
+    **_DELTA,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
 _CONFIGS = {
+    "qwen3_5": _DELTA,
+    "qwen3_5_moe": _DELTA_MOE,
+    "qwen3_next": {
+        **_DELTA_MOE,
+        "mlp_only_layers": [0],
+        "decoder_sparse_step": 1,
+        "norm_topk_prob": True,
+        "partial_rotary_factor": 0.25,
+    },
+    "lfm2": {
+        "tie_word_embeddings": True,
+        "num_hidden_layers": 3,
+        "full_attn_idxs": [1],
+        "norm_eps": 1e-4,
+        "conv_bias": False,
+        "conv_L_cache": 3,
+        "block_dim": 64,
+        "block_auto_adjust_ff_dim": True,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_multiple_of": 64,
+    },
     "llama": {**_UNTIED, "architectures": ["LlamaForCausalLM"]},
     "mistral": {**_UNTIED, "architectures": ["MistralForCausalLM"], "sliding_window": 4},
     "qwen2": {**_UNTIED, "architectures": ["Qwen2ForCausalLM"]},
@@ -189,13 +230,13 @@ def make_config(architecture="llama", **overrides):
 def make_model(folder, architecture="llama", dtype="float32", seed=0, tokenizer=True, **overrides):
     """Write a random pack that transformers and mlx-lm load too, and return its folder.
 
-    `architecture` is one of ARCHITECTURES or KIN, and `overrides` are keys of config.json.
+    `architecture` is in ARCHITECTURES, KIN or HYBRIDS, and `overrides` are keys of config.json.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = make_config(architecture, torch_dtype=dtype, **overrides)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    weights = _RandomWeights(config, seed).tensors
+    weights = (_HybridWeights if architecture in HYBRIDS else _RandomWeights)(config, seed).tensors
     save_weights(folder / "model.safetensors", weights, dtype)
     if tokenizer:
         write_tokenizer(folder)
@@ -302,7 +343,7 @@ class _RandomWeights:
             self.draw(f"{name}.bias", (outputs,), 0.1)
 
     def norm(self, name, size, gain=1.0):
-        stored_less_one = self.family in ("gemma2", "gemma3")
+        stored_less_one = self.family in ("gemma2", "gemma3", *HYBRIDS[:3])
         self.draw(f"{name}.weight", (size,), 0.1, gain - stored_less_one)
 
     def attention(self, name, index, shared):
@@ -337,10 +378,13 @@ class _RandomWeights:
         config, hidden = self.config, self.hidden
         inner = config["intermediate_size"] * (2 if shared and config["use_double_wide_mlp"] else 1)
         bias, mlps = config.get("mlp_bias", False), [name]
-        if self.family == "qwen3_moe" and index not in config["mlp_only_layers"]:
+        if "num_experts_per_tok" in config and index not in config.get("mlp_only_layers", ()):
             self.linear(f"{name}.gate", config["num_experts"], hidden)
             inner = config["moe_intermediate_size"]
             mlps = [f"{name}.experts.{expert}" for expert in range(config["num_experts"])]
+            if config.get("shared_expert_intermediate_size"):
+                self.linear(f"{name}.shared_expert_gate", 1, hidden)
+                mlps.append(f"{name}.shared_expert")
         if self.family == "gpt_oss":
             count, mlps = config["num_local_experts"], []
             self.linear(f"{name}.router", count, hidden, bias=True)
@@ -379,3 +423,58 @@ class _RandomWeights:
             norms.append("pre_feedforward_layernorm_2")
         for norm in norms:
             self.norm(f"{name}.{norm}", hidden)
+
+
+class _HybridWeights(_RandomWeights):
+    LFM2_NAMES = (
+        "model.norm=model.embedding_norm input_layernorm=operator_norm o_proj=out_proj "
+        "post_attention_layernorm=ffn_norm q_norm=q_layernorm k_norm=k_layernorm "
+        "mlp.gate_proj=feed_forward.w1 mlp.down_proj=feed_forward.w2 mlp.up_proj=feed_forward.w3"
+    )
+
+    def draw(self, name, *how):
+        for pair in self.LFM2_NAMES.split() if self.family == "lfm2" else ():
+            name = name.replace(*pair.split("="))
+        super().draw(name, *how)
+
+    def attention(self, name, index, shared):
+        config, layer = self.config, name.removesuffix(".self_attn")
+        if "layer_types" in config:
+            attends = config["layer_types"][index] == "full_attention"
+        elif self.family == "lfm2":
+            attends = index in config["full_attn_idxs"]
+        else:
+            attends = (index + 1) % config["full_attention_interval"] == 0
+        if not attends:
+            return self.short_conv(layer) if self.family == "lfm2" else self.delta_net(layer)
+        super().attention(name, index, shared)
+        size = config.get("head_dim") or self.hidden // config["num_attention_heads"]
+        for part in "qk":
+            self.norm(f"{name}.{part}_norm", size)
+        if self.family != "lfm2":  # Each head has a gate too.
+            width = 2 * size * config["num_attention_heads"]
+            self.linear(f"{name}.q_proj", width, self.hidden, config.get("attention_bias"))
+
+    def short_conv(self, layer):
+        hidden, bias = self.hidden, self.config["conv_bias"]
+        self.linear(f"{layer}.conv.in_proj", 3 * hidden, hidden, bias)
+        self.linear(f"{layer}.conv.out_proj", hidden, hidden, bias)
+        self.draw(f"{layer}.conv.conv.weight", (hidden, 1, self.config["conv_L_cache"]), 0.5)
+        if bias:
+            self.draw(f"{layer}.conv.conv.bias", (hidden,), 0.1)
+
+    def delta_net(self, layer):
+        config, name = self.config, f"{layer}.linear_attn"
+        heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+        widths = {"qkv": channels, "z": heads * size, "b": heads, "a": heads}
+        if self.family == "qwen3_next":
+            widths = {"qkvz": channels + heads * size, "ba": 2 * heads}
+        for part, width in widths.items():
+            self.linear(f"{name}.in_proj_{part}", width, self.hidden)
+        self.linear(f"{name}.out_proj", self.hidden, heads * size)
+        self.draw(f"{name}.conv1d.weight", (channels, 1, config["linear_conv_kernel_dim"]), 0.5)
+        # From a head that remembers hundreds of tokens to one that remembers about one.
+        self.draw(f"{name}.A_log", (heads,), 0.1, np.linspace(-6, 0, heads, dtype=np.float32))
+        self.draw(f"{name}.dt_bias", (heads,), 0.5)
+        self.draw(f"{name}.norm.weight", (size,), 0.1, 1.0)

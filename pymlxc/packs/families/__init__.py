@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pymlxc.packs.families import gemma, gemma4, gpt_oss, llama, mistral, phi, qwen
+from pymlxc.packs.families import gemma, gemma4, gpt_oss, lfm2, llama, mistral, phi, qwen, qwen3_5
 from pymlxc.packs.families.family import Family
 
 FAMILIES: dict[str, Family] = {
     name: family
-    for module in (llama, mistral, qwen, gemma, gemma4, gpt_oss, phi)
+    for module in (llama, mistral, qwen, qwen3_5, gemma, gemma4, gpt_oss, phi, lfm2)
     for name, family in module.FAMILIES.items()
 }
 # Multimodal models that name their text model in `text_config`, and the one they have otherwise.

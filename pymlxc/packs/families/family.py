@@ -1,13 +1,15 @@
 """The facts that describe a family."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers
 from pymlxc.packs.settings import Settings
 
 SLIDING_KEYS = frozenset({"sliding_window", "layer_types"})
+_LAYER = re.compile(r"(model\.layers\.\d+\.)?")
 
 
 class LayerNorms(NamedTuple):
@@ -58,6 +60,9 @@ class Family:
     defaults: Mapping[str, Any]  # transformers' values for absent keys
     features: frozenset[str]  # the optional keys that it acts on; the others are refused
     aliases: tuple[str, ...] = ()  # other values of model_type
+    # Where it calls a config key or a module something else than Llama does, by Llama's name.
+    own_keys: Mapping[str, str] = field(default_factory=dict)
+    own_modules: Mapping[str, str] = field(default_factory=dict)
     read_layers: Callable[[Settings], Sequence[LayerConfig]] = attention_layers
     read_experts: Callable[[Settings], ExpertsConfig | None] = lambda _: None
     experts: ExpertsForm = ExpertsForm()  # noqa: RUF009
@@ -76,3 +81,13 @@ class Family:
     norm_offset: float = 0.0  # added to stored norm weights
     scaled_embeddings: bool = False  # multiplied by the square root of their width
     layer_scalars: bool = False
+
+    def module(self, usual: str) -> str:
+        """Its name for a module such as `model.norm` or `model.layers.0.mlp.up_proj`."""
+        part = _LAYER.sub("", usual, 1)
+        return usual.removesuffix(part) + self.own_modules.get(part, part)
+
+    def respelled(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A config, in which its own keys override the usual ones."""
+        own = {usual: values.get(key) for usual, key in self.own_keys.items()}
+        return {**values, **{key: value for key, value in own.items() if value is not None}}
