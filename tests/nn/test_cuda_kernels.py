@@ -86,10 +86,11 @@ def test_rotated_heads(compare, size, heads):
     assert ran == {"part_heads", "join_heads"}
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "qwen3_5", "lfm2"])
 def test_a_whole_model(compare, tmp_path, architecture):
     model = mlx.load_model(tiny.make_model(tmp_path, architecture, tokenizer=False))
-    adapter = mlx.new_lora(model, mlx.LoRAConfig(target_keys=["q_proj", "v_proj", "up_proj"]))
+    targets = ["all-linear"] if architecture in tiny.HYBRIDS else ["q_proj", "v_proj", "up_proj"]
+    adapter = mlx.new_lora(model, mlx.LoRAConfig(target_keys=targets))
     params = [rand(*param.shape, scale=0.05) for param in adapter.all_trainable_params()]
     tokens = mx.arange(18).reshape(2, 9)
 

@@ -21,6 +21,7 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LONG_IDS = random_ids(2, 150)  # over three of the delta rule's chunks
 ORIGINAL = "original_max_position_embeddings"
 VARIANTS = {
     "yarn from the top level": ("qwen2", {"rope_scaling": YARN, ORIGINAL: 16}),
@@ -31,6 +32,19 @@ VARIANTS = {
     ),
     "longrope, short": ("phi3", {"rope_scaling": tiny.LONGROPE, ORIGINAL: 24}),
     "longrope, long": ("phi3", {"rope_scaling": tiny.LONGROPE | {"type": "su"}, ORIGINAL: 23}),
+    "one head each, biases": (
+        "qwen3_5",
+        {"linear_num_key_heads": 4, "linear_key_head_dim": 8, "attention_bias": True},
+    ),
+    "listed layers, yarn": (
+        "qwen3_5",
+        {"layer_types": ["full_attention", *["linear_attention"] * 2], "rope_scaling": YARN},
+    ),
+    "unnormalised shares": ("qwen3_next", {"norm_topk_prob": False, "linear_conv_kernel_dim": 2}),
+    "lfm2's own keys": (
+        "lfm2",
+        {"conv_bias": True, "conv_L_cache": 4, "block_ff_dim": 150, "norm_eps": 0.1},
+    ),
     "phi3 window": ("phi3", {"sliding_window": 5}),
     "smollm3 window": ("smollm3", {"use_sliding_window": True, "sliding_window": 4}),
     "some experts": (
@@ -101,10 +115,15 @@ def as_parameters(updates, form):
     return changes
 
 
+def ids_for(theirs):
+    return LONG_IDS if theirs.config.model_type.removesuffix("_text") in tiny.HYBRIDS else IDS
+
+
 def assert_same_logits(folder, theirs):
+    ids = ids_for(theirs)
     with torch.no_grad():
-        expected = theirs(input_ids=torch.tensor(IDS, dtype=torch.long)).logits.numpy()
-    ours = logits_of(mlx.load_model(folder, dtype="float32"), IDS)
+        expected = theirs(input_ids=torch.tensor(ids, dtype=torch.long)).logits.numpy()
+    ours = logits_of(mlx.load_model(folder, dtype="float32"), ids)
     print(f"largest difference {np.abs(ours - expected).max():.1e}")
     np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
 
@@ -167,12 +186,13 @@ def test_adapter_gradients_match_pytorchs(architecture, tmp_path):
     targets = [*net.projections, *["experts"] * bool(net.config.experts)]
     adapter = active_adapter(net, rank=2, target_keys=targets)
     params = adapter.all_trainable_params()
-    rows = [mlx.TokenRow(row, np.arange(len(row), dtype=np.float32).clip(0, 1)) for row in IDS]
+    ids = ids_for(theirs)
+    rows = [mlx.TokenRow(row, np.arange(len(row), dtype=np.float32).clip(0, 1)) for row in ids]
     batch = mlx.make_batch(rows, tiny.VOCAB_SIZE)
 
     def mean_loss(values):
         with adapter.using(values):
-            return [net.loss_sum(batch) / IDS[:, 1:].size]
+            return [net.loss_sum(batch) / ids[:, 1:].size]
 
     (loss,), grads = mlx.value_and_grad(mean_loss, *range(len(params))).apply(*params)
 
@@ -183,7 +203,7 @@ def test_adapter_gradients_match_pytorchs(architecture, tmp_path):
     }
     changes = as_parameters(updates, net.config.family.experts)
     weights = {name: theirs.get_parameter(name) + change for name, change in changes.items()}
-    ids = torch.tensor(IDS, dtype=torch.long)
+    ids = torch.tensor(ids, dtype=torch.long)
     expected = torch.func.functional_call(theirs, weights, (ids,), {"labels": ids}).loss
     expected.backward()
     assert loss.float() == pytest.approx(expected.item(), abs=1e-4)

@@ -33,7 +33,7 @@ def real():
     return mlx.load_model(REAL, dtype="float32")
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "qwen3_5", "lfm2"])
 def test_greedy_tokens_match(architecture, tmp_path):
     folder, prompt = tiny.make_model(tmp_path, architecture), random_ids(7).tolist()
     ours = ids_of(mlx.load_model(folder).generate_stream(prompt, max_tokens=20))
