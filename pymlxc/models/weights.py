@@ -9,13 +9,8 @@ from pymlxc.core.quantized import MODES, mode_of
 from pymlxc.nn import Embedding, Linear, SwitchLinear
 from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig
-from pymlxc.packs.layout import (
-    canonical_name,
-    has_offsets_added,
-    is_other_modality,
-    is_rotary_table,
-    listed,
-)
+from pymlxc.packs.hybrid_layouts import is_converted
+from pymlxc.packs.layout import canonical_name, is_other_modality, is_rotary_table, listed
 from pymlxc.packs.model_weights import ModelWeights
 from pymlxc.packs.weights import PackWeights
 
@@ -60,7 +55,7 @@ class WeightReader:
             if not is_other_modality(name) and not is_rotary_table(name)
         }
         self._module = config.family.module
-        self._norm_offset = 0.0 if has_offsets_added(pack.specs) else config.family.norm_offset
+        self._norm_offset = 0.0 if is_converted(pack.specs) else config.family.norm_offset
         self.dtype = dtype or self._activation_dtype()
         self.sites: dict[str, Site] = {}
         self.places: dict[str, tuple[Site | Vector, str]] = {}  # each tensor's owner and attribute

@@ -5,9 +5,12 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
 from pymlxc.core.fast import check_heads, fitted_mask
+from pymlxc.nn.chunked import chunked_rows
 
 Masks = dict[tuple[int, int], Array]  # By the number of keys, and the window.
 _Options = tuple[Array | None, float, int, float]
+_MOST_SCORES = 2**24  # Unfused attention keeps this many for its backward pass,
+_BLOCK_SCORES = 2**26  # and otherwise holds this many at a time.
 
 
 def attention(
@@ -49,6 +52,10 @@ def _attend(
     /,
 ) -> Array:
     (first, scale, window, softcap), length, keys = options, q.dim(2), k.dim(2)
+    is_unfused = sinks is not None or 0 < kernels.choices().fused_head < q.dim(3)
+    is_large = q.size // q.dim(3) * keys > _MOST_SCORES
+    if mask is None and is_unfused and is_large and kernels.training():
+        return _in_blocks(q, k, v, sinks, options)
     if mask is None and first is None and not window and not softcap:
         return mx.scaled_dot_product_attention(q, k, v, scale, causal=length > 1, sinks=sinks)
     if mask is None and length == keys and (starts := _row_starts(first)):
@@ -58,8 +65,28 @@ def _attend(
         return mx.concatenate([_attend(q, k, v, None, sinks, None, alone) for q, k, v in rows], 2)
     masks = {} if masks is None else masks
     if (keys, window) not in masks:
-        masks[keys, window] = _visible(length, keys, first, window, mask)
-    mask = masks[keys, window]
+        masks[keys, window] = _visible(mx.arange(keys - length, keys), keys, first, window, mask)
+    return _masked(q, k, v, masks[keys, window], sinks, options)
+
+
+def _in_blocks(q: Array, k: Array, v: Array, sinks: Array | None, options: _Options) -> Array:
+    """A few queries at a time, whose scores the backward pass computes again."""
+    (first, _, window, _), (rows, heads, length, _), keys = options, q.shape, k.dim(2)
+
+    def block(by_query: list[Array]) -> Array:
+        queries, places, *starts = by_query
+        mask = _visible(places, keys, starts[0].T if starts else None, window, None)
+        return mx.moveaxis(_masked(mx.moveaxis(queries, 0, 2), k, v, mask, sinks, options), 2, 0)
+
+    by_query = [mx.moveaxis(q, 2, 0), mx.arange(keys - length, keys)]
+    by_query += [] if first is None else [first.T]
+    return mx.moveaxis(chunked_rows(block, by_query, _BLOCK_SCORES // (rows * heads * keys)), 0, 2)
+
+
+def _masked(
+    q: Array, k: Array, v: Array, mask: Array, sinks: Array | None, options: _Options
+) -> Array:
+    _, scale, _, softcap = options
     if softcap:
         return _capped(q, k, v, scale, softcap, mask)
     return mx.scaled_dot_product_attention_with_mask(q, k, v, mask, scale, sinks=sinks)
@@ -81,12 +108,14 @@ def _row_starts(first: Array | None) -> list[int]:
     return starts[1:].tolist() if is_joined else []
 
 
-def _visible(length: int, keys: int, first: Array | None, window: int, mask: Array | None) -> Array:
-    key, query = mx.arange(keys), mx.arange(keys - length, keys).reshape(length, 1)
+def _visible(
+    places: Array, keys: int, first: Array | None, window: int, mask: Array | None
+) -> Array:
+    key, query = mx.arange(keys), places[:, None]
     if mask is None:
         mask = key <= query
         if first is not None:
-            mask = mask & (key >= mx.minimum(first.reshape(-1, 1, length, 1), query))
+            mask = mask & (key >= mx.minimum(first.reshape(-1, 1, places.size, 1), query))
     if not window:
         return mask
     near = key > query - window

@@ -3,12 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
 from pymlxc.common.atomic import is_vacant
 from pymlxc.common.records import read_json
-from pymlxc.core.tensorfile import TensorSpec
 
 CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
@@ -57,14 +55,6 @@ def is_other_modality(stored: str) -> bool:
     These are vision and audio towers, and `mtp`, which drafts the tokens after the next.
     """
     return _OTHER_MODALITY.match(stored) is not None
-
-
-def has_offsets_added(specs: Mapping[str, TensorSpec]) -> bool:
-    """Whether mlx-lm has converted a Qwen3.5, and so added to its norms the 1 that they imply.
-
-    It also turns the convolutions from [C, 1, K] to [C, K, 1], and knows its own files by that.
-    """
-    return any(name.endswith(".conv1d.weight") and specs[name].shape[-1:] == (1,) for name in specs)
 
 
 def is_rotary_table(stored: str) -> bool:

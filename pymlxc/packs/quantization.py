@@ -14,10 +14,12 @@ from pymlxc.common.records import OMITEMPTY, StrPath, to_json
 from pymlxc.core.quantized import MODES
 from pymlxc.packs import output
 from pymlxc.packs.config import QuantizationConfig
+from pymlxc.packs.hybrid_layouts import is_convolution
 from pymlxc.packs.layout import is_other_modality
 from pymlxc.packs.output import QUANTIZE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
+from pymlxc.packs.renaming import for_mlx_lm
 from pymlxc.packs.source import Floats, SourceModel, quantized_specs
 
 _BITS = (4, 8)
@@ -74,12 +76,13 @@ def quantize_model_pack(
     for name, shape in source.needed_shapes().items():
         if is_other_modality(stored := source.stored_names[name]):
             continue
-        is_matrix = name.endswith(".weight") and len(shape) > 1
+        is_matrix = name.endswith(".weight") and len(shape) > 1 and not is_convolution(name)
         settings = _settings_for(source, stored, default) if is_matrix else None
         if is_matrix:
             layers[prefix + name] = settings
         pieces.append(_piece(source, stored, prefix + name, settings))
         values += math.prod(shape)
+    pieces = for_mlx_lm(source, pieces)
     if not any(layers.values()):
         raise ValueError(f"no matrix in {source.root} has rows that divide by {default.group_size}")
     if any(own.mode == "affine" for own in source.quantized.values()):

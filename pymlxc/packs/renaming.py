@@ -10,6 +10,8 @@ from pymlxc import core as mx
 from pymlxc.core import Array, DType
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs.experts import JOINED
+from pymlxc.packs.hybrid_layouts import is_converted, is_convolution, is_offset_norm
+from pymlxc.packs.layout import is_other_modality
 from pymlxc.packs.output import Piece
 from pymlxc.packs.source import SourceModel
 
@@ -21,6 +23,8 @@ def for_transformers(source: SourceModel, pieces: Sequence[Piece]) -> list[Piece
     form = source.family.experts
     stack = re.compile(rf"(.*layers\.\d+\.){re.escape(form.stacks)}\.(\w+_proj)\.(\w+)")
     tensors = {name: _alone(piece, name) for piece in pieces for name in piece.specs}
+    if is_converted(source.specs):
+        tensors = {name: _relaid(source, piece, -1) for name, piece in tensors.items()}
     result = []
     for name, piece in tensors.items():
         if not (found := stack.fullmatch(name)):
@@ -45,6 +49,28 @@ def for_transformers(source: SourceModel, pieces: Sequence[Piece]) -> list[Piece
 
 def _renamed(name: str) -> str:
     return name.replace(_MLX_BODY, _BODY).replace("language_model.lm_head.", "lm_head.")
+
+
+def for_mlx_lm(source: SourceModel, pieces: Sequence[Piece]) -> list[Piece]:
+    """Pieces whose experts are stacked, in a layout that mlx-lm reads rightly.
+
+    It takes a Qwen3-Next with stacked experts to be converted already. Others it converts itself.
+    """
+    if source.family.experts.layout != "apart" or is_converted(source.specs):
+        return list(pieces)
+    return [_relaid(source, piece, 1) for piece in pieces]
+
+
+def _relaid(source: SourceModel, piece: Piece, direction: int) -> Piece:
+    """A convolution turned, or a norm with its offset added (1) or taken off (-1)."""
+    (name, spec), *_ = piece.specs.items()
+    if is_convolution(name):
+        turned = TensorSpec(spec.dtype, (spec.shape[0], *spec.shape[:0:-1]))
+        return Piece(piece.file, {name: turned}, lambda: [piece.compute()[0].reshape(turned.shape)])
+    offset = source.family.norm_offset * direction
+    if offset and is_offset_norm(name) and not is_other_modality(name):
+        return Piece(piece.file, piece.specs, lambda: [piece.compute()[0] + offset])
+    return piece
 
 
 def _alone(piece: Piece, name: str) -> Piece:

@@ -54,7 +54,9 @@ def test_a_cache_gives_the_logits_of_one_pass(tmp_path, architecture):
 
 
 @MIXERS
-def test_prompts_of_different_lengths_generate_as_they_do_alone(tmp_path, architecture, monkeypatch):
+def test_prompts_of_different_lengths_generate_as_they_do_alone(
+    tmp_path, architecture, monkeypatch
+):
     from pymlxc.generation import generate
 
     monkeypatch.setattr(generate, "PREFILL_CHUNK", 8)

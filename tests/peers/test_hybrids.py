@@ -19,7 +19,7 @@ def as_released(folder, architecture, text=None):
     """Qwen3.5 comes with a vision tower and a head that drafts tokens."""
     if not architecture.startswith("qwen3_5"):
         return tiny.make_model(folder, architecture)
-    text = text or tiny.make_config(architecture, model_type=f"{architecture}_text")
+    text = text or tiny.make_config(architecture)
     config = transformers.AutoConfig.for_model(architecture, text_config=text, vision_config=VISION)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
@@ -67,7 +67,8 @@ def save_adapter(model, folder, formats):
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|did not match)")
 @pytest.mark.parametrize(
-    ("architecture", "make"), [*((a, as_released) for a in tiny.HYBRIDS), ("qwen3_5", tiny.make_model)]
+    ("architecture", "make"),
+    [*((a, as_released) for a in tiny.HYBRIDS), ("qwen3_5", tiny.make_model)],
 )
 def test_adapters_travel(tmp_path, architecture, make):
     model = make(tmp_path / "model", architecture)
@@ -79,7 +80,11 @@ def test_adapters_travel(tmp_path, architecture, make):
 
 @HYBRIDS
 def test_fusing_into_mlx_lms_model_gives_one_for_transformers_too(tmp_path, architecture):
-    model, base, fused = as_released(tmp_path / "model", architecture), tmp_path / "4", tmp_path / "f"
+    model, base, fused = (
+        as_released(tmp_path / "model", architecture),
+        tmp_path / "4",
+        tmp_path / "f",
+    )
     mlx_lm.convert(str(model), str(base), quantize=True)
     expected = save_adapter(base, tmp_path, ["go-mlx"])
     pymlxc.fuse_lora_into_model_pack(

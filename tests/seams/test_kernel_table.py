@@ -5,7 +5,7 @@ import pytest
 
 from pymlxc import core as mx, nn
 from pymlxc.core.kernels import table
-from pymlxc.nn import fused  # noqa: F401
+from pymlxc.nn import delta_rule, fused  # noqa: F401
 from pymlxc.nn.attention import attention  # noqa: F401
 from support.arrays import close, gradient, normal, rand
 

@@ -92,8 +92,8 @@ _DELTA_MOE = {
     "shared_expert_intermediate_size": 64,
 }
 _CONFIGS = {
-    "qwen3_5": _DELTA,
-    "qwen3_5_moe": _DELTA_MOE,
+    "qwen3_5": {**_DELTA, "model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {**_DELTA_MOE, "model_type": "qwen3_5_moe_text"},
     "qwen3_next": {
         **_DELTA_MOE,
         "mlp_only_layers": [0],

@@ -16,7 +16,7 @@ from pymlxc.core.native import BUILD, c_string, ints, lib
 
 _BUILT = hasattr(lib, "pymlxc_cuda_rows")  # On Linux alone.
 _LANES = 8  # The kernels take rows whose width is a multiple of this.
-CHOICES = gpu.CHOICES._replace(stack_multiple=_LANES)
+CHOICES = gpu.CHOICES._replace(stack_multiple=_LANES, fused_head=128)
 
 # MLX's CUDA backend reads these when it starts. A user's own values stand.
 _DEFAULTS = {

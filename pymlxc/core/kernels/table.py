@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     pad_multiple: int = 128  # Of padded lengths. cuDNN takes seconds to plan for each new one.
     splits_rows: bool = False  # Whether packed rows attend one by one, in place of under a mask.
     prepare: Callable[[], None] = lambda: None  # Runs before a model is loaded.
+    fused_head: int = 0  # Wider heads miss fused attention. 0 is no limit.
 
 
 class Entry(NamedTuple):

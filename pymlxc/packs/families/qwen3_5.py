@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pymlxc.packs.families import qwen
-from pymlxc.packs.families.family import Family
+from pymlxc.packs.families.family import ExpertsForm, Family
 from pymlxc.packs.layers import LayerConfig, hybrid_layers
 from pymlxc.packs.recurrence import RecurrenceConfig
 from pymlxc.packs.settings import Settings
@@ -92,6 +92,7 @@ FAMILIES = {
         defaults=_NEXT,
         aliases=("qwen3next",),
         read_layers=lambda text: qwen.with_experts(text, _layers(text, by_key_head=True)),
+        experts=ExpertsForm(layout="apart"),
         read_experts=qwen.experts,
     ),
 }
