@@ -143,7 +143,7 @@ def bench_gpu_experts(race: Race, contest: Contest) -> None:
 def _race_qwen3_5(race: Race, contest: Contest, contender: Contender, length: int) -> None:
     if contender.fla and not find_spec("fla"):
         pytest.skip("flash-linear-attention is not installed")
-    steps = 1 if contender.worker == MLX_LM.worker else 10  # One of its steps takes seconds.
+    steps = 10 if contender.worker == OURS.worker else 1  # A peer's step takes a second or more.
     rows = workloads.random_rows([length] * steps, [1] * steps, workloads.QWEN3_5["vocab_size"])
     name, model = f"GPU, Qwen3.5-0.8B, 1 x {length}", workloads.qwen3_5_shape(contest.folder)
     race.run(name, "gpu", model, rows, 1, workloads.EVERY_PROJECTION)
@@ -157,6 +157,6 @@ def bench_gpu_delta_rule(race: Race, contest: Contest, contender: Contender) -> 
 
 # Without checkpoints, mlx-lm keeps several states of a megabyte for each token and layer.
 @needs_gpu
-@among(OURS, MLX_LM)
+@among(OURS, MLX_LM._replace(rounds=1))
 def bench_gpu_delta_rule_short(race: Race, contest: Contest, contender: Contender) -> None:
     _race_qwen3_5(race, contest, contender, 512)

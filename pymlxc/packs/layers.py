@@ -112,6 +112,12 @@ def layer_kinds(text: Settings) -> list[str]:
     return _checked_kinds(text, kinds, (FULL, SLIDING) if slides else (FULL,))
 
 
+def period_of(marks: list[bool]) -> int:
+    """n if every n-th layer is unmarked and the others are marked, else 0."""
+    period = [*marks, False].index(False) + 1
+    return period if marks == [(i + 1) % period > 0 for i in range(len(marks))] else 0
+
+
 def _layer_count(text: Settings) -> int:
     count = text.integer("num_hidden_layers")
     if count > MAX_LAYERS:

@@ -69,7 +69,7 @@ class SourceModel:
         self.pack = checked(inspect_model_pack(resolve_model(name_or_path)), _TOLERATED)
         self.root, self.family = Path(self.pack.root), FAMILIES[self.pack.architecture]
         self.raw_config = read_json(self.root / CONFIG_FILE)
-        self.multimodal = bool(self.raw_config.get("text_config"))
+        self.multimodal = self.family.is_nested(self.raw_config)
         self.quantized: dict[str, QuantizationConfig] = {}
         sections = (self.raw_config, self.raw_config.get("text_config") or {})
         declared = any(section.get(key) for section in sections for key in QUANTIZATION_KEYS)

@@ -147,7 +147,7 @@ class LoRA(Trainable):
             rank=settings.rank,
             alpha=settings.effective_alpha(),
             dropout=settings.dropout,
-            multimodal=bool(model and model.config.raw.get("text_config")),
+            multimodal=bool(model and model.config.family.is_nested(model.config.raw)),
             base_model=model.name if model else "",
             carried=self.carried,
             rank_stabilised=settings.rslora,

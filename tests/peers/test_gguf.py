@@ -36,6 +36,10 @@ CASES = {
         {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 256},
     ),
     "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_5": ("qwen3_5", {}),
+    "qwen3_5_moe": ("qwen3_5_moe", {}),
+    "qwen3_next": ("qwen3_next", {"mlp_only_layers": []}),
+    "lfm2": ("lfm2", {}),
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
 }
 
@@ -122,7 +126,7 @@ def test_a_trained_sentencepiece_vocabulary_as_transformers_converts_it(tmp_path
     assert len(load_tokenizer(model).encode(text)) < len(text) / 2
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "tekken", "gpt-4o"])
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_each_text_splitter_is_the_one_that_llama_cpp_has_under_its_name(tmp_path, name):
     model = tiny.make_model(tmp_path / "model")
     (pattern,) = next(signature for signature, known in _SPLITTERS.items() if known == name)

@@ -28,6 +28,8 @@ def as_released(folder, architecture, text=None):
     model.save_pretrained(folder, save_original_format=False)
     weights = packs.load_pack(folder) | {"mtp.norm.weight": np.ones(64, np.float32)}
     tiny.save_weights(folder / "model.safetensors", weights)
+    # mlx-lm reads the older keys, which released models have.
+    tiny.edit_json(folder / "config.json", text_config=text)
     tiny.write_tokenizer(folder)
     return folder
 
@@ -66,12 +68,9 @@ def save_adapter(model, folder, formats):
 
 
 @pytest.mark.filterwarnings("error:.*(missing adapter keys|did not match)")
-@pytest.mark.parametrize(
-    ("architecture", "make"),
-    [*((a, as_released) for a in tiny.HYBRIDS), ("qwen3_5", tiny.make_model)],
-)
-def test_adapters_travel(tmp_path, architecture, make):
-    model = make(tmp_path / "model", architecture)
+@HYBRIDS
+def test_adapters_travel(tmp_path, architecture):
+    model = as_released(tmp_path / "model", architecture)
     expected = save_adapter(model, tmp_path, ["peft", "mlx-lm"])
     logits.assert_agree(logits.ours(model, tmp_path / "mlx-lm"), expected)
     logits.assert_agree(logits.mlx_lm(model, tmp_path / "mlx-lm"), expected)
@@ -92,3 +91,10 @@ def test_fusing_into_mlx_lms_model_gives_one_for_transformers_too(tmp_path, arch
     )
     for reader in (logits.ours, logits.mlx_lm, logits.transformers):
         logits.assert_agree(reader(fused), expected)
+
+
+def test_an_adapter_reaches_mlx_lms_text_only_model(tmp_path):
+    model = tiny.make_model(tmp_path / "model", "qwen3_5")
+    tiny.edit_json(model / "config.json", model_type="qwen3_5")
+    expected = save_adapter(model, tmp_path, ["mlx-lm"])
+    logits.assert_agree(logits.mlx_lm(model, tmp_path / "mlx-lm"), expected)

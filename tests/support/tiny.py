@@ -446,7 +446,8 @@ class _HybridWeights(_RandomWeights):
         else:
             attends = (index + 1) % config["full_attention_interval"] == 0
         if not attends:
-            return self.short_conv(layer) if self.family == "lfm2" else self.delta_net(layer)
+            (self.short_conv if self.family == "lfm2" else self.delta_net)(layer)
+            return
         super().attention(name, index, shared)
         size = config.get("head_dim") or self.hidden // config["num_attention_heads"]
         for part in "qk":

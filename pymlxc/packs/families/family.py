@@ -40,6 +40,7 @@ class GGUFForm:
 
     architecture: str
     norm_names: tuple[tuple[str, str], ...] = (("post_attention_layernorm", "ffn_norm"),)
+    last_norm: str = "output_norm"
     activation: str = "silu"
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")
     assumes: tuple[str, ...] = ()  # the optional checks of `check_exportable` that apply
@@ -69,6 +70,7 @@ class Family:
     default_targets: tuple[str, ...] = ("q_proj", "v_proj")  # of an adapter that names none
     gguf: GGUFForm | None = None
     renamed_by_mlx_lm: bool = False  # fusing and merging restore transformers' tensor names
+    nested_types: tuple[str, ...] = ()  # model types that mlx-lm treats as multimodal even if flat
     qkv_bias: bool = False
     qk_norm: bool = False
     qk_norm_spans_heads: bool = False  # one norm over all heads, where others have one for each
@@ -86,6 +88,10 @@ class Family:
         """Its name for a module such as `model.norm` or `model.layers.0.mlp.up_proj`."""
         part = _LAYER.sub("", usual, 1)
         return usual.removesuffix(part) + self.own_modules.get(part, part)
+
+    def is_nested(self, raw: Mapping[str, Any]) -> bool:
+        """Whether other libraries put the layers of this config under `language_model`."""
+        return bool(raw.get("text_config")) or raw.get("model_type") in self.nested_types
 
     def respelled(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """A config, in which its own keys override the usual ones."""

@@ -1,6 +1,6 @@
 """LFM2, in which most layers have a short convolution in place of attention."""
 
-from pymlxc.packs.families.family import Family, LayerNorms
+from pymlxc.packs.families.family import Family, GGUFForm, LayerNorms
 from pymlxc.packs.layers import LayerConfig, hybrid_layers
 from pymlxc.packs.recurrence import RecurrenceConfig
 from pymlxc.packs.settings import Settings
@@ -59,6 +59,9 @@ FAMILIES = {
             "mlp.up_proj": "feed_forward.w3",
         },
         default_targets=("q_proj", "v_proj", "in_proj"),
+        gguf=GGUFForm(
+            "lfm2", (("ffn_norm", "ffn_norm"),), last_norm="token_embd_norm", assumes=("head_dim",)
+        ),
         norms=LayerNorms(before_mixer="operator_norm", before_feed="ffn_norm"),
         qk_norm=True,
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pymlxc.packs.families import qwen
-from pymlxc.packs.families.family import ExpertsForm, Family
+from pymlxc.packs.families.family import ExpertsForm, Family, GGUFForm
 from pymlxc.packs.layers import LayerConfig, hybrid_layers
 from pymlxc.packs.recurrence import RecurrenceConfig
 from pymlxc.packs.settings import Settings
@@ -65,13 +65,16 @@ _NEXT = _MOE | {
     "num_experts": 512,
     "num_experts_per_tok": 10,
 }
+_NORMS = (("post_attention_layernorm", "post_attention_norm"),)
 _QWEN3_5 = Family(
     _DENSE,
     frozenset({"attention_bias"}),
     aliases=("qwen3_5_text",),
     read_layers=_layers,
     default_targets=("q_proj", "v_proj", "in_proj_qkv", "in_proj_qkvz"),
+    gguf=GGUFForm("qwen35", _NORMS),
     renamed_by_mlx_lm=True,
+    nested_types=("qwen3_5", "qwen3_5_moe"),
     qk_norm=True,
     partial_rotary=True,
     output_gate=True,
@@ -85,6 +88,7 @@ FAMILIES = {
         defaults=_MOE,
         aliases=("qwen3_5_moe_text", "qwen3_5moe"),
         read_layers=_moe_layers,
+        gguf=GGUFForm("qwen35moe", _NORMS),
         read_experts=qwen.experts,
     ),
     "qwen3_next": replace(
@@ -93,6 +97,7 @@ FAMILIES = {
         aliases=("qwen3next",),
         read_layers=lambda text: qwen.with_experts(text, _layers(text, by_key_head=True)),
         experts=ExpertsForm(layout="apart"),
+        gguf=GGUFForm("qwen3next", _NORMS, assumes=("mlp_only_layers", "norm_topk_prob")),
         read_experts=qwen.experts,
     ),
 }

@@ -7,6 +7,8 @@ from typing import Any
 from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.families.family import GGUFForm
+from pymlxc.packs.gguf import recurrent
+from pymlxc.packs.layers import period_of
 from pymlxc.packs.rope import RopeConfig
 
 
@@ -46,6 +48,7 @@ def check_exportable(config: DecoderConfig) -> None:
     refused = {
         "attention_bias": config.attention_bias and not form.attention_bias,
         **{feature: optional[feature] for feature in form.assumes},
+        **recurrent.refusals(config),
         "the activation": config.activation != form.activation,
         "layer_types": form.sliding_window and not _window_period(config),
         "the sliding layers' rope": local_ropes != expected_local,
@@ -64,7 +67,7 @@ def write_settings(writer: Any, gguf: Any, config: DecoderConfig) -> list[str]:
     writer.add_block_count(config.num_layers)
     writer.add_feed_forward_length(layer.intermediate_size)
     writer.add_head_count(config.num_heads)
-    writer.add_head_count_kv(layer.num_kv_heads)
+    recurrent.write_settings(writer, config)
     writer.add_key_length(layer.head_dim)
     writer.add_value_length(layer.head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
@@ -78,6 +81,8 @@ def write_settings(writer: Any, gguf: Any, config: DecoderConfig) -> list[str]:
         writer.add_expert_count(config.experts.count)
         writer.add_expert_used_count(config.experts.top_k)
         writer.add_expert_feed_forward_length(config.experts.intermediate_size)
+    if config.experts and config.experts.shared_size:
+        writer.add_expert_shared_feed_forward_length(config.experts.shared_size)
     if config.attention_softcap:
         writer.add_attn_logit_softcapping(config.attention_softcap)
     if config.logit_softcap:
@@ -136,6 +141,4 @@ def global_rope(config: DecoderConfig) -> RopeConfig:
 
 def _window_period(config: DecoderConfig) -> int:
     """n if every n-th layer sees everything and the others slide, else 0."""
-    slides = [bool(layer.window) for layer in config.layers]
-    period = [*slides, False].index(False) + 1
-    return period if slides == [(i + 1) % period > 0 for i in range(len(slides))] else 0
+    return period_of([bool(layer.window) for layer in config.layers])

@@ -48,6 +48,8 @@ GGUF_QUANTIZE_Q4_0 = GGUFQuantizeFormat.Q4_0
 GGUF_QUANTIZE_Q4_K_M = GGUFQuantizeFormat.Q4_K_M
 GGUF_QUANTIZE_F16 = GGUFQuantizeFormat.F16
 
+# Biases, routers and convolutions.
+_ALWAYS_WIDE = (".bias", "_inp.weight", "_inp_shexp.weight", "conv1d.weight", ".conv.weight")
 _OWN_ENCODERS = {"Q4_K": encode_q4_k, "Q6_K": encode_q6_k}
 # What llama.cpp writes instead when a row does not divide into a type's blocks.
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q5_0": "F16", "Q4_0": "F16", "Q8_0": "F16"}
@@ -146,7 +148,7 @@ def _describe(
 
 
 def _wanted_type(tensor: ExportedTensor, format: GGUFQuantizeFormat, config: DecoderConfig) -> str:
-    if len(tensor.shape) == 1 or tensor.name.endswith((".bias", "ffn_gate_inp.weight")):
+    if len(tensor.shape) == 1 or tensor.name.endswith(_ALWAYS_WIDE):
         return "F32"
     if tensor.is_mxfp4:
         return "MXFP4"

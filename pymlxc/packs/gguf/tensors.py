@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from pymlxc.packs.config import DecoderConfig, LayerConfig
+from pymlxc.packs.gguf import recurrent
 from pymlxc.packs.gguf.architecture import gguf_form, global_rope
+from pymlxc.packs.hybrid_layouts import is_converted, is_convolution, is_offset_norm
 from pymlxc.packs.layout import is_other_modality, listed
 from pymlxc.packs.rope import RopeConfig
 from pymlxc.packs.source import Floats, SourceModel
@@ -36,6 +38,8 @@ def exported_tensors(source: SourceModel) -> list[ExportedTensor]:
     tensors = []
     for name, exported, shape, layer in expected_tensors(config):
         found = shapes.pop(name, None)
+        if found and is_convolution(name):
+            found = tuple(size for size in found if size != 1)
         if found != shape:
             problem = "is missing" if found is None else f"has shape {list(found)}"
             raise ValueError(f"{name} in {source.root} {problem}; its config implies {list(shape)}")
@@ -58,16 +62,20 @@ def exported_tensors(source: SourceModel) -> list[ExportedTensor]:
 
 def expected_tensors(config: DecoderConfig) -> Iterator[tuple[str, str, tuple[int, ...], int]]:
     """Each tensor's canonical name, llama.cpp's name, shape and layer."""
-    hidden = config.hidden_size
-    norms = gguf_form(config.architecture).norm_names
+    hidden, family, form = config.hidden_size, config.family, gguf_form(config.architecture)
+    first = family.norms.before_mixer
+    norms = ((first, "attn_norm"), *form.norm_names) if first else form.norm_names
     yield "model.embed_tokens.weight", "token_embd.weight", (config.vocab_size, hidden), 0
     for index, layer in enumerate(config.layers):
-        entries = [*_attention(config, layer), *_feed_forward(config, layer)]
+        own = layer.recurrence
+        mixer = recurrent.entries(hidden, own) if own else _attention(config, layer)
+        entries = [*mixer, *_feed_forward(config, layer)]
         for names in norms:
             entries += _module(*names, (hidden,))
         for ours, theirs, shape in entries:
-            yield f"model.layers.{index}.{ours}", f"blk.{index}.{theirs}", shape, index
-    yield "model.norm.weight", "output_norm.weight", (hidden,), 0
+            module, _, part = f"model.layers.{index}.{ours}".rpartition(".")
+            yield f"{family.module(module)}.{part}", f"blk.{index}.{theirs}", shape, index
+    yield family.module("model.norm") + ".weight", f"{form.last_norm}.weight", (hidden,), 0
     if not config.tie_word_embeddings:
         yield "lm_head.weight", "output.weight", (config.vocab_size, hidden), 0
 
@@ -76,9 +84,8 @@ def _attention(config: DecoderConfig, layer: LayerConfig) -> Iterator[_Entry]:
     hidden, family = config.hidden_size, config.family
     queries, keys = config.num_heads * layer.head_dim, layer.num_kv_heads * layer.head_dim
     bias, widths = config.attention_bias or family.qkv_bias, {"q": queries, "k": keys, "v": keys}
-    if family.norms.before_mixer:
-        yield from _module(family.norms.before_mixer, "attn_norm", (hidden,))
-    inputs = {"qkv": sum(widths.values())} if family.joined_projections else widths
+    gated = widths | {"q": queries * (1 + family.output_gate)}
+    inputs = {"qkv": sum(widths.values())} if family.joined_projections else gated
     for part, width in inputs.items():
         yield from _module(f"self_attn.{part}_proj", f"attn_{part}", (width, hidden), bias)
     output_bias = bias and not family.qkv_bias
@@ -98,6 +105,10 @@ def _feed_forward(config: DecoderConfig, layer: LayerConfig) -> Iterator[_Entry]
         for part, shape in _mlp_shapes(hidden, inner).items():
             names = f"{form.stacks}.{part}_proj", f"ffn_{part}_exps"
             yield from _module(*names, (experts.count, *shape), experts.bias)
+        if experts.shared_size:
+            yield from _module("mlp.shared_expert_gate", "ffn_gate_inp_shexp", (1, hidden))
+            for part, shape in _mlp_shapes(hidden, experts.shared_size).items():
+                yield from _module(f"mlp.shared_expert.{part}_proj", f"ffn_{part}_shexp", shape)
     elif config.family.joined_projections:
         yield from _module("mlp.gate_up_proj", "ffn_up", (2 * inner, hidden))
         yield from _module("mlp.down_proj", "ffn_down", (hidden, inner))
@@ -124,11 +135,15 @@ def _vector(name: str, values: ArrayLike) -> ExportedTensor:
 def _chunks(source: SourceModel, name: str) -> Iterator[Floats]:
     config, tensor = source.config, source.load(source.stored_names[name])
     module = name.split(".")[-2]
+    if recurrent.is_rearranged(name):
+        yield recurrent.rearranged(config, name, tensor.whole())
+        return
     if gguf_form(config.architecture).rotates_neighbours and module in ("q_proj", "k_proj"):
         halves = tensor.whole().reshape(-1, 2, config.layers[0].head_dim // 2, *tensor.shape[1:])
         yield halves.swapaxes(1, 2).reshape(-1, tensor.shape[-1])
         return
-    offset = config.family.norm_offset if module.endswith("norm") else 0.0
+    offset = config.family.norm_offset if is_offset_norm(name) else 0.0
+    offset = 0.0 if offset and is_converted(source.specs) else offset
     scales_queries = module == ("q_norm" if config.family.qk_norm else "q_proj")
     factor = _query_factor(config) if scales_queries else 1.0
     for chunk in tensor.chunks():
