@@ -121,3 +121,18 @@ def test_a_four_bit_base_learns_in_every_layer_by_default(tmp_path, architecture
 def test_a_setting_that_would_be_ignored_is_refused_by_name(architecture, key, value):
     with pytest.raises(ValueError, match=key):
         parse_config(tiny.make_config(architecture, **{key: value}))
+
+
+@MIXERS
+def test_grpo_raises_the_reward(tmp_path, architecture):
+    model, rows = load(tmp_path, architecture), [{"prompt": "the cat"}] * 8
+    mlx.seed(0)
+    config = mlx.GRPOConfig(
+        reward_funcs=[lambda context: -np.mean(context.rollout.token_ids) / tiny.VOCAB_SIZE],
+        group_size=16,
+        max_tokens=2,
+        learning_rate=2e-2,
+    )
+    before = mlx.mean_grpo_reward(model, rows, config)
+    mlx.train_grpo(model, rows, config)
+    assert mlx.mean_grpo_reward(model, rows, config) > before + 0.05
