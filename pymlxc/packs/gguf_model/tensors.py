@@ -1,0 +1,71 @@
+"""A GGUF model's tensors, under transformers' names and in its order."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pymlxc import core as mx
+from pymlxc.common.records import errors_about
+from pymlxc.core.tensorfile import TensorSpec
+from pymlxc.packs.gguf_model import blocks
+from pymlxc.packs.gguf_model.config import family_of, gguf_config, tensor_names
+from pymlxc.packs.gguf_model.file import open_gguf
+
+_NOTABLE_BYTES = 1 << 30
+
+
+class GGUFTensors:
+    """As `TensorFile`. A quantised matrix is a weight, scales and biases, as in MLX's packs."""
+
+    def __init__(self, path: Path) -> None:
+        self._model, self._config = open_gguf(path), gguf_config(path)
+        self.fp8: set[str] = set()
+        self.specs: dict[str, TensorSpec] = {}
+        self._origins: dict[str, tuple[str, list[str]]] = {}  # the file's name, and its parts'
+        for name, ours in tensor_names(self._model).items():
+            specs, layer = blocks.specs(self._model.tensors[name]), ours.removesuffix(".weight")
+            parts = [ours, f"{layer}.scales", f"{layer}.biases"][: len(specs)]
+            self.specs.update(zip(parts, specs, strict=True))
+            self._origins |= dict.fromkeys(parts, (name, parts))
+        self._waiting: dict[str, mx.Array] = {}  # the other parts of the last tensor
+
+    def read(self, name: str) -> mx.Array:
+        """Read one tensor."""
+        if name not in self._waiting:
+            stored, parts = self._origins[name]
+            with errors_about(stored):
+                decoded = blocks.decoded(self._model.tensors[stored])
+                arrays = [self._array(part, decoded.pop(0)) for part in parts]
+            self._waiting = dict(zip(parts, arrays, strict=True))
+        return self._waiting.pop(name)
+
+    def warn_if_widened(self) -> None:
+        """Say so before a model takes far more memory than its file would suggest."""
+        widened = [tensor for tensor in self._model.tensors.values() if blocks.is_widened(tensor)]
+        if sum(blocks.specs(tensor)[0].num_bytes for tensor in widened) > _NOTABLE_BYTES:
+            kinds = ", ".join(sorted({tensor.kind.name for tensor in widened}))
+            total = sum(spec.num_bytes for spec in self.specs.values())
+            warnings.warn(
+                f"MLX holds the {kinds} tensors of {self._model.path} exactly only in float32, so "
+                f"its weights take {total / 1e9:.1f} GB; `pymlxc quantize` writes a smaller model",
+                stacklevel=5,
+            )
+
+    def _array(self, name: str, rows: NDArray[np.uint8]) -> mx.Array:
+        spec, module, offset = self.specs[name], name.rpartition(".")[0], 0.0
+        if not self._model.is_bare:
+            family, form = family_of(self._model)
+            offset = family.norm_offset if module.endswith("norm") else 0.0
+            if form.rotates_neighbours and module.endswith(("q_proj", "k_proj")):
+                rows = self._in_halves(rows.reshape(spec.shape[0], -1))
+        array = mx.from_bytes(rows.data, spec.shape, spec.dtype)
+        return array - offset if offset else array
+
+    def _in_halves(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """llama.cpp rotates a head's neighbouring rows together, and we its two halves."""
+        size = self._config["head_dim"]
+        if size % 2 or len(rows) % size:
+            raise ValueError(f"its {len(rows)} rows are not heads of {size}")
+        return rows.reshape(-1, size // 2, 2, rows.shape[1]).swapaxes(1, 2).ravel()
