@@ -47,6 +47,7 @@ def _model(args: argparse.Namespace) -> Any:
     from pymlxc.packs.tokenizer import load_tokenizer
 
     folder = Path(args.model).expanduser()
-    if folder.is_dir() and not args.adapter and not any(folder.glob("*.safetensors")):
+    has_weights = any(folder.glob("*.safetensors")) or any(folder.glob("*.gguf"))
+    if folder.is_dir() and not args.adapter and not has_weights:
         return load_tokenizer(folder)
     return flags.load_model_from(args)

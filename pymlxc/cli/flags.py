@@ -98,7 +98,7 @@ def path(text: str) -> str:
 def add_source_model(group: argparse._ActionsContainer) -> None:
     """Add the required `--model`."""
     group.add_argument(
-        "--model", required=True, metavar="M", help="a model folder or a Hugging Face name"
+        "--model", required=True, metavar="M", help="a folder, GGUF file or Hugging Face name"
     )
 
 

@@ -1,4 +1,4 @@
-"""From a folder or a Hub name to a decoder."""
+"""From a folder, a GGUF file or a Hub name to a decoder."""
 
 import os
 import warnings
@@ -35,6 +35,8 @@ def load_decoder(
     config = load_config(root)
     if bits and config.quantization and config.quantization.bits != bits:
         raise ValueError(f"{root} is quantised to {config.quantization.bits} bits, not {bits}")
+    if pack.gguf:
+        pack.gguf.warn_if_widened()
     with mx.using_device(device), errors_about(root):
         kernels.choices().prepare()
         decoder = kind(root, config, WeightReader(pack, config, dtype), context_limit)

@@ -9,6 +9,7 @@ from typing import Any
 from pymlxc.common.records import errors_about, read_json
 from pymlxc.packs.families import FAMILIES, WRAPPERS, architecture_of
 from pymlxc.packs.families.family import Family
+from pymlxc.packs.gguf_model.config import gguf_config
 from pymlxc.packs.layers import ExpertsConfig as ExpertsConfig, LayerConfig as LayerConfig
 from pymlxc.packs.layout import CONFIG_FILE, GENERATION_CONFIG_FILE, canonical_name
 from pymlxc.packs.rope import PARTIAL
@@ -84,11 +85,16 @@ class DecoderConfig:
 
 
 def load_config(root: str | os.PathLike[str]) -> DecoderConfig:
-    """Read the config.json of a model folder. Whatever we would ignore is refused by name."""
-    path = Path(root) / CONFIG_FILE
-    raw = read_json(path)
-    with errors_about(path):
+    """Read the config of a model folder or GGUF file. What we would ignore is refused by name."""
+    root = Path(root)
+    raw = read_config(root)
+    with errors_about(root if root.is_file() else root / CONFIG_FILE):
         return parse_config(raw)
+
+
+def read_config(root: Path) -> dict[str, Any]:
+    """A folder's config.json, or the same for a GGUF file."""
+    return gguf_config(root) if root.is_file() else read_json(root / CONFIG_FILE)
 
 
 def generation_eos_ids(root: Path) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ import numpy as np
 from pymlxc.common.records import errors_about
 from pymlxc.core.gguf_io import ARRAY, MOST_AXES, SCALARS, STRING, HeaderReader
 from pymlxc.core.tensorfile import readable_file
-from pymlxc.packs.layout import files_ending, listed
+from pymlxc.packs.layout import files_ending, listed, weight_files
 
 SUFFIX = ".gguf"
 _MAGIC = b"GGUF"
@@ -83,6 +83,14 @@ def only_model(path: Path) -> Path:
         names = listed([model.name for model in models])
         raise ValueError(f"{path} holds {len(models)} GGUF files; name one of them: {names}")
     return models[0]
+
+
+def model_at(path: Path) -> Path:
+    """What stands for the model at a path: its folder, or its first file if it is GGUF."""
+    if is_gguf(path):
+        return only_model(path)
+    folder = path if path.is_dir() else path.parent
+    return only_model(folder) if models_in(folder) and not weight_files(folder) else folder
 
 
 class _Reader(HeaderReader):

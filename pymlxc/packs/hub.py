@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pymlxc.common.extras import require
 from pymlxc.common.records import StrPath
+from pymlxc.packs.gguf_header import model_at
 from pymlxc.packs.layout import CONFIG_FILE, TOKENIZER_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
@@ -27,7 +28,7 @@ def resolve_model(name_or_path: StrPath) -> Path:
         raise ValueError("the model path is empty; give a folder or a Hugging Face name")
     path = Path(os.path.expanduser(text))
     if path.exists():
-        return path if path.is_dir() else path.parent
+        return model_at(path)
     name = _HUB_NAME.fullmatch(text) if isinstance(name_or_path, str) else None
     if name is None:
         raise FileNotFoundError(

@@ -94,8 +94,6 @@ def describe_missing_weights(root: Path) -> str:
     message = "no model weights in safetensors files"
     if files_ending(root, ".safetensors"):
         return f"{message}, only an adapter; give the base model, and this folder as its adapter"
-    if files_ending(root, ".gguf"):
-        return f"{message}, only GGUF; use the model that it was exported from"
     if files_ending(root, ".bin"):
         return f"{message}, only PyTorch pickles; save it again with transformers"
     return message

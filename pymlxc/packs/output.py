@@ -1,5 +1,6 @@
 """The output rules and the streaming writer that fusing, merging, quantising and export share."""
 
+import copy
 import errno
 import os
 import shutil
@@ -22,6 +23,7 @@ from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec, write_tensors
 from pymlxc.packs import layout
+from pymlxc.packs.gguf_model.text import gguf_tokenizer_files
 from pymlxc.packs.source import QUANTIZATION_KEYS, DenseTensor, Floats, SourceModel
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.packs.tokenizer_files import TokenizerFiles, write_carried
@@ -87,7 +89,11 @@ def new_pack(
         if free < num_bytes:
             message = f"No space left on device: {num_bytes:,} bytes needed, {free:,} free"
             raise OSError(errno.ENOSPC, message, str(output))
-        _copy_metadata(source.root, staging)
+        if source.root.is_file():
+            write_json(staging / layout.CONFIG_FILE, source.raw_config)
+            write_carried(staging, gguf_tokenizer_files(source.root))
+        else:
+            _copy_metadata(source.root, staging)
         write_carried(staging, carried or {})
         _record_stop_tokens(source.root, staging, carried)
         yield staging
@@ -101,7 +107,7 @@ def write_config(
     changes: Mapping[str, Any] | None = None,
 ) -> None:
     """Make config.json state the weights' dtype, if given, their quantisation and any `changes`."""
-    config = read_json(source.root / layout.CONFIG_FILE)
+    config = copy.deepcopy(source.raw_config)
     for section in filter(None, (config, config.get("text_config"))):
         for key in QUANTIZATION_KEYS:
             section.pop(key, None)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from pymlxc.common.extras import MissingExtraError
 from pymlxc.common.options import apply_options, option
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs import layout
-from pymlxc.packs.chat_template import native_template_name, read_chat_template
+from pymlxc.packs.chat_template import ChatTemplate, native_template_name, read_chat_template
 from pymlxc.packs.config import load_config
 from pymlxc.packs.families import FAMILIES, architecture_of
+from pymlxc.packs.gguf_header import is_gguf, models_in, only_model, parts_of
 from pymlxc.packs.gguf_info import read_gguf_info
+from pymlxc.packs.gguf_model.file import open_gguf
+from pymlxc.packs.gguf_model.vocabulary import template_files
 from pymlxc.packs.pack_types import (
     ModelPack,
     ModelPackChatTemplateSource,
@@ -25,6 +29,8 @@ from pymlxc.packs.pack_types import (
 from pymlxc.packs.schemes import stated_sizes
 from pymlxc.packs.settings import Settings
 from pymlxc.packs.tokenizer import MAX_TOKENIZER_BYTES, load_tokenizer
+
+_SIZES = ("architecture", "vocab_size", "hidden_size", "num_layers", "context_length")
 
 
 @dataclass
@@ -55,7 +61,7 @@ def with_pack_require_chat_template(required: bool) -> ModelPackOption:
 
 
 def inspect_model_pack(model_path: StrPath, *opts: ModelPackOption, **keywords: Any) -> ModelPack:
-    """Describe a model folder, or the one around a weight file.
+    """Describe a model folder, a GGUF file, or the folder around another weight file.
 
     Only a path that does not exist raises; every other fault is listed in `issues`.
     """
@@ -66,13 +72,13 @@ def inspect_model_pack(model_path: StrPath, *opts: ModelPackOption, **keywords: 
     root = path if path.is_dir() else path.parent
     pack = ModelPack(path=str(path), root=str(root))
     _inspect_config(pack, root / layout.CONFIG_FILE)
-    _inspect_weights(pack, path, root)
-    _inspect_tokenizer(pack, root)
-    _inspect_chat_template(pack, root, wanted.require_chat_template)
+    gguf = _inspect_weights(pack, path, root)
+    _inspect_tokenizer(pack, root, gguf)
+    _inspect_chat_template(pack, root, gguf, wanted.require_chat_template)
     _check_requirements(pack, wanted)
     pack.ok = not pack.has_error_issue()
-    is_safetensors = pack.format == ModelPackFormat.SAFETENSORS
-    pack.native_loadable = pack.ok and is_safetensors and _decoder_accepts(pack)
+    model = root if pack.format == ModelPackFormat.SAFETENSORS else gguf
+    pack.native_loadable = pack.ok and model is not None and _decoder_accepts(pack, model)
     pack.requires_python_conversion = not pack.native_loadable
     return pack
 
@@ -94,9 +100,14 @@ def checked(pack: ModelPack, tolerated: Collection[Code] = ()) -> ModelPack:
     return pack
 
 
-def _report(pack: ModelPack, code: Code, message: object, path: StrPath = "") -> None:
-    where = os.fspath(path) or pack.root
-    pack.issues.append(ModelPackIssue(ModelPackIssueSeverity.ERROR, code, str(message), where))
+def _report(
+    pack: ModelPack,
+    code: Code,
+    message: object,
+    path: StrPath = "",
+    severity: ModelPackIssueSeverity = ModelPackIssueSeverity.ERROR,
+) -> None:
+    pack.issues.append(ModelPackIssue(severity, code, str(message), os.fspath(path) or pack.root))
 
 
 def _inspect_config(pack: ModelPack, path: Path) -> None:
@@ -117,28 +128,28 @@ def _inspect_config(pack: ModelPack, path: Path) -> None:
         _report(pack, Code.INVALID_CONFIG, error, path)
 
 
-def _decoder_accepts(pack: ModelPack) -> bool:
+def _decoder_accepts(pack: ModelPack, model: Path) -> bool:
     """A config that loading would refuse is only a warning, since fusing and merging may work."""
     try:
-        load_config(pack.root)
+        load_config(model)
     except ValueError as error:
-        severity = ModelPackIssueSeverity.WARNING
-        issue = ModelPackIssue(severity, Code.INVALID_CONFIG, str(error), pack.config_path)
-        pack.issues.append(issue)
+        _report(pack, Code.INVALID_CONFIG, error, pack.config_path, ModelPackIssueSeverity.WARNING)
         return False
     return True
 
 
-def _inspect_weights(pack: ModelPack, path: Path, root: Path) -> None:
+def _inspect_weights(pack: ModelPack, path: Path, root: Path) -> Path | None:
+    """Return the GGUF file, if the weights are one model's that can be read."""
     try:
-        if path != root and path.suffix.lower() == ".gguf":
-            safetensors, ggufs = [], [path]
+        if is_gguf(path):
+            safetensors, ggufs = [], [only_model(path)]
         else:
-            safetensors, ggufs = layout.weight_files(root), layout.files_ending(root, ".gguf")
+            safetensors, ggufs = layout.weight_files(root), models_in(root)
     except (OSError, ValueError) as error:
         _report(pack, Code.MISSING_WEIGHTS, error)
-        return
-    pack.weight_files = [str(file) for file in (*safetensors, *ggufs)]
+        return None
+    parts = (part for first in ggufs for part in parts_of(first) if part.exists())
+    pack.weight_files = [str(file) for file in (*safetensors, *parts)]
     if safetensors and ggufs:
         pack.format = ModelPackFormat.MIXED
         _report(pack, Code.MIXED_WEIGHT_FORMATS, "it holds both safetensors and GGUF weights")
@@ -148,25 +159,43 @@ def _inspect_weights(pack: ModelPack, path: Path, root: Path) -> None:
         _report(pack, Code.MISSING_WEIGHTS, f"it holds {layout.describe_missing_weights(root)}")
     else:
         pack.format = ModelPackFormat.GGUF
-        _inspect_gguf(pack, ggufs)
+        return _inspect_gguf(pack, ggufs)
+    return None
 
 
-def _inspect_gguf(pack: ModelPack, files: list[Path]) -> None:
+def _inspect_gguf(pack: ModelPack, files: list[Path]) -> Path | None:
     if len(files) > 1:
         _report(pack, Code.MULTIPLE_GGUF, f"it holds {len(files)} GGUF files instead of one")
-        return
+        return None
     try:
         info = pack.gguf = read_gguf_info(files[0])
     except (OSError, ValueError) as error:
         _report(pack, Code.INVALID_GGUF, error, files[0])
-        return
+        return None
     pack.quant_bits, pack.quant_group = info.quant_bits, info.quant_group
-    for name in ("architecture", "vocab_size", "hidden_size", "num_layers", "context_length"):
+    for name in _SIZES:
         setattr(pack, name, getattr(pack, name) or getattr(info, name))
+    try:
+        model = open_gguf(files[0])
+    except MissingExtraError as error:
+        _report(pack, Code.INVALID_GGUF, error, files[0], ModelPackIssueSeverity.WARNING)
+        return None
+    except (OSError, ValueError) as error:
+        _report(pack, Code.INVALID_GGUF, error, files[0])
+        return None
+    if not model.is_bare:  # It is its own config, whatever lies beside it.
+        pack.issues = [each for each in pack.issues if each.code != Code.MISSING_CONFIG]
+        with suppress(ValueError):
+            config = load_config(model.path)
+            for name in _SIZES:
+                setattr(pack, name, getattr(config, name))
+    return model.path
 
 
-def _inspect_tokenizer(pack: ModelPack, root: Path) -> None:
+def _inspect_tokenizer(pack: ModelPack, root: Path, gguf: Path | None) -> None:
     path = root / layout.TOKENIZER_FILE
+    if gguf and "tokenizer.ggml.tokens" in open_gguf(gguf).header.metadata:
+        path = gguf
     if (root / layout.TOKENIZER_CONFIG_FILE).exists():
         pack.tokenizer_config_path = str(root / layout.TOKENIZER_CONFIG_FILE)
     if not path.exists():
@@ -178,15 +207,19 @@ def _inspect_tokenizer(pack: ModelPack, root: Path) -> None:
             load_tokenizer(path)
         except MissingExtraError:
             # Without the tokenizers package, being JSON is all that can be asked of the file.
-            read_json(path, MAX_TOKENIZER_BYTES)
+            if path != gguf:
+                read_json(path, MAX_TOKENIZER_BYTES)
         pack.has_tokenizer = True
     except (OSError, ValueError) as error:
         _report(pack, Code.INVALID_TOKENIZER, error, path)
 
 
-def _inspect_chat_template(pack: ModelPack, root: Path, required: bool) -> None:
+def _inspect_chat_template(pack: ModelPack, root: Path, gguf: Path | None, required: bool) -> None:
     try:
-        template = read_chat_template(root)
+        if gguf and pack.tokenizer_path == str(gguf):
+            template = ChatTemplate.from_files(template_files(open_gguf(gguf)), gguf)
+        else:
+            template = read_chat_template(root)
     except (OSError, ValueError) as error:
         if not pack.has_issue(Code.INVALID_TOKENIZER):
             _report(pack, Code.MISSING_CHAT_TEMPLATE, error)

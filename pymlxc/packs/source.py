@@ -1,6 +1,7 @@
 """A model opened for fusing, merging, quantising or export, and read as dense float32 rows."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,9 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc import core as mx
-from pymlxc.common.records import StrPath, read_json
+from pymlxc.common.records import StrPath
 from pymlxc.core.tensorfile import TensorSpec
-from pymlxc.packs.config import DecoderConfig, QuantizationConfig, load_config, ties_embeddings
+from pymlxc.packs.config import (
+    DecoderConfig,
+    QuantizationConfig,
+    load_config,
+    read_config,
+    ties_embeddings,
+)
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.layout import CONFIG_FILE, canonical_name, is_rotary_table
@@ -63,12 +70,14 @@ class DenseTensor:
 
 
 class SourceModel:
-    """A validated safetensors pack. In `specs`, a quantised layer is one floating `.weight`."""
+    """A validated model. In `specs`, a quantised layer is one floating `.weight`."""
 
     def __init__(self, name_or_path: StrPath) -> None:
-        self.pack = checked(inspect_model_pack(resolve_model(name_or_path)), _TOLERATED)
-        self.root, self.family = Path(self.pack.root), FAMILIES[self.pack.architecture]
-        self.raw_config = read_json(self.root / CONFIG_FILE)
+        self.root = Path(os.path.abspath(resolve_model(name_or_path)))  # a folder or a GGUF file
+        if self.root.is_file():
+            load_config(self.root)  # says why the file does not load, where its pack would not
+        self.pack = checked(inspect_model_pack(self.root), _TOLERATED)
+        self.family, self.raw_config = FAMILIES[self.pack.architecture], read_config(self.root)
         self.multimodal = self.family.is_nested(self.raw_config)
         self.quantized: dict[str, QuantizationConfig] = {}
         sections = (self.raw_config, self.raw_config.get("text_config") or {})

@@ -18,6 +18,8 @@ from pymlxc.packs.chat_template import (
     native_source,
     read_chat_template,
 )
+from pymlxc.packs.gguf_header import is_gguf, models_in, only_model
+from pymlxc.packs.gguf_model.text import gguf_tokenizer_files
 from pymlxc.packs.layout import (
     CONFIG_FILE,
     GENERATION_CONFIG_FILE,
@@ -55,24 +57,24 @@ class Tokenizer:
     """`tokenizer.json`, with the special tokens and chat template from the files beside it."""
 
     def __init__(self, path: StrPath, carried: TokenizerFiles | None = None) -> None:
-        """`path` is a `tokenizer.json` or its folder. An adapter's `carried` files come first."""
+        """`path` is a `tokenizer.json`, its folder or a GGUF file. `carried` files come first."""
         carried = carried or {}
         path = Path(path).expanduser()
-        self.path = path / TOKENIZER_FILE if path.is_dir() else path
+        if path.is_dir():
+            has_file = (path / TOKENIZER_FILE).exists() or not models_in(path)
+            path = path / TOKENIZER_FILE if has_file else only_model(path)
+        self.path = path
+        self.embedded = gguf_tokenizer_files(path) if is_gguf(path) else None  # in a GGUF file
         self._settings: dict[str, Any] = {}
         for name in SETTINGS_FILES:
             self._settings |= self._beside(name) | json.loads(carried.get(name, "{}"))
         if TOKENIZER_FILE in carried:
             text, name = carried[TOKENIZER_FILE], f"the adapter's {TOKENIZER_FILE}"
-        elif self.path.exists():
-            text, name = read_text(self.path, MAX_TOKENIZER_BYTES), str(self.path)
         else:
-            raise FileNotFoundError(
-                f"there is no tokenizer at {self.path}; text needs a {TOKENIZER_FILE}"
-            )
+            text, name = self.own_text(), str(self.path)
         self._backend = make_backend(text, self._settings, name)
         adapters = ChatTemplate.from_files(carried, Path("the adapter"))
-        self.chat_template = adapters or read_chat_template(self.path.parent)
+        self.chat_template = adapters or self._own_template()
         added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
@@ -174,6 +176,16 @@ class Tokenizer:
         files = {TOKENIZER_FILE: text, TOKENIZER_CONFIG_FILE: json.dumps(settings, indent=2)}
         return {**files, **(self.chat_template.files() if self.chat_template else {})}
 
+    def own_text(self) -> str:
+        """The model's `tokenizer.json`, whatever an adapter carries."""
+        if self.embedded is None and self.path.exists():
+            return read_text(self.path, MAX_TOKENIZER_BYTES)
+        if self.embedded and TOKENIZER_FILE in self.embedded:
+            return self.embedded[TOKENIZER_FILE]
+        raise FileNotFoundError(
+            f"there is no tokenizer at {self.path}; text needs a {TOKENIZER_FILE}"
+        )
+
     def fingerprint(self) -> str:
         """A hash of the token map: equal for two tokenizers whose ids mean the same."""
         return hashlib.sha256(json.dumps(self.vocabulary(), sort_keys=True).encode()).hexdigest()
@@ -226,7 +238,7 @@ class Tokenizer:
         """The template's text for a resume to compare, which a fixed one leaves as it was."""
         template = self.chat_template
         if template is not None and template.is_fixed:
-            template = read_chat_template(self.path.parent)
+            template = self._own_template()
         return template.text if template else ""
 
     @cached_property
@@ -299,7 +311,14 @@ class Tokenizer:
             ) from None
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
+    def _own_template(self) -> ChatTemplate | None:
+        if self.embedded is None:
+            return read_chat_template(self.path.parent)
+        return ChatTemplate.from_files(self.embedded, self.path)
+
     def _beside(self, name: str) -> dict[str, Any]:
+        if self.embedded is not None:
+            return dict(json.loads(self.embedded.get(name, "{}")))
         path = self.path.parent / name
         return read_json(path) if path.exists() else {}
 
@@ -361,5 +380,5 @@ def _contexts(pieces: Iterable[str]) -> Iterator[str]:
 
 
 def load_tokenizer(path: StrPath) -> Tokenizer:
-    """Load a `tokenizer.json`, given as the file or as its folder."""
+    """Load a `tokenizer.json`, given as the file or as its folder, or a GGUF file's tokenizer."""
     return Tokenizer(path)

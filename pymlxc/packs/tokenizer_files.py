@@ -38,12 +38,15 @@ _ALL_FILES = (TOKENIZER_FILE, *SETTINGS_FILES, *_TEMPLATE_FILES)
 
 def read_carried(folder: Path) -> TokenizerFiles:
     """What an adapter's folder carries. In a model's folder, such files are the model's."""
-    if (folder / CONFIG_FILE).exists():
-        return {}
+    return {} if (folder / CONFIG_FILE).exists() else read_tokenizer_files(folder)
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerFiles:
+    """The tokenizer and chat templates that a folder holds."""
     for path in [*(folder / name for name in _ALL_FILES), *folder.glob(f"{EXTRA_TEMPLATES}/*")]:
         # Its text would be copied into folders that are made to be shared.
         if path.exists() and not stays_inside(folder, path) and path.resolve().name != path.name:
-            raise ValueError(f"{path} is a link out of the adapter's folder")
+            raise ValueError(f"{path} is a link out of its folder")
     template = read_chat_template(folder)
     files = template.files() if template else {}
     if (folder / TOKENIZER_FILE).exists():

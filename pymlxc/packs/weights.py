@@ -1,4 +1,4 @@
-"""Read a model's tensors one at a time, from one safetensors file or from shards."""
+"""Read a model's tensors one at a time, from a safetensors file, from shards or from GGUF."""
 
 from pathlib import Path
 
@@ -6,21 +6,23 @@ from pymlxc import core as mx
 from pymlxc.common.records import StrPath
 from pymlxc.core.tensorfile import TensorFile, TensorSpec
 from pymlxc.packs import layout
+from pymlxc.packs.gguf_model.tensors import GGUFTensors
 
 
 class PackWeights:
-    """The tensors of a model folder under their stored names. Opening reads only the headers."""
+    """The tensors of a model folder or GGUF file, by name. Opening reads only the headers."""
 
     def __init__(self, root: StrPath) -> None:
         self.root = Path(root)
-        self.files: list[Path] = layout.weight_files(self.root)
+        self.gguf = GGUFTensors(self.root) if self.root.is_file() else None
+        self.files: list[Path] = [self.root] if self.gguf else layout.weight_files(self.root)
         if not self.files:
             raise FileNotFoundError(
                 f"{self.root} holds {layout.describe_missing_weights(self.root)}"
             )
         self.specs: dict[str, TensorSpec] = {}
         self.file_of: dict[str, Path] = {}
-        self._readers = {path: TensorFile(path, takes_fp8=True) for path in self.files}
+        self._readers = {path: self.gguf or TensorFile(path, takes_fp8=True) for path in self.files}
         self.fp8 = {name for reader in self._readers.values() for name in reader.fp8}
         for path, reader in self._readers.items():
             if repeated := [name for name in reader.specs if name in self.specs]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pymlxc
-from pymlxc.packs.gguf.vocabulary import _SPLITTERS
+from pymlxc.packs.gguf_model.splitters import SPLITTERS
 from pymlxc.packs.tokenizer import load_tokenizer
 from support import llama_cpp, narrow, packs, tiny
 
@@ -129,7 +129,7 @@ def test_a_trained_sentencepiece_vocabulary_as_transformers_converts_it(tmp_path
 @pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
 def test_each_text_splitter_is_the_one_that_llama_cpp_has_under_its_name(tmp_path, name):
     model = tiny.make_model(tmp_path / "model")
-    (pattern,) = next(signature for signature, known in _SPLITTERS.items() if known == name)
+    (pattern,) = next(signature for signature, known in SPLITTERS.items() if known == name)
     description = packs.read_json(model / "tokenizer.json")
     split = {
         "type": "Split",

@@ -1,39 +1,21 @@
 """Describe a Hugging Face tokenizer to llama.cpp, so that both give the same ids."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pymlxc.common.records import read_json
-from pymlxc.packs.tokenizer import MAX_TOKENIZER_BYTES, Tokenizer
+from pymlxc.packs.gguf_model.splitters import SPLITTERS
+from pymlxc.packs.tokenizer import Tokenizer
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
-# llama.cpp has its text splitters built in, by name. They are told apart here by the parts of
-# their patterns that differ: how words, numbers and punctuation are matched.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_PUNCTUATION = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED = [rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}{a}{_LOWER}{b}" for a, b in ("*+", "+*")]
-_CASED_WORDS = "".join(f"{word}|" for word in _CASED)
-_CASED_ENDINGS = "".join(f"{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|" for word in _CASED)
-_SLASHES = _PUNCTUATION.replace(r"[\r\n]*", r"[\r\n/]*", 1)
-_MARKED_WORDS = _WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+")
-_SPLITTERS: dict[tuple[str, ...], str] = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_WORDS + r"\p{N}{1,3}" + _PUNCTUATION,): "llama-bpe",
-    (_WORDS + r"\p{N}" + _PUNCTUATION,): "qwen2",
-    (_MARKED_WORDS + r"\p{N}" + _PUNCTUATION.replace(r"\p{L}", r"\p{L}\p{M}"),): "qwen35",
-    (_CASED_WORDS + r"\p{N}" + _SLASHES,): "tekken",
-    (_CASED_ENDINGS + r"\p{N}{1,3}" + _SLASHES,): "gpt-4o",
-}
 
 
 def write_vocabulary(writer: Any, gguf: Any, tokenizer: Tokenizer, size: int) -> list[str]:
     """Add the tokenizer's metadata for a model of `size` ids to a GGUFWriter; return notes."""
-    description = read_json(tokenizer.path, MAX_TOKENIZER_BYTES)
+    description = json.loads(tokenizer.own_text())
     model = description["model"]
     if model.get("type", "BPE") != "BPE":
         raise ValueError(f"GGUF export reads BPE tokenizers; {tokenizer.path} is {model['type']}")
@@ -123,9 +105,9 @@ def _splitter(description: Mapping[str, Any], tokenizer: Tokenizer) -> str:
             signature.append(f"a variant of {step['type']}")
         elif step.get("use_regex", True):
             signature.append(step["type"])
-    if tuple(signature) not in _SPLITTERS:
+    if tuple(signature) not in SPLITTERS:
         raise ValueError(
             f"{tokenizer.path} splits text with {signature}, and GGUF export knows only "
-            f"llama.cpp's {', '.join(_SPLITTERS.values())}; another would change the token ids"
+            f"llama.cpp's {', '.join(SPLITTERS.values())}; another would change the token ids"
         )
-    return _SPLITTERS[tuple(signature)]
+    return SPLITTERS[tuple(signature)]

@@ -119,7 +119,11 @@ def _affine(tensor: Tensor, rows: _Bytes) -> list[NDArray[Any]]:
 
     first, second = np.hsplit(blocks[:, :4].copy().view("<f2"), 2)
     if values == GROUP_SIZE:
-        return [codes, first.copy(), first * np.float16(form.lowest) if form.lowest else second.copy()]
+        return [
+            codes,
+            first.copy(),
+            first * np.float16(form.lowest) if form.lowest else second.copy(),
+        ]
     if form.head == _K_HEAD:
         steps, floors = require("gguf", "gguf").quants.Q4_K.get_scale_min(blocks[:, 4:16])
         return [codes, first.astype(np.float32) * steps, -second.astype(np.float32) * floors]

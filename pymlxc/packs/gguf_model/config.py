@@ -8,7 +8,7 @@ import numpy as np
 from pymlxc.common.records import errors_about, read_json
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.families.family import Family, GGUFForm
-from pymlxc.packs.gguf_info import nominal_quantization
+from pymlxc.packs.gguf_info import read_gguf_info
 from pymlxc.packs.gguf_model import blocks
 from pymlxc.packs.gguf_model.file import GGUFFile, open_gguf
 from pymlxc.packs.gguf_model.names import ROPE_FACTORS, canonical_names
@@ -84,7 +84,9 @@ def gguf_config(path: Path) -> dict[str, Any]:
         elif (beside := path.with_name(CONFIG_FILE)).exists():
             config = read_json(beside)
         else:
-            raise ValueError(f"it holds only weights, and needs the model's {CONFIG_FILE} beside it")
+            raise ValueError(
+                f"it holds only weights, and needs the model's {CONFIG_FILE} beside it"
+            )
         return config | _quantization(model)
 
 
@@ -167,7 +169,9 @@ def _rope_scaling(keys: _Keys, model: GGUFFile, theta: float, size: int) -> dict
     if ROPE_FACTORS in model.tensors:
         tensor = model.tensors[ROPE_FACTORS]
         if is_scaled or (tensor.kind.name, tensor.shape) != ("F32", (size // 2,)):
-            raise ValueError(f"{ROPE_FACTORS} must be {size // 2} floats, and the only rope scaling")
+            raise ValueError(
+                f"{ROPE_FACTORS} must be {size // 2} floats, and the only rope scaling"
+            )
         return _from_factors(next(tensor.rows()).view("<f4")[0].tolist(), theta)
     if not is_scaled:
         return None
@@ -202,9 +206,11 @@ def _quantization(model: GGUFFile) -> dict[str, Any]:
         for name, ours in tensor_names(model).items()
         if (bits := blocks.affine_bits(model.tensors[name]))
     }
-    nominal = nominal_quantization(model.header)[0]
+    nominal = read_gguf_info(model.path).quant_bits
     if not widths and not nominal:
         return {}
     table: dict[str, Any] = {"group_size": blocks.GROUP_SIZE, "bits": max(nominal or 8, 2)}
-    others = {name: table | {"bits": bits} for name, bits in widths.items() if bits != table["bits"]}
+    others = {
+        name: table | {"bits": bits} for name, bits in widths.items() if bits != table["bits"]
+    }
     return {"quantization": table | others}

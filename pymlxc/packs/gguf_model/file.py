@@ -86,7 +86,9 @@ def _open(files: tuple[Path, ...], _states: object) -> GGUFFile:
     with errors_about(model.path):
         split, found = model.section("split"), sum(len(header.tensors) for header in headers)
         count = max(split.integer("count", 1, minimum=0), 1)
-        if count != len(files) or {found, split.integer("tensors.count", found, 0)} != {len(tensors)}:
+        if count != len(files) or {found, split.integer("tensors.count", found, 0)} != {
+            len(tensors)
+        }:
             raise ValueError(
                 f"the {count} parts of this split model must all be in its folder, and have names "
                 f"that end as in -00001-of-{count:05}.gguf"
@@ -113,5 +115,7 @@ def _located(file: Path, header: Header) -> dict[str, Tensor]:
         end = data + offset + math.prod(shape[:-1]) * row_bytes
         if end > size:
             raise ValueError(f"it is cut short: {name} ends at byte {end:,} of {size:,}")
-        tensors[name] = Tensor(file, data + offset, gguf.GGMLQuantizationType(kind), shape, row_bytes)
+        tensors[name] = Tensor(
+            file, data + offset, gguf.GGMLQuantizationType(kind), shape, row_bytes
+        )
     return tensors

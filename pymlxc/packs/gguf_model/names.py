@@ -35,5 +35,7 @@ def canonical_names(stored: Iterable[str], family: Family, form: GGUFForm) -> di
         elif name != ROPE_FACTORS and not name.startswith(_VISION):
             unknown.append(name)
     if unknown:
-        raise ValueError(f"a {form.architecture} model has no use for the tensors {listed(unknown)}")
+        raise ValueError(
+            f"a {form.architecture} model has no use for the tensors {listed(unknown)}"
+        )
     return names

@@ -60,8 +60,10 @@ class GGUFTensors:
             offset = family.norm_offset if module.endswith("norm") else 0.0
             if form.rotates_neighbours and module.endswith(("q_proj", "k_proj")):
                 rows = self._in_halves(rows.reshape(spec.shape[0], -1))
-        array = mx.from_bytes(rows.data, spec.shape, spec.dtype)
-        return array - offset if offset else array
+        array = mx.view(mx.from_numpy(rows.reshape(*spec.shape[:-1], -1)), spec.dtype)
+        array = array - offset if offset else array
+        mx.eval(array)
+        return array
 
     def _in_halves(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """llama.cpp rotates a head's neighbouring rows together, and we its two halves."""

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from pymlxc.common.records import errors_about
 from pymlxc.packs.gguf_model.file import GGUFFile, open_gguf
-from pymlxc.packs.gguf_model.vocabulary import template_files, vocabulary_files
-from pymlxc.packs.layout import TOKENIZER_FILE
+from pymlxc.packs.gguf_model.vocabulary import template_files, token_ids, vocabulary_files
+from pymlxc.packs.layout import GENERATION_CONFIG_FILE, TOKENIZER_FILE
 from pymlxc.packs.tokenizer_files import TokenizerFiles, read_tokenizer_files
 
 
 def gguf_tokenizer_files(path: Path) -> TokenizerFiles:
-    """The tokenizer and chat template, as files. Without a vocabulary anywhere, there are none."""
+    """The tokenizer, chat template and stop tokens, as the files of a folder."""
     model = open_gguf(path)
     with errors_about(path):
         try:
@@ -22,7 +22,9 @@ def gguf_tokenizer_files(path: Path) -> TokenizerFiles:
                 raise ValueError(
                     f"{error}; put this model's own {TOKENIZER_FILE} beside the file"
                 ) from None
-        return {**files, **template_files(model)}
+        stops = token_ids(model)["eos_token_id"]
+        generation = {GENERATION_CONFIG_FILE: json.dumps({"eos_token_id": stops})} if stops else {}
+        return {**files, **template_files(model), **generation}
 
 
 def _has_same_tokens(model: GGUFFile, files: TokenizerFiles) -> bool:

@@ -33,7 +33,10 @@ def _hashed_order(name: str) -> tuple[int, int]:
 def shared_vocab(teacher: Decoder, student: Decoder) -> int:
     """How many ids mean the same to both models. Heads may be padded beyond them."""
     heads = min(teacher.config.vocab_size, student.config.vocab_size)
-    present = [(model.root / TOKENIZER_FILE).exists() for model in (teacher, student)]
+    present = [
+        model.has_tokenizer if model.root.is_file() else (model.root / TOKENIZER_FILE).exists()
+        for model in (teacher, student)
+    ]
     if not all(present):
         if any(present):
             warnings.warn(
