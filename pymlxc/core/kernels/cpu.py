@@ -45,12 +45,16 @@ def _takes(*arrays: Array | None) -> bool:
     return _BUILT and device.on_cpu() and suit(*arrays)
 
 
-def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any) -> bool:
+def _reads(w: Array, scales: Any, biases: Any, bits: int) -> bool:
     if scales is None:
-        return _takes(x, w)
+        return suit(w)
     if biases is None:  # Of the float modes, MXFP4 has a scale for every four words of 4-bit codes.
-        return bits == 4 and w.dim(-1) == 4 * scales.dim(-1) and _takes(x)
-    return bits in (4, 8) and scales.dtype is biases.dtype and _takes(x, scales, biases)
+        return bits == 4 and w.dim(-1) == 4 * scales.dim(-1)
+    return bits in (4, 8) and scales.dtype is biases.dtype and suit(scales)
+
+
+def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any) -> bool:
+    return _takes(x) and _reads(w, scales, biases, bits)
 
 
 @kernel("linear", lambda x, w: _takes(live(x), live(w)) and w.shape[1:] == x.shape[-1:], (0, 1))
@@ -58,24 +62,20 @@ def _linear(x: Array, w: Array) -> Array:
     return list_ops.pymlxc_project(x, [w], *ints([0, 0, 0]), 1.0, 1.0, narrow.get())[0]
 
 
-def _takes_layers(x: Array, layers: Any, *_: Any) -> bool:
-    if not _takes(live(x)):
+def _reads_layer(base: Any, a: Array | None, b: Array | None) -> bool:
+    shape, scales, bias = live(base.weight).shape, base.scales, base.bias
+    if len(shape) != 2 or not _reads(base.weight, scales, base.biases, base.bits):
         return False
-    for base, a, b in layers:
-        w, scales, bias = live(base.weight), base.scales, base.bias
-        if len(shape := w.shape) != 2 or not suit(w if scales is None else None, bias, a, b):
-            return False
-        if bias is not None and bias.shape != shape[:1]:
-            return False
-        if scales is None:
-            continue
-        if not _takes_weight(x, w, scales, base.biases, base.bits):
-            return False
-        if scales.shape[-1] * base.group_size != shape[1] * 32 // base.bits:
-            return False
-        if trace.is_differentiating() and not are_constant(scales, base.biases):
-            return False
-    return True
+    if not suit(bias, a, b) or (bias is not None and bias.shape != shape[:1]):
+        return False
+    return scales is None or (
+        scales.shape[-1] * base.group_size == shape[1] * 32 // base.bits
+        and (not trace.is_differentiating() or are_constant(scales, base.biases))
+    )
+
+
+def _takes_layers(x: Array, layers: Any, *_: Any) -> bool:
+    return _takes(live(x)) and all(_reads_layer(*layer) for layer in layers)
 
 
 @kernel("adapted", _takes_layers, (0,))
