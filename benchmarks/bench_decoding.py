@@ -1,5 +1,7 @@
-"""Greedy decoding on the CPU against transformers. The time includes reading the prompt."""
+"""Greedy decoding on the CPU against transformers and llama.cpp, with the prompt on the clock."""
 
+import shutil
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -11,24 +13,41 @@ import pymlxc as mlx
 PROMPT = (
     "Here is a long list of the numbers from one to a hundred, in words: one, two, three, four,"
 )
-CONTENDERS = {
-    "pymlxc": "with_pymlxc",
-    "pymlxc, 4-bit base": "with_pymlxc",
-    "transformers, float32": "with_torch",
-}
+WORKERS = {"pymlxc": "with_pymlxc", "transformers": "with_torch", "llama.cpp": "with_llama_cpp"}
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
-def bench_cpu_decoding(benchmark: Any, contest: Contest, contender: str) -> None:
-    quantised = "4-bit" in contender
+def _enter(
+    benchmark: Any, contest: Contest, name: str, contender: str, model: Path, rows: int = 1
+) -> None:
     work = {
-        "name": "CPU, SmolLM2-135M, greedy decoding",
+        "name": f"CPU, SmolLM2-135M, {name}",
         "task": "decode",
         "device": "cpu",
-        "model": str(workloads.smol_4_bit(contest.folder) if quantised else workloads.smol()),
+        "model": str(model),
         "prompt": mlx.load_tokenizer(workloads.smol()).encode(PROMPT),
+        "rows": rows,
         "tokens": 64,
     }
     # The dense models must choose the very same tokens.
-    tolerance = None if quantised else 0
-    contest.enter(benchmark, contender, python(CONTENDERS[contender]), work, tolerance, rounds=5)
+    tolerance = 0 if model == workloads.smol() else None
+    worker = python(WORKERS[contender.split(",")[0]])
+    contest.enter(benchmark, contender, worker, work, tolerance, rounds=5)
+
+
+@pytest.mark.parametrize("contender", ["pymlxc", "transformers, float32"])
+def bench_cpu_decoding(benchmark: Any, contest: Contest, contender: str) -> None:
+    _enter(benchmark, contest, "greedy decoding", contender, workloads.smol())
+
+
+@pytest.mark.parametrize("contender", ["pymlxc", "llama.cpp, Q4_0"])
+def bench_cpu_4_bit_decoding(benchmark: Any, contest: Contest, contender: str) -> None:
+    if contender != "pymlxc" and not shutil.which("llama-server"):
+        pytest.skip("llama.cpp is not on PATH")
+    model = workloads.smol_4_bit if contender == "pymlxc" else workloads.smol_q4_0
+    _enter(benchmark, contest, "4-bit decoding", contender, model(contest.folder))
+
+
+@pytest.mark.parametrize("contender", ["pymlxc", "pymlxc, bfloat16 base"])
+def bench_cpu_4_bit_batch(benchmark: Any, contest: Contest, contender: str) -> None:
+    model = workloads.smol_4_bit(contest.folder) if contender == "pymlxc" else workloads.smol()
+    _enter(benchmark, contest, "4-bit decoding of 8 rows", contender, model, rows=8)

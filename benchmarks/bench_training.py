@@ -24,6 +24,7 @@ class Contender(NamedTuple):
     tolerance: float | None = 1e-4  # For the first loss, against pymlxc's.
     rounds: int = 3
     checkpointed: bool = False  # Recomputes each layer in the backward pass.
+    precision: str = "auto"  # Of products on a CPU. For PyTorch, auto is float32.
     fla: bool = False  # transformers may use the Triton kernels of flash-linear-attention.
     mixed: bool = False  # PyTorch multiplies in bfloat16, and keeps float32 weights.
 
@@ -65,13 +66,17 @@ class Race:
         rows: list[workloads.Row],
         batch_size: int = BATCH_SIZE,
         targets: tuple[str, ...] = workloads.Q_AND_V,
+        rank: int = workloads.RANK,
     ) -> None:
         """Without `targets`, the whole model is trained."""
         contender, folder = self._contender, self._folder / "adapter"
-        adapter = targets and workloads.adapter(model, contender.adapter_format, folder, targets)
+        adapter = targets and workloads.adapter(
+            model, contender.adapter_format, folder, targets, rank
+        )
         mlx.clear_cache()
         work = {"name": name, "task": contender.task, "device": device, "sort": contender.sort}
         work |= {"model": str(model), "adapter": str(adapter or ""), "mixed": contender.mixed}
+        work |= {"precision": contender.precision}
         work |= {"checkpointed": contender.checkpointed, "fla": contender.fla}
         self._contest.enter(
             self._benchmark,

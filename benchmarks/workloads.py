@@ -32,6 +32,14 @@ LLAMA_1B: dict[str, Any] = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": True,
 }
+SMOL_SHAPE = LLAMA_1B | {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "vocab_size": 49152,
+}
 QWEN3_5: dict[str, Any] = {
     "model_type": "qwen3_5_text",
     "hidden_size": 1024,
@@ -85,6 +93,12 @@ def smol_4_bit(folder: Path) -> Path:
 
 
 @functools.cache
+def smol_q4_0(folder: Path) -> Path:
+    mlx.quantize_model_pack_to_gguf(model_path=smol(), output_path=folder / "q4_0", format="q4_0")
+    return folder / "q4_0/model.gguf"
+
+
+@functools.cache
 def smol_float32(folder: Path) -> Path:
     pack = folder / "float32"
     pack.mkdir()
@@ -122,14 +136,24 @@ def _random_pack(pack: Path, config: dict[str, Any], layers: list[Shapes], gain:
     return pack
 
 
+def _random_llama(pack: Path, config: dict[str, Any]) -> Path:
+    hidden = config["hidden_size"]
+    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    layer = _mlp_and_norms(config)
+    layer |= {f"self_attn.{n}_proj.weight": (hidden if n in "qo" else keys, hidden) for n in "qkvo"}
+    return _random_pack(pack, config, [layer] * config["num_hidden_layers"], 1.0)
+
+
+@functools.cache
+def smol_shape(folder: Path) -> Path:
+    """Random weights in the shape of SmolLM2-135M."""
+    return _random_llama(folder / "smol", SMOL_SHAPE)
+
+
 @functools.cache
 def llama_1b_shape(folder: Path) -> Path:
     """Random weights in the shape of Llama 3.2 1B."""
-    hidden = LLAMA_1B["hidden_size"]
-    keys = hidden // LLAMA_1B["num_attention_heads"] * LLAMA_1B["num_key_value_heads"]
-    layer = _mlp_and_norms(LLAMA_1B)
-    layer |= {f"self_attn.{n}_proj.weight": (hidden if n in "qo" else keys, hidden) for n in "qkvo"}
-    return _random_pack(folder / "llama-1b", LLAMA_1B, [layer] * LLAMA_1B["num_hidden_layers"], 1.0)
+    return _random_llama(folder / "llama-1b", LLAMA_1B)
 
 
 @functools.cache
@@ -172,19 +196,21 @@ def small_mixture(folder: Path) -> Path:
     return _random_pack(folder / "mixture", config, [layer] * config["num_hidden_layers"], 1.0)
 
 
-def adapter(model: Path, format: str, folder: Path, targets: tuple[str, ...]) -> Path:
-    """The same rank 8 adapter on the `targets`, with B not zero, in any format."""
+def adapter(
+    model: Path, format: str, folder: Path, targets: tuple[str, ...], rank: int = RANK
+) -> Path:
+    """The same adapter on the `targets`, with B not zero, in any format."""
     source = SourceModel(model)
     mlx.seed(1)
     pairs = {
         name: (
-            mlx.random_normal(0, shape[1] ** -0.5, (RANK, shape[1])),
-            mlx.random_normal(0, 0.01, (shape[0], RANK)),
+            mlx.random_normal(0, shape[1] ** -0.5, (rank, shape[1])),
+            mlx.random_normal(0, 0.01, (shape[0], rank)),
         )
         for name, shape in sorted(source.layer_shapes().items())
         if name.endswith(targets)
     }
-    weights = AdapterWeights(pairs, dict.fromkeys(pairs, 2.0), RANK, 2.0 * RANK)
+    weights = AdapterWeights(pairs, dict.fromkeys(pairs, 2.0), rank, 2.0 * rank)
     # transformers is asked for the language model alone.
     nested = source.multimodal and format != "peft"
     write_adapter(folder, weights, format, source.pack.num_layers, nested)

@@ -30,11 +30,11 @@ def await_round() -> None:
 
 def report_round(units: int, device_peak: int = 0) -> None:
     """The round did `units` tokens or calls. Memory is the GPU's peak, or else the peak RSS."""
-    print(json.dumps({"units": units, "memory": device_peak or _peak_rss()}), flush=True)
+    print(json.dumps({"units": units, "memory": device_peak or peak_rss()}), flush=True)
 
 
-def _peak_rss() -> int:
-    status = Path("/proc/self/status")
+def peak_rss(process: int | str = "self") -> int:
+    status = Path(f"/proc/{process}/status")
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     # On Linux, ru_maxrss starts from the size of the parent process.

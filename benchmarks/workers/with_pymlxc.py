@@ -42,6 +42,7 @@ def train(work: Work) -> None:
             batch_size=work["batch_size"],
             learning_rate=work["lr"],
             epochs=1000,
+            precision=work["precision"],
             **({} if work["adapter"] else {"method": "full"}),
             gradient_checkpointing=work["checkpointed"],
         ),
@@ -96,7 +97,8 @@ def decode(work: Work) -> None:
     net = mlx.training_model(mlx.load_model(work["model"], device="cpu"))
 
     def generate() -> list[int]:
-        return sample_batch(net, [work["prompt"]], GenerateConfig(max_tokens=work["tokens"]))[0]
+        prompts, config = [work["prompt"]] * work["rows"], GenerateConfig(max_tokens=work["tokens"])
+        return [token for row in sample_batch(net, prompts, config) for token in row]
 
     protocol.announce([*generate()])
     protocol.serve(lambda: len(generate()))

@@ -1,4 +1,4 @@
-"""The PyTorch contender: transformers and PEFT, in float32 on a CPU and bfloat16 on a GPU."""
+"""The PyTorch contender: transformers and PEFT, in bfloat16 on a GPU or when asked."""
 
 import sys
 from typing import Any
@@ -11,7 +11,8 @@ from protocol import Row, Work
 
 
 def load(work: Work) -> Any:
-    dtype = torch.bfloat16 if work["device"] == "gpu" else torch.float32
+    is_narrow = work["device"] == "gpu" or work.get("precision") == "bfloat16"
+    dtype = torch.bfloat16 if is_narrow else torch.float32
     return transformers.AutoModelForCausalLM.from_pretrained(work["model"], dtype=dtype)
 
 
