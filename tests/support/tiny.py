@@ -378,7 +378,11 @@ class _RandomWeights:
         config, hidden = self.config, self.hidden
         inner = config["intermediate_size"] * (2 if shared and config["use_double_wide_mlp"] else 1)
         bias, mlps = config.get("mlp_bias", False), [name]
-        if "num_experts_per_tok" in config and index not in config.get("mlp_only_layers", ()):
+        if (
+            self.family.startswith("qwen")
+            and "num_experts" in config
+            and index not in config.get("mlp_only_layers", ())
+        ):
             self.linear(f"{name}.gate", config["num_experts"], hidden)
             inner = config["moe_intermediate_size"]
             mlps = [f"{name}.experts.{expert}" for expert in range(config["num_experts"])]
