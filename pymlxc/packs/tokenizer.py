@@ -5,7 +5,7 @@ import json
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ from pymlxc.packs.tokenizer_files import (
     SETTINGS_FILES,
     TokenizerFiles,
 )
+from pymlxc.packs.tokenizer_words import EncodeAll, by_words
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_TOKEN = 64
@@ -295,10 +296,15 @@ class Tokenizer:
     def _encode_all(self, texts: Iterable[str]) -> dict[str, list[int]]:
         distinct = list(dict.fromkeys(texts))
         try:
-            encodings = self._backend.encode_batch_fast(distinct, add_special_tokens=False)
+            ids = self._encode_batch(distinct)
         except TypeError:  # one at a time, the error names its cause
-            encodings = [self._encode(text, add_special_tokens=False) for text in distinct]
-        return {text: encoding.ids for text, encoding in zip(distinct, encodings, strict=True)}
+            ids = [self.encode(text, add_special_tokens=False) for text in distinct]
+        return dict(zip(distinct, ids, strict=True))
+
+    @cached_property
+    def _encode_batch(self) -> EncodeAll:
+        whole = partial(_batch_ids, self._backend)
+        return whole if self._minds_context else by_words(self._backend, whole)
 
     def _encode(self, text: str, add_special_tokens: bool) -> Any:
         if not isinstance(text, str):
@@ -372,6 +378,10 @@ class StreamDecoder:
     def _release(self, text: str) -> str:
         self._context, self._held = self._held, []
         return text
+
+
+def _batch_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
+    return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def _contexts(pieces: Iterable[str]) -> Iterator[str]:

@@ -10,6 +10,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -45,6 +46,10 @@ def ordered_map(
             if len(pending) > 6 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
+    except BrokenProcessPool:
+        raise ChildProcessError(
+            "a process that was tokenising the data was killed, perhaps for lack of memory"
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -61,6 +66,7 @@ def _start_worker(function: Callable[[Any], Any]) -> None:
     gc.set_threshold(100_000)  # an item's objects all live until it is done
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the pool ends us by it if another worker dies
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     _inherited.append(function)
 
