@@ -1,27 +1,37 @@
 """Find a model's folder from a path or a Hugging Face name."""
 
+import fnmatch
+import glob
 import os
 import re
-from contextlib import suppress
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from pymlxc.common.atomic import write_json
 from pymlxc.common.extras import require
-from pymlxc.common.records import StrPath
+from pymlxc.common.records import StrPath, read_json
+from pymlxc.packs.chat_template import EXTRA_TEMPLATES, read_chat_template
+from pymlxc.packs.config import load_config
+from pymlxc.packs.families import FAMILIES, architecture_of
 from pymlxc.packs.gguf_header import model_at
-from pymlxc.packs.layout import CONFIG_FILE, TOKENIZER_FILE, weight_files
+from pymlxc.packs.layout import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, weight_files
 
 _HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_SMALL = ("*.json", "*.jinja", "*.model", "*.txt", f"{EXTRA_TEMPLATES}/*.jinja")
 # Repositories often hold the same weights again as PyTorch, ONNX or "consolidated" files.
 # Early mlx-lm called its files weights.00.safetensors.
-_WANTED = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors", "weights*.safetensors"]
-_UNWANTED = ["*/*"]
+_WEIGHTS = ("model*.safetensors", "weights*.safetensors")
+_PATIENCE_SECONDS = 10
 
 
 def resolve_model(name_or_path: StrPath) -> Path:
     """Return the folder of a model given as a path, as `owner/name` or as `owner/name@revision`.
 
     A local path wins, and a file stands for its folder. A model that is whole in the Hugging Face
-    cache is used from there without asking the Hub.
+    cache is used from there, and is never replaced by a later commit.
     """
     text = os.fspath(name_or_path)
     if not text:
@@ -35,57 +45,114 @@ def resolve_model(name_or_path: StrPath) -> Path:
             f"there is no model folder at {text} (a Hugging Face name has the form owner/name)"
         )
 
-    cached = _cached_snapshot(name["repo"], name["revision"])
-    if cached is not None and (cached / TOKENIZER_FILE).exists():
+    repo, revision = name["repo"], name["revision"]
+    if cached := _cached_snapshot(repo, revision):
+        if _may_lack_files(repo, cached):
+            _complete(repo, cached)
         return cached
-    if cached is None and Path(name["owner"]).is_dir():
+    if Path(name["owner"]).is_dir():
         raise FileNotFoundError(f"there is no model folder at {text}")
-    try:
-        folder = _download(name["repo"], name["revision"])
-    except ConnectionError:
-        if cached is None:
-            raise
-        return cached
-    # The client falls back on its cache when it has no connection, however little is there.
-    if not _is_whole(folder):
-        raise FileNotFoundError(
-            f"{text} lacks its config or safetensors weights: either its repository has none, or "
-            "the download was interrupted and the Hugging Face Hub cannot be reached"
-        )
-    return folder
+    return _download(repo, revision)
 
 
-def _snapshot(repo: str, revision: str | None, local_files_only: bool) -> Path:
-    hub = require("huggingface_hub", "llm")
-    return Path(
-        hub.snapshot_download(
-            repo,
-            revision=revision,
-            allow_patterns=_WANTED,
-            ignore_patterns=_UNWANTED,
-            local_files_only=local_files_only,
-        )
-    )
+def _hub() -> Any:
+    return require("huggingface_hub", "llm")
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     """The cached copy, unless an interrupted download left it without some of its weights."""
     with suppress(OSError, ValueError):
-        folder = _snapshot(repo, revision, local_files_only=True)
-        return folder if _is_whole(folder) else None
+        config = _hub().try_to_load_from_cache(repo, CONFIG_FILE, revision=revision)
+        if isinstance(config, str) and weight_files(Path(config).parent):
+            return Path(config).parent
     return None
 
 
-def _is_whole(folder: Path) -> bool:
-    with suppress(FileNotFoundError):
-        return bool(weight_files(folder)) and (folder / CONFIG_FILE).exists()
-    return False
+def _may_lack_files(repo: str, folder: Path) -> bool:
+    """Other tools fetch only what they need, and a base model may have no template to fetch."""
+    with suppress(OSError, ValueError, KeyError):
+        listed = read_json(_listing_path(repo, folder))["files"]
+        return not all((folder / name).exists() for name in listed)
+    with suppress(OSError, ValueError):
+        # Clients that remember a repository's files raise here if any of these is missing.
+        _fetch(repo, folder.name, [f"{EXTRA_TEMPLATES}/*.jinja"], local_files_only=True)
+        has_tokenizer = all((folder / n).exists() for n in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE))
+        return not (has_tokenizer and read_chat_template(folder))
+    return True
+
+
+def _complete(repo: str, folder: Path) -> None:
+    """Add the small files of the cached commit, so that the weights are never fetched again."""
+    try:
+        with _explained(repo, folder.name):
+            _fetch_small_files(repo, folder.name, _file_names(repo, folder.name))
+    except OSError as error:
+        if not _hub().constants.HF_HUB_OFFLINE:
+            warnings.warn(
+                f"the cached copy of {repo} may lack its tokenizer or a chat template, and is used "
+                f"as it is: {error}. Set HF_HUB_OFFLINE=1 to stop asking the Hub",
+                stacklevel=3,
+            )
 
 
 def _download(repo: str, revision: str | None) -> Path:
+    with _explained(repo, revision):
+        names = _file_names(repo, revision)
+    if CONFIG_FILE not in names or not (weights := _matching(names, _WEIGHTS)):
+        raise FileNotFoundError(f"{repo} lacks its config or safetensors weights on the Hub")
+    with _explained(repo, revision):
+        folder = _fetch_small_files(repo, revision, names)
+    if architecture_of(read_json(folder / CONFIG_FILE)) not in FAMILIES:
+        load_config(folder)  # It raises, and names the architectures that are supported.
+    with _explained(repo, revision):
+        _fetch_all(repo, folder.name, weights)
+    return folder
+
+
+def _file_names(repo: str, revision: str | None) -> list[str]:
+    info = _hub().model_info(repo, revision=revision, timeout=_PATIENCE_SECONDS)
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _matching(names: list[str], patterns: tuple[str, ...]) -> list[str]:
+    """As in a shell, a star does not reach into folders."""
+    return [
+        name
+        for name in names
+        if any(fnmatch.fnmatch(name, p) and name.count("/") == p.count("/") for p in patterns)
+    ]
+
+
+def _fetch_small_files(repo: str, revision: str | None, names: list[str]) -> Path:
+    small = _matching(names, _SMALL)
+    folder = _fetch_all(repo, revision, small)
+    with suppress(OSError):  # The cache may be read-only.
+        write_json(_listing_path(repo, folder), {"version": 1, "files": small})
+    return folder
+
+
+def _fetch_all(repo: str, revision: str | None, names: list[str]) -> Path:
+    folder = _fetch(repo, revision, [glob.escape(name) for name in names])
+    # The client falls back on its cache when it loses the connection, however little is there.
+    if missing := [name for name in names if not (folder / name).exists()]:
+        raise ConnectionError(f"{missing[0]} did not arrive")
+    return folder
+
+
+def _fetch(repo: str, revision: str | None, patterns: list[str], **more: bool) -> Path:
+    return Path(_hub().snapshot_download(repo, revision=revision, allow_patterns=patterns, **more))
+
+
+def _listing_path(repo: str, folder: Path) -> Path:
+    """Where we note a commit's small files. The cache's own folders are the client's alone."""
+    return Path(_hub().constants.HF_ASSETS_CACHE, "pymlxc", repo, f"{folder.name}.json")
+
+
+@contextmanager
+def _explained(repo: str, revision: str | None) -> Iterator[None]:
     errors = require("huggingface_hub.errors", "llm")
     try:
-        return _snapshot(repo, revision, local_files_only=False)
+        yield
     except errors.GatedRepoError as error:
         raise PermissionError(
             f"{repo} is gated: accept its terms on the Hugging Face Hub, then set HF_TOKEN"
@@ -109,6 +176,6 @@ def _download(repo: str, revision: str | None) -> Path:
             ) from error
         cause = str(reason).strip().partition("\n")[0]
         raise ConnectionError(
-            f"cannot reach the Hugging Face Hub for {repo}, which is not in the cache ({cause}); "
+            f"cannot reach the Hugging Face Hub for {repo} ({cause}); "
             "check the connection, or give a local folder"
         ) from error

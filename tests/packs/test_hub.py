@@ -1,9 +1,12 @@
+import hashlib
 import http.server
+import json
 import os
 import subprocess
 import sys
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -12,20 +15,58 @@ from support import packs, tiny
 
 COMMIT = "a" * 40
 RESOLVE = """
-import sys
+import sys, warnings
 from pymlxc.packs.hub import resolve_model
+warnings.showwarning = lambda message, *_: print(message, end=" ")
 for name in sys.argv[1:]:
     try:
         print(resolve_model(name))
-    except OSError as error:
+    except (OSError, ValueError) as error:
         print(type(error).__name__, error)
 """
 
 
+TEMPLATE = {"chat_template.jinja": "{{ messages[0].content }}"}
+EXTRA = {"additional_chat_templates/tool_use.jinja": "tools"}
+BASE = {"config.json": '{"model_type": "llama"}', "tokenizer.json": "{}", "model.safetensors": "w"}
+BASE |= {"tokenizer_config.json": "{}"}
+REPOSITORIES = {
+    "new": BASE | TEMPLATE | EXTRA | {"onnx/config.json": "{}", "pytorch_model.bin": "w"},
+    "untemplated": BASE | TEMPLATE | EXTRA,
+    "base": BASE,
+    "foreign": BASE | {"config.json": '{"model_type": "bert"}'},
+}
+
+
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Answers as the Hub does for a missing, gated or refused model, or else drops the line."""
+    """Serves REPOSITORIES, answers as the Hub does for a refused model, or else drops the line."""
+
+    asked = []  # noqa: RUF012
+
+    def serve(self, files, rest):
+        if rest[:1] == ["resolve"]:
+            body = files["/".join(rest[2:])]
+        elif rest[:1] == ["tree"]:
+            entries = [{"path": name, "size": len(text)} for name, text in files.items()]
+            body = json.dumps([entry | {"type": "file", "oid": COMMIT} for entry in entries])
+        else:
+            names = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "owner/name", "sha": COMMIT, "siblings": names})
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1((self.path + body).encode()).hexdigest())
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body.encode() if self.command == "GET" else b"")
+
+    def do_HEAD(self):
+        self.do_GET()
 
     def do_GET(self):
+        self.asked.append(self.path)
+        name, *rest = self.path.partition("?")[0].partition("owner/")[2].split("/")
+        if name in REPOSITORIES:
+            self.serve(REPOSITORIES[name], rest)
         for name, code in (("absent", "RepoNotFound"), ("gated", "GatedRepo")):
             if name in self.path:
                 self.send_response(401)
@@ -40,15 +81,18 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @contextmanager
 def serving():
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
 
 
-def cache(home, name):
+def cache(home, name, files=None):
     repository = home / "hub" / f"models--owner--{name}"
-    folder = tiny.make_model(repository / "snapshots" / COMMIT)
+    folder = repository / "snapshots" / COMMIT
+    folder.mkdir(parents=True) if files else tiny.make_model(folder)
+    for file, text in (files or {}).items():
+        (folder / file).write_text(text)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     return folder
@@ -58,12 +102,16 @@ def cache(home, name):
 def answers(tmp_path_factory):
     """The client reads its settings on import, so the names are resolved in a new process."""
     home = tmp_path_factory.mktemp("hub")
-    cache(home, "whole")
+    cache(home, "whole", BASE | TEMPLATE)
+    for name in ("untemplated", "base", "stranded"):
+        cache(home, name, BASE)
     next(packs.shard(cache(home, "partial")).glob("*.safetensors")).unlink()
     names = ["whole", f"whole@{COMMIT}", "partial", "absent", "gated", "refused", "unreachable"]
+    names += [*REPOSITORIES, "stranded", "base@main"]
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     with serving() as endpoint:
         settings = {"HF_HOME": str(home), "HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
+        settings["HF_HUB_DISABLE_TELEMETRY"] = "1"
         command = [sys.executable, "-c", RESOLVE, *(f"owner/{name}" for name in names)]
         lines = subprocess.check_output(command, env=inherited | settings, text=True).splitlines()
     return dict(zip(names, lines, strict=True))
@@ -72,6 +120,34 @@ def answers(tmp_path_factory):
 def test_a_cached_model_needs_no_hub(answers):
     assert answers["whole"].endswith(f"models--owner--whole/snapshots/{COMMIT}")
     assert answers[f"whole@{COMMIT}"] == answers["whole"]
+    assert not asked("whole")
+
+
+def asked(name):
+    return [path for path in Hub.asked if f"owner/{name}" in path]
+
+
+@pytest.mark.parametrize("name", ["new", "untemplated"])
+def test_a_model_arrives_or_is_completed_with_all_its_templates(answers, name):
+    folder = Path(answers[name])
+    found = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert found == set(BASE | TEMPLATE | EXTRA)
+    assert any("safetensors" in path for path in asked(name)) == (name == "new")
+
+
+def test_a_model_without_a_template_is_asked_about_once(answers):
+    assert answers["base"] == answers["base@main"]
+    assert sum("/revision/" in path for path in asked("base")) == 1
+
+
+def test_a_copy_that_cannot_be_completed_is_used_with_a_warning(answers):
+    assert answers["stranded"].startswith("the cached copy of owner/stranded may lack")
+    assert answers["stranded"].endswith(COMMIT)
+
+
+def test_an_unsupported_architecture_is_refused_before_its_weights_arrive(answers):
+    assert "architecture 'bert' is not supported" in answers["foreign"]
+    assert not any("safetensors" in path for path in asked("foreign"))
 
 
 @pytest.mark.parametrize(
@@ -88,13 +164,7 @@ def test_each_hub_failure_is_one_clear_line(answers, name, start):
 
 
 def test_half_a_download_is_never_used(answers):
-    """Without a connection, some versions of the client raise and others offer what they have."""
-    assert answers["partial"].startswith(
-        (
-            "FileNotFoundError owner/partial lacks its config or safetensors weights",
-            "ConnectionError cannot reach the Hugging Face Hub for owner/partial",
-        )
-    )
+    assert answers["partial"].startswith("ConnectionError cannot reach the Hugging Face Hub")
 
 
 def test_a_folder_or_a_file_in_it_is_local(model):
