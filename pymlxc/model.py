@@ -13,7 +13,11 @@ from pymlxc.api.root_model import (
     with_device as with_device,
     with_quantization as with_quantization,
 )
-from pymlxc.api.root_tokenizer import Tokenizer as Tokenizer, load_tokenizer as load_tokenizer
+from pymlxc.api.root_tokenizer import (
+    Tokenizer as Tokenizer,
+    load_tokenizer as load_tokenizer,
+    new_tokenizer as new_tokenizer,
+)
 from pymlxc.common.exports import publish as _publish
 
 _publish(globals())

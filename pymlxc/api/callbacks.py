@@ -19,8 +19,6 @@ class CallbackProcess(Process[Batch]):
     `result` is the method's, and its `config` and `metrics.steps` say what is left to do.
     """
 
-    _meta: dict[str, str]  # added to each probe event
-
     def __init__(
         self, batches: Sequence[Batch], hooks: Hooks, result: Any, file: MetadataFile[Any]
     ) -> None:
@@ -52,6 +50,10 @@ class CallbackProcess(Process[Batch]):
     def _evaluate(self) -> None:
         """Add the runner's evaluation to the result."""
 
+    @abstractmethod
+    def _labels(self) -> dict[str, object]:
+        """The method's own part of a probe event's `meta`, for the last step."""
+
     def _batches(self, epoch: int, start: int) -> Iterable[Batch]:
         return self._all_batches[start:]
 
@@ -61,10 +63,13 @@ class CallbackProcess(Process[Batch]):
             self._save()
         if settings.eval_every and self.step % settings.eval_every == 0:
             self._evaluate()
+        labels = result.metrics | self._labels()
+        labels["checkpoint_count"] = len(self._result.checkpoints)
+        labels["evaluation_count"] = len(self._result.evaluations)
         emit_training(
             settings.probe_sink,
             ProbeTraining(self.step, self.epoch + 1, loss, settings.learning_rate),
-            self._meta | {name: str(value) for name, value in result.metrics.items()},
+            {name: str(value) for name, value in labels.items()},
         )
 
     def _on_pause(self) -> None:

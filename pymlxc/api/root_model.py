@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pymlxc import core as mx
@@ -22,7 +23,7 @@ from pymlxc.generation.snapshot import KVSnapshot
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
 
 if TYPE_CHECKING:
-    from pymlxc.api.sft import SFTConfig, SFTResult
+    from pymlxc.api.sft import SFTConfig, SFTResult, SSDConfig, SSDResult
 
 
 @dataclass
@@ -100,6 +101,15 @@ class Model(BaseModel):
         from pymlxc.api.sft import train_sft
 
         return train_sft(self.internal(), dataset, cfg, **keywords)
+
+    def run_ssd(self, dataset: Any, cfg: SSDConfig | None = None, **keywords: Any) -> SSDResult:
+        """Sample a reply to each prompt, and fine-tune on those; see `pymlxc.run_ssd`."""
+        from pymlxc.api.sft import SSDRunner, run_ssd
+
+        cancel = keywords.get("cancel")
+        steps = {"generate": self.generate, "chat": self.chat, "train_sft": self.train_sft}
+        bound: dict[str, Any] = {name: partial(step, cancel=cancel) for name, step in steps.items()}
+        return run_ssd(SSDRunner(self.info, **bound), dataset, cfg, **keywords)
 
 
 def load_model(model_path: StrPath, *opts: LoadOption, **settings: Any) -> Model:

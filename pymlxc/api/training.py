@@ -14,12 +14,13 @@ from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.objective import Item, Objective, TrainingData
 from pymlxc.train.loop.process import CheckpointHook, Hooks
-from pymlxc.train.loop.report import RunReport
+from pymlxc.train.loop.report import RunReport, StepRecord
 from pymlxc.train.loop.trainer import Trainer
 from pymlxc.tuning.chat_format import adopt_chat_format
 from pymlxc.tuning.trainable import Trainable
 
 __all__ = ["LoRATrainer"]
+_Labels = Callable[[StepRecord], dict[str, object]]
 
 
 def new_trainer(
@@ -28,9 +29,10 @@ def new_trainer(
     data: TrainingData[Item],
     config: RunConfig,
     hooks: Hooks,
+    labels: _Labels | None = None,
 ) -> Trainer[Item]:
     """The trainer of what `config.lora` says. `data` has to be read within `run_vocabulary`."""
-    hooks = replace(hooks, events=[_probe(config), *hooks.events])
+    hooks = replace(hooks, events=[_probe(config, labels), *hooks.events])
     with trainable_for(model, config) as adapter:
         adopt_chat_format(adapter, data.chat_formats)
         trainer = Trainer(adapter, objective(adapter), data, config, hooks)
@@ -53,11 +55,13 @@ def adapter_trainer(
     summarise: Callable[[RunReport], None],
     file: MetadataFile[Record],
     describe: Callable[[Path, Path], Record],
+    labels: _Labels | None = None,
 ) -> Trainer[Item]:
     """`new_trainer` for a result of go-mlx's, which is current whenever a hook runs.
 
     `summarise` fills in the method's own figures. `describe(folder, path)` gives the metadata of
-    the checkpoint that is being written in `folder` and will appear at `path`.
+    the checkpoint that is being written in `folder` and will appear at `path`. `labels` adds to
+    a step's probe event.
     """
     described: dict[Path, Record] = {}
 
@@ -74,7 +78,7 @@ def adapter_trainer(
 
     own = {"batchEnd": catch_up, "stop": catch_up, "end": catch_up}
     hooks = replace(hooks, events=[own, *hooks.events], on_checkpoint=checkpoint)
-    trainer = new_trainer(model, objective, data, config, hooks)
+    trainer = new_trainer(model, objective, data, config, hooks, labels)
     file.note_resume(result, trainer.resumed_from)
     result.adapter, result.run = model.adapter, trainer.report
     return trainer
@@ -102,13 +106,14 @@ class LoRATrainer(Trainer[Item]):
             super().__init__(adapter, objective, data, settings, hooks)
 
 
-def _probe(config: RunConfig) -> Handlers:
+def _probe(config: RunConfig, labels: _Labels | None = None) -> Handlers:
     def emit(event: TrainingEvent) -> None:
         step = event.process.report.history[-1]
+        meta = step.metrics | (labels(step) if labels else {})
         emit_training(
             config.probe_sink or config.lora.probe_sink,
             ProbeTraining(step.step, step.epoch, step.loss, step.learning_rate, step.grad_norm),
-            {name: str(value) for name, value in step.metrics.items()},
+            {name: str(value) for name, value in meta.items()},
         )
 
     return {"batchEnd": emit}

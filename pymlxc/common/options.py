@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields, replace
 from enum import Enum
@@ -67,9 +68,10 @@ def option(**values: Any) -> Callable[[Any], None]:
 
 
 def choice(kind: type[Choice], value: Choice | str, what: str) -> Choice:
-    """The member of a string enum that `value` is or names, in any case."""
+    """The enum's member that `value` is or names, in any case, with `-` or a space for `_`."""
+    name = re.sub("[- ]", "_", str(value).strip().lower())
     try:
-        return value if isinstance(value, kind) else kind(str(value).strip().lower())
+        return value if isinstance(value, kind) else kind(name)
     except ValueError:
         choices = ", ".join(member.value for member in kind)
         raise ValueError(f"unknown {what} {value!r}; choose from {choices}") from None

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import weakref
 from typing import Protocol, TypeVar, runtime_checkable
 
 from pymlxc import core as mx
@@ -30,7 +31,7 @@ class Cache(Protocol):
         """The key and value buffers, or nothing before the first update."""
 
     def reset(self) -> None:
-        """Forget everything."""
+        """Forget everything, and free the arrays that `state` gave out."""
 
     def detach(self) -> None:
         """Evaluate the buffers, which cuts them from the graph that filled them."""
@@ -40,6 +41,7 @@ class _Buffers:
     """Key and value buffers whose first `_held` positions are the latest of `_offset` in all."""
 
     def __init__(self) -> None:
+        self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self.reset()
 
     def offset(self) -> int:
@@ -49,9 +51,12 @@ class _Buffers:
         return self._held
 
     def state(self) -> list[Array]:
-        return [buffer.clone() for buffer in self._buffers]
+        arrays = [buffer.clone() for buffer in self._buffers]
+        self._lent.update({id(array): array for array in arrays})
+        return arrays
 
     def reset(self) -> None:
+        mx.free(*self._lent.values())
         self._buffers: list[Array] = []
         self._offset = self._held = 0
 
@@ -90,7 +95,8 @@ class _Buffers:
     def copy(self: _Self) -> _Self:
         """An independent cache with the same contents."""
         twin = copy.copy(self)
-        twin._buffers = self.state()
+        twin._lent = weakref.WeakValueDictionary()
+        twin._buffers = [buffer.clone() for buffer in self._buffers]
         return twin
 
     def _capacity(self, offset: int) -> int:

@@ -10,6 +10,13 @@ from pymlxc.packs.adapter_ops import (
     merge_lora_adapters as merge_lora_adapters,
 )
 from pymlxc.packs.chat_template import format_gemma_prompt as format_gemma_prompt
+from pymlxc.packs.compare import (
+    CompareOptions as CompareOptions,
+    CompareResult as CompareResult,
+    CompareStatus as CompareStatus,
+    TensorDelta as TensorDelta,
+    compare_packs as compare_packs,
+)
 from pymlxc.packs.fuse import (
     FuseLoRAOptions as FuseLoRAOptions,
     FuseLoRAResult as FuseLoRAResult,
@@ -27,6 +34,10 @@ from pymlxc.packs.gguf.export import (
     quantize_model_pack_to_gguf as quantize_model_pack_to_gguf,
 )
 from pymlxc.packs.gguf_info import GGUFInfo as GGUFInfo, read_gguf_info as read_gguf_info
+from pymlxc.packs.gguf_types import (
+    GGUFTensorInfo as GGUFTensorInfo,
+    GGUFValidationIssue as GGUFValidationIssue,
+)
 from pymlxc.packs.merge import (
     MODEL_MERGE_DARE as MODEL_MERGE_DARE,
     MODEL_MERGE_LINEAR as MODEL_MERGE_LINEAR,

@@ -17,6 +17,7 @@ from pymlxc.api.distill.runner import (
     DistillBatch,
     DistillRunner,
     describe_checkpoint,
+    probe_labels,
     record_evaluation,
 )
 from pymlxc.common.records import StrPath
@@ -46,7 +47,7 @@ class CallbackRun(CallbackProcess[SFTBatch]):
         self._runner, self._config = runner, config
         self._student_logits = runner.student_logits
         self._last_batch = DistillBatch()
-        self._meta = {"distillation": "true", "loss_kind": str(config.loss)}
+        self._was_cached = False
         samples = read_samples(dataset, limit=config.max_samples)
         batches = runner_batches(runner.build_batches, runner.tokenizer, samples, config.batch)
         super().__init__(batches, hooks, result, METADATA_FILE)
@@ -89,6 +90,7 @@ class CallbackRun(CallbackProcess[SFTBatch]):
         cache, metrics = self._runner.teacher_cache, self._result.metrics
         if cache is not None:
             logits, found = cache.get_teacher_logits(batch.cache_key)
+            self._was_cached = found
             if found:
                 metrics.teacher_cache_hits += 1
                 return logits
@@ -101,6 +103,9 @@ class CallbackRun(CallbackProcess[SFTBatch]):
         if cache is not None:
             cache.put_teacher_logits(batch.cache_key, logits)
         return logits
+
+    def _labels(self) -> dict[str, object]:
+        return probe_labels(self._config, self._result.losses[-1].tokens, self._was_cached)
 
     def _describe(self, path: Path) -> DistillCheckpointMetadata:
         loss = self._result.losses[-1]

@@ -130,7 +130,7 @@ def new_distill_checkpoint_metadata(
     epoch: int,
 ) -> DistillCheckpointMetadata:
     """The metadata of a checkpoint at `path`, for a run that has got as far as `result`."""
-    result = result or DistillResult()
+    cfg, result = replace(cfg), result or DistillResult()
     metrics = result.metrics
     return DistillCheckpointMetadata(
         path=os.fspath(path),

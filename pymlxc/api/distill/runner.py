@@ -109,3 +109,14 @@ def describe_checkpoint(
     if runner.save_checkpoint is not None:
         runner.save_checkpoint(DistillCheckpointContext(str(folder), batch, loss, metadata))
     return metadata
+
+
+def probe_labels(config: DistillConfig, tokens: int, was_cached: bool) -> dict[str, object]:
+    """go-mlx's keys in the `meta` of a step's probe event."""
+    return {
+        "distillation": "true",
+        "loss_kind": str(config.loss),
+        "temperature": f"{config.temperature:f}",
+        "tokens": tokens,
+        "teacher_cache": "hit" if was_cached else "miss",
+    }

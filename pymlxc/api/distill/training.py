@@ -15,6 +15,7 @@ from pymlxc.api.distill.runner import (
     DistillBatch,
     DistillRunner,
     describe_checkpoint,
+    probe_labels,
     record_evaluation,
 )
 from pymlxc.api.trainables import run_vocabulary
@@ -118,6 +119,7 @@ def train_student(
         summarise,
         METADATA_FILE,
         describe,
+        lambda step: probe_labels(config, round(step.weight), step.metrics.get(CACHE_HITS) == 1),
     )
     steps = trainer.on("batchEnd", evaluate).run().report.history
     result.losses = [as_loss({"loss": step.loss, **step.metrics}, step.weight) for step in steps]

@@ -176,6 +176,8 @@ def _build_batches(
 
 def _evaluate_batch(decoder: Decoder, batch: SFTBatch) -> EvalBatchMetrics:
     rows = to_rows(batch)
+    if not (rows and all(np.size(row.inputs) for row in rows)):
+        raise ValueError("the batch to evaluate is empty, or has an empty row")
     weights = np.concatenate([np.zeros(0), *(np.asarray(row.weights) for row in rows)])
     if not weights.any():
         return EvalBatchMetrics(samples=len(rows))

@@ -33,7 +33,6 @@ class CallbackRun(CallbackProcess[GRPOSample]):
         self, runner: GRPORunner, samples: Sequence[GRPOSample], hooks: Hooks, result: GRPOResult
     ) -> None:
         self._runner, self._config, self._totals = runner, result.config, Totals()
-        self._meta = {"grpo_experimental": "true", "group_size": str(result.config.group_size)}
         if runner.policy_info is not None:
             result.policy = runner.policy_info()
         super().__init__(samples, hooks, result, METADATA_FILE)
@@ -77,6 +76,16 @@ class CallbackRun(CallbackProcess[GRPOSample]):
             raise ValueError(f"a log-probability for {describe(request.sample)} is not finite")
         update.kl_mean = fmean(rollout.kl for rollout in update.rollouts)
         update.loss = fmean(rollout.loss_contribution for rollout in update.rollouts)
+
+    def _labels(self) -> dict[str, object]:
+        update = self._result.updates[-1]
+        return {
+            "grpo_experimental": "true",
+            "group_size": self._config.group_size,
+            "rollouts": len(update.rollouts),
+            "reward_mean": f"{update.reward_mean:f}",
+            "kl_mean": f"{update.kl_mean:f}",
+        }
 
     def _describe(self, path: Path) -> GRPOCheckpointMetadata:
         return describe_checkpoint(self._runner, self._result, self._result.updates[-1], path, path)

@@ -1,7 +1,7 @@
 """What a GRPO run returns, and `grpo_checkpoint.json`."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pymlxc.api.grpo.config import GRPOConfig
 from pymlxc.api.metadata import METADATA_VERSION, MetadataFile
@@ -99,7 +99,7 @@ def new_grpo_checkpoint_metadata(
     path: StrPath, cfg: GRPOConfig, result: GRPOResult | None, update: GRPOUpdate
 ) -> GRPOCheckpointMetadata:
     """Describe the checkpoint at `path`, taken after `update`."""
-    result = result or GRPOResult()
+    cfg, result = replace(cfg), result or GRPOResult()
     return GRPOCheckpointMetadata(
         path=os.fspath(path),
         resume_path=os.fspath(cfg.resume_path) or result.resume_path,

@@ -14,11 +14,20 @@ from pymlxc.api.sft.results import (
     SFTLoRAMetadata as SFTLoRAMetadata,
     SFTMetrics as SFTMetrics,
     SFTResult as SFTResult,
+    SFTValLoss as SFTValLoss,
     apply_sft_resume_metadata as apply_sft_resume_metadata,
     load_sft_checkpoint_metadata as load_sft_checkpoint_metadata,
     new_sft_artifact_metadata as new_sft_artifact_metadata,
     new_sft_checkpoint_metadata as new_sft_checkpoint_metadata,
     save_sft_checkpoint_metadata as save_sft_checkpoint_metadata,
+)
+from pymlxc.api.sft.ssd import (
+    SSDConfig as SSDConfig,
+    SSDResult as SSDResult,
+    SSDRunner as SSDRunner,
+    SSDSample as SSDSample,
+    default_ssd_config as default_ssd_config,
+    run_ssd as run_ssd,
 )
 from pymlxc.api.sft.train import train_sft as train_sft
 from pymlxc.common.exports import publish as _publish

@@ -41,10 +41,16 @@ class SFTConfig(RunConfig, _Batching):
     )
     eval_prompts: list[str] = Setting(
         [], list_of("texts", lambda prompt: isinstance(prompt, str) and bool(prompt))
-    ).means("texts to continue greedily every `eval_every` steps, with no chat template")
+    ).means("texts to continue every `eval_every` steps, with no chat template")
     eval_max_tokens: int = Setting(96, zero_is_default=True).means(
         "the length of those continuations"
     )
+    eval_temperature: float = Setting(0.0).means("their temperature; 0 is greedy")
+    valid_data: Data | None = field(default=None, metadata=SKIP)  # go-mlx's form of `valid=`
+    valid_samples: int = Setting(0).means(
+        "validate on only the first so many samples; 0 is all of `valid=`, or 32 of `valid_data`"
+    )
+    val_every: int = Setting(0).means("steps between validations, if not `eval_every`")
     loss: TokenLoss | None = Setting(None, Kind("a function", object, callable), tags=SKIP).means(
         "a function of your own in place of the cross-entropy"
     )

@@ -1,7 +1,7 @@
 """What supervised fine-tuning returns, and go-mlx's `sft_checkpoint.json`."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pymlxc.api.metadata import METADATA_VERSION, MetadataFile
@@ -21,6 +21,14 @@ class SFTEvalResult:
     step: int = 0
     prompt: str = ""
     text: str = ""
+
+
+@dataclass
+class SFTValLoss:
+    """The validation loss after `step` steps."""
+
+    step: int = 0
+    loss: float = 0.0
 
 
 @dataclass
@@ -70,6 +78,7 @@ class SFTCheckpointMetadata:
     eval_prompts: list[str] = field(default_factory=list, metadata=OMITEMPTY)
     lora: SFTLoRAMetadata = field(default_factory=SFTLoRAMetadata)
     adamw: SFTAdamWMetadata = field(default_factory=SFTAdamWMetadata)
+    val_loss: float = field(default=0.0, metadata=OMITEMPTY)
 
 
 METADATA_FILE = MetadataFile("sft_checkpoint.json", SFTCheckpointMetadata)
@@ -119,6 +128,8 @@ class SFTResult:
     run: RunReport = field(default_factory=RunReport, repr=False)
     data: DataReport = field(default_factory=DataReport)
     valid_data: DataReport | None = None
+    val_losses: list[SFTValLoss] = field(default_factory=list)
+    last_val_loss: float = 0.0
 
     def metrics(self, cfg: SFTConfig) -> SFTMetrics:
         """A summary of the run that `cfg` described."""
@@ -141,7 +152,7 @@ def new_sft_checkpoint_metadata(
     path: StrPath, model: str, cfg: SFTConfig, result: SFTResult | None, epoch: int
 ) -> SFTCheckpointMetadata:
     """The metadata of a checkpoint at `path`, for a run that has got as far as `result`."""
-    result = result or SFTResult()
+    cfg, result = replace(cfg), result or SFTResult()
     metrics, adamw = result.metrics(cfg), cfg.adamw
     lora = result.adapter.config if result.adapter else cfg.lora
     return SFTCheckpointMetadata(
@@ -154,6 +165,7 @@ def new_sft_checkpoint_metadata(
         epoch=epoch,
         samples=metrics.samples,
         loss=metrics.last_loss,
+        val_loss=result.last_val_loss,
         learning_rate=metrics.learning_rate,
         batch_size=metrics.batch_size,
         gradient_accumulation_steps=metrics.gradient_accumulation_steps,
@@ -195,4 +207,4 @@ def load_sft_checkpoint_metadata(path: StrPath) -> SFTCheckpointMetadata:
 
 def apply_sft_resume_metadata(result: SFTResult, cfg: SFTConfig) -> None:
     """Note in `result` the checkpoint that `cfg.resume_path` names, if it names one."""
-    METADATA_FILE.note_resume(result, cfg.resume_path and Path(cfg.resume_path))
+    METADATA_FILE.note_resume(result, cfg.resume_path and Path(cfg.resume_path).expanduser())

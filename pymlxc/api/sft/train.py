@@ -2,6 +2,7 @@
 
 import os
 import threading
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from pymlxc.api.sft.results import (
     METADATA_FILE,
     SFTEvalResult,
     SFTResult,
+    SFTValLoss,
     new_sft_artifact_metadata,
 )
 from pymlxc.api.trainables import run_vocabulary
@@ -23,14 +25,18 @@ from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_ba
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapter_files import check_adapter_target
 from pymlxc.packs.output import check_output
-from pymlxc.train.data.dataset import Data
+from pymlxc.train.data.dataset import Data, open_data
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.feed import make_feed
+from pymlxc.train.data.sources import validation_source
 from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.objective import function_name
 from pymlxc.train.loop.process import Hooks
+from pymlxc.train.loop.randomness import VALIDATE, derive_key
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.methods.sft import NextTokenObjective
+
+_GO_VALID_SAMPLES = 32
 
 
 def train_sft(
@@ -54,6 +60,7 @@ def train_sft(
     decoder, batching = training_model(model), cfg.batching()
     if cfg.save_path:
         _check_save_path(decoder, cfg)
+    valid = _validation_data(dataset, valid, cfg)
     with run_vocabulary(decoder, cfg):
         feed = make_feed(decoder, dataset, valid, batching, cfg, cancel=cancel, progress=progress)
         prompts = [_prompt_ids(decoder, prompt) for prompt in cfg.eval_prompts]
@@ -61,22 +68,30 @@ def train_sft(
         feed.data.identity["loss"] = function_name(cfg.loss)
     result = SFTResult(data=feed.report, valid_data=feed.valid_report)
 
+    baseline: list[SFTValLoss] = []
+
     def summarise(report: RunReport) -> None:
         result.steps, result.optimizer_steps = report.steps, report.updates
         result.epochs, result.samples = report.epochs, report.samples
         result.last_loss = report.last_loss
+        curve = [SFTValLoss(each.step, each.metrics["loss"]) for each in report.validations]
+        result.val_losses = baseline + curve
+        result.last_val_loss = result.val_losses[-1].loss if result.val_losses else 0.0
+
+    def validate_first(event: TrainingEvent) -> None:
+        if cfg.valid_data is not None and event.process.step == 0:
+            baseline[:] = [SFTValLoss(0, event.process.validate()["loss"])]
 
     # Saving is a handler, because Ctrl-C, SIGTERM and `cancel` take their course within the run.
     save = partial(_save, cfg, result)
+    own: Handlers = {"start": validate_first, "end": save, "stop": save}
     continue_prompts = partial(_continue_prompts, decoder, cfg, result, prompts)
     adapter_trainer(
         decoder,
         lambda _: NextTokenObjective(decoder, cfg, batching, cfg.loss),
         feed.data,
-        cfg,
-        Hooks(
-            [{"end": save, "stop": save}, events, {"batchEnd": continue_prompts}], cancel, progress
-        ),
+        replace(cfg, eval_every=cfg.val_every) if cfg.val_every else cfg,
+        Hooks([own, events, {"batchEnd": continue_prompts}], cancel, progress),
         result,
         summarise,
         METADATA_FILE,
@@ -86,6 +101,24 @@ def train_sft(
     if cfg.merge and result.adapter is not None and not result.stopped:
         result.adapter.merge()
     return result
+
+
+def _validation_data(
+    dataset: Data, valid: Data | float | None, config: SFTConfig
+) -> Data | float | None:
+    limit = config.valid_samples
+    if config.valid_data is not None:
+        if valid is not None:
+            raise ValueError("give valid or valid_data, but not both")
+        valid, limit = config.valid_data, limit or _GO_VALID_SAMPLES
+    valid = validation_source(dataset, valid)
+    if valid is None and (limit or config.val_every):
+        raise ValueError("valid_samples and val_every need validation data")
+    if not limit or valid is None:
+        return valid
+    if isinstance(valid, float):
+        raise ValueError("valid_samples limits validation data, but valid is a share")
+    return open_data(valid, split="valid", limit=limit)
 
 
 def _check_save_path(decoder: Decoder, config: SFTConfig) -> None:
@@ -119,7 +152,9 @@ def _continue_prompts(
 ) -> None:
     if not (prompts and config.eval_every) or result.steps % config.eval_every:
         return
-    replies = sample_batch(decoder, prompts, GenerateConfig(config.eval_max_tokens))
+    sampling = GenerateConfig(config.eval_max_tokens, config.eval_temperature)
+    key = derive_key(config.seed, VALIDATE, result.steps)
+    replies = sample_batch(decoder, prompts, sampling, key)
     for prompt, ids in zip(config.eval_prompts, replies, strict=True):
         text = decoder.tokenizer().decode(i for i in ids if i not in decoder.stop_ids)
         result.evaluations.append(SFTEvalResult(result.steps, prompt, text))
