@@ -10,7 +10,7 @@ import transformers
 import pymlxc
 from support import packs, peer_logits as logits, tiny
 
-mlx_lm = pytest.importorskip("mlx_lm")
+mlx_lm, peft = pytest.importorskip("mlx_lm"), pytest.importorskip("peft")
 HYBRIDS = pytest.mark.parametrize("architecture", tiny.HYBRIDS)
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
 
@@ -74,7 +74,11 @@ def test_adapters_travel(tmp_path, architecture):
     expected = save_adapter(model, tmp_path, ["peft", "mlx-lm"])
     logits.assert_agree(logits.ours(model, tmp_path / "mlx-lm"), expected)
     logits.assert_agree(logits.mlx_lm(model, tmp_path / "mlx-lm"), expected)
-    logits.assert_agree(logits.transformers(model, tmp_path / "peft"), expected)
+    # AutoModelForCausalLM would leave out the vision tower, and so rename the layers.
+    whole = "ImageTextToText" if architecture.startswith("qwen3_5") else "CausalLM"
+    theirs = getattr(transformers, f"AutoModelFor{whole}").from_pretrained(model)
+    theirs = peft.PeftModel.from_pretrained(theirs, tmp_path / "peft")
+    logits.assert_agree(logits.of_torch_model(theirs), expected)
 
 
 @HYBRIDS
@@ -93,8 +97,10 @@ def test_fusing_into_mlx_lms_model_gives_one_for_transformers_too(tmp_path, arch
         logits.assert_agree(reader(fused), expected)
 
 
-def test_an_adapter_reaches_mlx_lms_text_only_model(tmp_path):
+def test_an_adapter_reaches_each_librarys_text_only_model(tmp_path):
     model = tiny.make_model(tmp_path / "model", "qwen3_5")
+    expected = save_adapter(model, tmp_path, ["peft"])
+    logits.assert_agree(logits.transformers(model, tmp_path / "peft"), expected)
     tiny.edit_json(model / "config.json", model_type="qwen3_5")
     expected = save_adapter(model, tmp_path, ["mlx-lm"])
     logits.assert_agree(logits.mlx_lm(model, tmp_path / "mlx-lm"), expected)

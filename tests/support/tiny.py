@@ -77,6 +77,7 @@ _DELTA = {
     **_UNTIED,
     "head_dim": 32,
     "num_hidden_layers": 3,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
     "full_attention_interval": 2,
     "linear_conv_kernel_dim": 4,
     "linear_num_key_heads": 2,
