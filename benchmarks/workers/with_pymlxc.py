@@ -36,6 +36,7 @@ def train(work: Work) -> None:
         mlx.synchronize()  # The last update is on the clock too.
         protocol.report_round(protocol.real_tokens(work["rows"]), device_peak())
 
+    method: dict[str, Any] = {} if work["adapter"] else {"method": "full"}
     load(work).train_sft(
         work["rows"],
         mlx.SFTConfig(
@@ -43,13 +44,13 @@ def train(work: Work) -> None:
             learning_rate=work["lr"],
             epochs=1000,
             precision=work["precision"],
-            **({} if work["adapter"] else {"method": "full"}),
             gradient_checkpointing=work["checkpointed"],
         ),
         events={
             "epochStart": lambda _: protocol.await_round(),
             "epochEnd": report,
         },
+        **method,
     )
 
 
