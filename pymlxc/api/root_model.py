@@ -107,9 +107,12 @@ class Model(BaseModel):
         from pymlxc.api.sft import SSDRunner, run_ssd
 
         cancel = keywords.get("cancel")
-        steps = {"generate": self.generate, "chat": self.chat, "train_sft": self.train_sft}
-        bound: dict[str, Any] = {name: partial(step, cancel=cancel) for name, step in steps.items()}
-        return run_ssd(SSDRunner(self.info, **bound), dataset, cfg, **keywords)
+        runner = SSDRunner(
+            generate=partial(self.generate, cancel=cancel),
+            train_sft=partial(self.train_sft, cancel=cancel),
+            chat=partial(self.chat, cancel=cancel),
+        )
+        return run_ssd(runner, dataset, cfg, **keywords)
 
 
 def load_model(model_path: StrPath, *opts: LoadOption, **settings: Any) -> Model:

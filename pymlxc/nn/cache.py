@@ -41,8 +41,11 @@ class _Buffers:
     """Key and value buffers whose first `_held` positions are the latest of `_offset` in all."""
 
     def __init__(self) -> None:
-        self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        self._lent: list[weakref.ref[Array]] = []
         self.reset()
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_lent": []}
 
     def offset(self) -> int:
         return self._offset
@@ -52,11 +55,11 @@ class _Buffers:
 
     def state(self) -> list[Array]:
         arrays = [buffer.clone() for buffer in self._buffers]
-        self._lent.update({id(array): array for array in arrays})
+        self._lent = [*(ref for ref in self._lent if ref() is not None), *map(weakref.ref, arrays)]
         return arrays
 
     def reset(self) -> None:
-        mx.free(*self._lent.values())
+        mx.free(*(ref() for ref in self._lent))
         self._buffers: list[Array] = []
         self._offset = self._held = 0
 
@@ -95,7 +98,6 @@ class _Buffers:
     def copy(self: _Self) -> _Self:
         """An independent cache with the same contents."""
         twin = copy.copy(self)
-        twin._lent = weakref.WeakValueDictionary()
         twin._buffers = [buffer.clone() for buffer in self._buffers]
         return twin
 

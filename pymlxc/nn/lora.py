@@ -106,7 +106,7 @@ class LoRALinear:
         """Replace `a` and `b` with arrays of the same shapes."""
         if not (isinstance(a_weights, Array) and isinstance(b_weights, Array)):
             raise TypeError("LoRA weights must be Arrays")
-        wanted = _shapes(self.base, self.rank)
+        wanted = _shapes(self.base, self.rank) if self.base else (self.a.shape, self.b.shape)
         if (a_weights.shape, b_weights.shape) != wanted:
             raise ValueError(
                 f"LoRA weights must have shapes {wanted[0]} and {wanted[1]}, "

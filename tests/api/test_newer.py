@@ -1,5 +1,6 @@
 """What go-mlx's later packages added, and details that its own tests rely on."""
 
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -156,7 +157,7 @@ def test_a_gguf_format_has_gos_spellings_and_is_read_back(root, tmp_path):
 def test_a_reset_frees_the_state_but_not_a_copy(cache):
     cache, ones = cache(), mlx.ones((1, 1, 2, 1))
     cache.update(ones, ones, 2)
-    state, twin = cache.state(), cache.copy()
+    state, twin = cache.state(), pickle.loads(pickle.dumps(cache)).copy()
     cache.reset()
     assert not any(array.valid() for array in state)
     assert twin.contents()[0].floats() == ones.floats()
@@ -192,3 +193,13 @@ def test_a_zero_that_is_assigned_is_recorded_as_its_default():
     recorded = mlx.new_distill_checkpoint_metadata("p", distill, None, mlx.DistillLoss(), 1)
     assert recorded.temperature == 1
     assert mlx.new_grpo_checkpoint_metadata("p", grpo, None, mlx.GRPOUpdate()).group_size == 4
+
+
+def test_a_layer_without_a_base_steps_with_a_model_of_ones_own():
+    layer = mlx.LoRALinear(None, mlx.zeros((1, 1)), mlx.zeros((1, 1)), scale=1, rank=1, alpha=1)
+    model = SimpleNamespace(
+        forward_masked=lambda *_: mlx.concatenate([layer.a, layer.b], 1)[None], new_cache=list
+    )
+    adapter = mlx.LoRAAdapter({"model.layers.0.self_attn.q_proj": layer}, model=model)
+    loss = adapter.step(mlx.Batch([[0]]), [[1]], mlx.new_adamw(0.5))
+    assert (loss.item(), layer.b.item()) == pytest.approx((np.log(2), 0.5), rel=1e-4)

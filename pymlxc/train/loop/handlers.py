@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 Handler = Callable[..., object]
@@ -84,7 +85,11 @@ def taking_event(name: str, handler: Handler) -> Handler:
             f"the handler for {name} takes {signature}, but must take (event) or "
             f"({', '.join(proposed)})"
         )
-    return lambda event: handler(*(_ARGUMENTS[argument](event) for argument in form))
+    return partial(_call, handler, form)  # unlike a closure, this can be pickled with its job
+
+
+def _call(handler: Handler, form: tuple[str, ...], event: object) -> object:
+    return handler(*(_ARGUMENTS[argument](event) for argument in form))
 
 
 def _passes_all_on(handler: Handler) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pickle
 import socket
 import threading
 import time
@@ -88,6 +89,11 @@ def test_events_as_a_list(listed):
 
     train(listed(on_epoch_end))
     assert seen == [0, 1]
+
+
+def test_a_job_with_handlers_can_be_sent_to_another_process():
+    job = pickle.loads(pickle.dumps(new_job().on("accepted", repr)))
+    assert train({}, job).step == 4
 
 
 async def never_runs(event):
