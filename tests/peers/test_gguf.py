@@ -9,25 +9,14 @@ import pytest
 import pymlxc
 from pymlxc.packs.gguf_model.splitters import SPLITTERS
 from pymlxc.packs.tokenizer import load_tokenizer
-from support import llama_cpp, narrow, packs, tiny
+from support import gguf_files, llama_cpp, narrow, packs, tiny
+from support.gguf_files import export
 
 pytestmark = llama_cpp.needed
 
 TEXTS = ["a b", "the  cat at 12345,\n\n  it's naïve 猫 🙂 ", " a", "the user is an ant"]
-LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
-CASES = {
-    "llama": ("llama", {}),
-    "llama 3 rope": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}),
-    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
-    "mistral": ("mistral", {"sliding_window": 256}),
-    "qwen2": ("qwen2", {"vocab_size": 320, "tie_word_embeddings": True}),
-    "qwen3": ("qwen3", {}),
-    "qwen3 yarn": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
-    "gemma2": ("gemma2", {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0}),
-    "gemma3": ("gemma3", {"query_pre_attn_scalar": 8, "rope_local_base_freq": 100}),
-    "gemma3 linear rope": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
+CASES = gguf_files.CASES | {
     "granite": ("granite", {}),
-    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
     "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
     "ministral3": ("ministral3", {}),
     "phi3": ("phi3", {}),
@@ -35,7 +24,6 @@ CASES = {
         "phi3",
         {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 256},
     ),
-    "qwen3_moe": ("qwen3_moe", {}),
     "qwen3_5": ("qwen3_5", {}),
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "qwen3_next": ("qwen3_next", {"mlp_only_layers": []}),
@@ -44,18 +32,8 @@ CASES = {
 }
 
 
-def export(model, format="f16"):
-    out = model.parent / f"{model.name}-{format}"
-    result = pymlxc.quantize_model_pack_to_gguf(model_path=model, output_path=out, format=format)
-    return result.weight_path
-
-
 def make_model(folder, case):
-    architecture, config = CASES[case]
-    model = tiny.make_model(folder, architecture, "bfloat16", **config)
-    if architecture in ("mistral", "gemma2", "gemma3"):
-        packs.write_piece_tokenizer(model, add_space=architecture == "mistral")
-    return model
+    return gguf_files.make_model(folder, *CASES[case])
 
 
 def next_log_probabilities(net, ids):
@@ -63,25 +41,57 @@ def next_log_probabilities(net, ids):
     return logits - np.log(np.exp(logits).sum())
 
 
-def assert_runs_as_ours(model, tolerance=0.02):
+def assert_agrees(server, model, tolerance=0.02):
     tokenizer, net = load_tokenizer(model), pymlxc.training_model(pymlxc.load_model(model))
+    for text in TEXTS:
+        assert server.tokenize(text) == tokenizer.encode(text)
+    spaced = tokenizer.encode("a  b", add_special_tokens=False)
+    assert server.ask("detokenize", tokens=spaced)["content"].lstrip() == "a  b"
+    ids = tokenizer.encode(TEXTS[1])
+    for _ in range(20):
+        theirs, ours = server.best_next(ids), next_log_probabilities(net, ids)
+        assert max(theirs, key=theirs.get) == ours.argmax()
+        # A random model may repeat one token, which says little, so the odds must agree too.
+        np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=tolerance)
+        ids.append(int(ours.argmax()))
+
+
+def assert_runs_as_ours(model, tolerance=0.02):
     with llama_cpp.serving(export(model)) as server:
-        for text in TEXTS:
-            assert server.tokenize(text) == tokenizer.encode(text)
-        spaced = tokenizer.encode("a  b", add_special_tokens=False)
-        assert server.ask("detokenize", tokens=spaced)["content"].lstrip() == "a  b"
-        ids = tokenizer.encode(TEXTS[1])
-        for _ in range(20):
-            theirs, ours = server.best_next(ids), next_log_probabilities(net, ids)
-            assert max(theirs, key=theirs.get) == ours.argmax()
-            # A random model may repeat one token, which says little, so the odds must agree too.
-            np.testing.assert_allclose(list(theirs.values()), ours[list(theirs)], atol=tolerance)
-            ids.append(int(ours.argmax()))
+        assert_agrees(server, model, tolerance)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_bfloat16_model(tmp_path, case):
-    assert_runs_as_ours(make_model(tmp_path / "model", case))
+    model = make_model(tmp_path / "model", case)
+    file = export(model)
+    with llama_cpp.serving(file) as server:
+        assert_agrees(server, model)
+        if case in gguf_files.CASES:
+            assert_agrees(server, file)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gemma3", "mistral"])
+def test_keys_that_a_file_lacks_have_llama_cpps_defaults(tmp_path, case):
+    keys = ["attention.sliding_window_pattern", "rope.freq_base", "rope.freq_base_swa"]
+    keys += ["attn_logit_softcapping", "final_logit_softcapping", "vocab_size"]
+    keys = [f"{'llama' if case == 'mistral' else case}.{key}" for key in keys]
+    keys += [f"tokenizer.ggml.{key}" for key in ("add_bos_token", "add_space_prefix", "pre")]
+    deep = {"num_hidden_layers": 6, "layer_types": None}  # llama.cpp needs a global layer
+    whole = export(gguf_files.make_model(tmp_path / "model", case, deep))
+    file = gguf_files.rewritten(whole, tmp_path / "old.gguf", dict.fromkeys(keys))
+    with llama_cpp.serving(file) as server:
+        assert_agrees(server, file)
+
+
+@pytest.mark.parametrize("format", ["q5_k_m", "iq4_xs", "iq3_s"])
+def test_a_file_from_llama_cpps_quantiser_holds_the_values_that_it_decodes(tmp_path, format):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "attention_bias": True}
+    exact = export(tiny.make_model(tmp_path / "model", **sizes))
+    small = llama_cpp.quantize(exact, tmp_path / "small.gguf", format)
+    wide = tmp_path / "wide.gguf"
+    llama_cpp.run("llama-quantize", "--allow-requantize", small, wide, "F32", "1")
+    np.testing.assert_allclose(gguf_files.logits(small), gguf_files.logits(wide), atol=1e-4)
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen2", "gemma3"])
@@ -121,9 +131,19 @@ def test_a_trained_sentencepiece_vocabulary_as_transformers_converts_it(tmp_path
     )
     getattr(transformers, kind).from_pretrained(model).save_pretrained(model)
     text = topics["execmodel"] + TEXTS[1]
-    with llama_cpp.serving(export(model)) as server:
-        assert server.tokenize(text) == load_tokenizer(model).encode(text)
-    assert len(load_tokenizer(model).encode(text)) < len(text) / 2
+    file, ids = export(model), load_tokenizer(model).encode(text)
+    with llama_cpp.serving(file) as server:
+        assert server.tokenize(text) == ids and len(ids) < len(text) / 2
+    # llama.cpp's converter writes SentencePiece's own scores, and calls some tokens user-defined.
+    pieces = sentencepiece.SentencePieceProcessor(str(model / "tokenizer.model"))
+    scores = [pieces.get_score(i) if i < 1000 else -1e4 for i in range(1024)]
+    kinds = gguf.GGUFReader(file).fields["tokenizer.ggml.token_type"].contents()
+    kinds[pieces.piece_to_id("th")] = int(gguf.TokenType.USER_DEFINED)
+    keys = {"tokenizer.ggml.scores": scores, "tokenizer.ggml.token_type": kinds}
+    file = gguf_files.rewritten(file, tmp_path / "theirs.gguf", keys)
+    with llama_cpp.serving(file) as server:
+        for each in (text, topics["compound"], "</s> a</s>b" + " " * 37 + "c"):
+            assert server.tokenize(each) == load_tokenizer(file).encode(each)
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"])
@@ -146,8 +166,10 @@ def test_each_text_splitter_is_the_one_that_llama_cpp_has_under_its_name(tmp_pat
     tiny.make_model(model, vocab_size=320)
     tiny.edit_json(model / "tokenizer.json", **description)
     text = "1234 aB,a " + TEXTS[1]
-    with llama_cpp.serving(export(model)) as server:
-        assert server.tokenize(text) == load_tokenizer(model).encode(text)
+    file = export(model)
+    with llama_cpp.serving(file) as server:
+        for source in (model, file):
+            assert server.tokenize(text) == load_tokenizer(source).encode(text)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "q4_k_m"])

@@ -115,7 +115,7 @@ def _affine(tensor: Tensor, rows: _Bytes) -> list[NDArray[Any]]:
     levels = _values(tensor, unscaled.reshape(rows.shape)).reshape(-1, GROUP_SIZE)
     codes = (levels - form.lowest).astype(np.uint8)
     if form.bits == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+        codes = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
 
     first, second = np.hsplit(blocks[:, :4].copy().view("<f2"), 2)
     if values == GROUP_SIZE:

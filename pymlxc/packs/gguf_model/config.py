@@ -41,7 +41,12 @@ _EXPERTS = {
     "moe_intermediate_size": "expert_feed_forward_length",
 }
 # llama.cpp's results do not depend on these, unless they are read below.
-_INERT = ("vocab_size", "pooling_type", "attention.sliding_window", "rope.scaling.finetuned")
+_INERT: tuple[str, ...] = (
+    "vocab_size",
+    "pooling_type",
+    "attention.sliding_window",
+    "rope.scaling.finetuned",
+)
 _INERT += ("rope.scaling.original_context_length", "vision.", "mm.")
 _ORIGINAL = "use the safetensors model that it was made from"
 

@@ -1,0 +1,71 @@
+"""GGUF files of tiny models, and changed copies of them."""
+
+import gguf
+import numpy as np
+
+import pymlxc
+from support import packs, tiny
+
+_LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+CASES = {
+    "llama": ("llama", {}),
+    "llama 3 rope": ("llama", {"rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 32}}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+    "mistral": ("mistral", {"sliding_window": 256}),
+    "qwen2": ("qwen2", {"vocab_size": 320, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {}),
+    "qwen3 yarn": ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3", {"query_pre_attn_scalar": 8, "rope_local_base_freq": 100}),
+    "gemma3 linear rope": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+    "qwen3_moe": ("qwen3_moe", {}),
+}
+
+
+def make_model(folder, architecture, config):
+    """A bfloat16 pack with its family's kind of vocabulary."""
+    model = tiny.make_model(folder, architecture, "bfloat16", **config)
+    if architecture in ("mistral", "gemma2", "gemma3"):
+        packs.write_piece_tokenizer(model, add_space=architecture == "mistral")
+    return model
+
+
+def export(model, format="f16"):
+    """The model's GGUF file, alone in a folder."""
+    out = model.parent / f"{model.name}-{format}"
+    pymlxc.quantize_model_pack_to_gguf(model_path=model, output_path=out, format=format)
+    for path in out.iterdir():
+        if path.is_file() and path.suffix != ".gguf":
+            path.unlink()
+    return out / "model.gguf"
+
+
+def rewritten(source, target, keys=(), tensors=(), **splitting):
+    """A copy by the gguf package, with other keys and (data, type) tensors. None removes one."""
+    reader, keys = gguf.GGUFReader(source), dict(keys)
+    own = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
+    architecture = keys.pop("general.architecture", own.pop("general.architecture").contents())
+    target.parent.mkdir(exist_ok=True)
+    writer = gguf.GGUFWriter(target, architecture, **splitting)
+    for name, field in own.items():
+        if name not in keys:
+            writer.add_key_value(name, field.contents(), *field.types)
+    for name, value in keys.items():
+        if value is not None:
+            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, tensor in (stored | dict(tensors)).items():
+        if tensor is not None:
+            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return target
+
+
+def logits(model, ids=tuple(range(5, 45)), **options):
+    """The logits at every position."""
+    net = pymlxc.training_model(pymlxc.load_model(model, dtype="float32", **options))
+    return np.asarray(net.forward(pymlxc.from_values(ids, 1, len(ids))).numpy()[0])
