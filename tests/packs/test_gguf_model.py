@@ -73,6 +73,19 @@ def test_any_blocks_keep_their_exact_values(wide, tmp_path, monkeypatch, kind):
     assert sum(part.num_bytes() for part in site.parameters().values()) == HELD[kind] * 64 * 64
 
 
+def test_quantised_value_heads_move_whole_and_guessing_blocks_are_left_out(tmp_path):
+    heads = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    small = export(tiny.make_model(tmp_path / "m", "qwen3_5_moe", **heads), "q8_0")
+    dense = {
+        tensor.name: (gguf.dequantize(tensor.data, tensor.tensor_type).squeeze(), Kind.F32)
+        for tensor in gguf.GGUFReader(small).tensors
+    }
+    dense["blk.3.nextn.eh_proj.weight"] = np.ones(4, "f4"), Kind.F32
+    keys = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
+    wide = rewritten(small, tmp_path / "a.gguf", keys, dense)
+    np.testing.assert_allclose(logits(small), logits(wide), atol=1e-4)
+
+
 def test_a_large_widening_is_announced(wide, tmp_path, monkeypatch):
     monkeypatch.setattr(gguf_tensors, "_NOTABLE_BYTES", 1000)
     tensors = {DOWN: (np.zeros((64, 420), np.uint8), Kind.Q6_K)}
@@ -137,7 +150,7 @@ def test_weights_alone_take_the_config_and_tokenizer_beside_them(pack, tmp_path)
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
         ({"llama.embedding_length": "wide"}, {}, "llama.embedding_length must be"),
         ({"tokenizer.ggml.tokens": 3}, {}, "tokens must be a list"),
-        ({}, {"blk.0.ssm_a": (np.ones(4, "f4"), Kind.F32)}, "no use for the tensors blk.0.ssm_a"),
+        ({}, {"blk.0.ssm_d": (np.ones(4, "f4"), Kind.F32)}, "no use for the tensors blk.0.ssm_d"),
         ({}, {DOWN: None}, "no tensor model.layers.0.mlp.down_proj.weight"),
         ({}, {DOWN: (np.ones((64, 4), "f4"), Kind.F32)}, r"has shape \[64, 4\]"),
     ],

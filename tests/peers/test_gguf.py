@@ -18,14 +18,11 @@ TEXTS = ["a b", "the  cat at 12345,\n\n  it's naïve 猫 🙂 ", " a", "the user
 CASES = gguf_files.CASES | {
     "granite": ("granite", {}),
     "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
-    "ministral3": ("ministral3", {}),
     "phi3": ("phi3", {}),
     "phi3 longrope": (
         "phi3",
         {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 256},
     ),
-    "qwen3_5": ("qwen3_5", {}),
-    "qwen3_5_moe": ("qwen3_5_moe", {}),
     "qwen3_next": ("qwen3_next", {"mlp_only_layers": []}),
     "lfm2": ("lfm2", {}),
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
@@ -78,7 +75,7 @@ def test_keys_that_a_file_lacks_have_llama_cpps_defaults(tmp_path, case):
     keys = [f"{'llama' if case == 'mistral' else case}.{key}" for key in keys]
     keys += [f"tokenizer.ggml.{key}" for key in ("add_bos_token", "add_space_prefix", "pre")]
     deep = {"num_hidden_layers": 6, "layer_types": None}  # llama.cpp needs a global layer
-    whole = export(gguf_files.make_model(tmp_path / "model", case, deep))
+    whole = export(gguf_files.make_model(tmp_path / "model", case, CASES[case][1] | deep))
     file = gguf_files.rewritten(whole, tmp_path / "old.gguf", dict.fromkeys(keys))
     with llama_cpp.serving(file) as server:
         assert_agrees(server, file)

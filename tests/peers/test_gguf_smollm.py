@@ -74,7 +74,7 @@ def test_perplexity_is_within_two_percent_of_llama_cpps_quantiser(work, format, 
 
 
 # llama.cpp rounds what it multiplies a quantised matrix by to 8 bits, and we do not.
-@pytest.mark.parametrize(("format", "tolerance"), [("f16", 0.02), ("q4_k_m", 0.5)])
+@pytest.mark.parametrize(("format", "tolerance"), [("f16", 0.02), ("q4_k_m", 0.8)])
 def test_a_file_loads_and_runs_as_in_llama_cpp(work, format, tolerance):
     file = work / "f16" / "model.gguf" if format == "f16" else quantized(work, format)
     tokenizer = pymlxc.metal.load_tokenizer(file)

@@ -20,6 +20,9 @@ CASES = {
     "gemma3 linear rope": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8}}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
     "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_5": ("qwen3_5", {}),
+    "qwen3_5_moe": ("qwen3_5_moe", {}),
+    "ministral3": ("ministral3", {}),
 }
 
 

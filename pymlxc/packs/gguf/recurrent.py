@@ -7,19 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pymlxc.packs.config import DecoderConfig
+from pymlxc.packs.gguf_model.names import DELTA_INPUTS
 from pymlxc.packs.hybrid_layouts import is_convolution
 from pymlxc.packs.layers import period_of
 from pymlxc.packs.recurrence import RecurrenceConfig
 from pymlxc.packs.source import Floats
-
-_INPUTS = {
-    "in_proj_qkv": "attn_qkv",
-    "in_proj_z": "attn_gate",
-    "in_proj_b": "ssm_beta",
-    "in_proj_a": "ssm_alpha",
-    "in_proj_qkvz": "ssm_in",
-    "in_proj_ba": "ssm_ba",
-}
 
 
 def refusals(config: DecoderConfig) -> dict[str, bool]:
@@ -62,7 +54,7 @@ def entries(hidden: int, own: RecurrenceConfig) -> Iterator[tuple[str, str, tupl
         yield "conv.out_proj.weight", "shortconv.out_proj.weight", (hidden, hidden)
         return
     for part, width in own.projections():
-        yield f"linear_attn.{part}.weight", f"{_INPUTS[part]}.weight", (width, hidden)
+        yield f"linear_attn.{part}.weight", f"{DELTA_INPUTS[part]}.weight", (width, hidden)
     yield "linear_attn.conv1d.weight", "ssm_conv1d.weight", (own.channels, own.taps)
     yield "linear_attn.A_log", "ssm_a", (own.value_heads,)
     yield "linear_attn.dt_bias", "ssm_dt.bias", (own.value_heads,)

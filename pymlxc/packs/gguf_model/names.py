@@ -7,35 +7,64 @@ from pymlxc.packs.families.family import Family, GGUFForm
 from pymlxc.packs.layout import HEAD, TABLE, listed
 
 ROPE_FACTORS = "rope_freqs.weight"
-_NAME = re.compile(r"(blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<part>weight|bias)")
+DELTA_INPUTS = {
+    "in_proj_qkv": "attn_qkv",
+    "in_proj_z": "attn_gate",
+    "in_proj_b": "ssm_beta",
+    "in_proj_a": "ssm_alpha",
+    "in_proj_qkvz": "ssm_in",
+    "in_proj_ba": "ssm_ba",
+}
+_BLOCK = re.compile(r"blk\.(?P<layer>\d{1,9})\.(?P<name>.+)")
 _OUTER = {"token_embd": TABLE, "output_norm": "model.norm", "output": HEAD}
 _VISION = ("v.", "mm.")
 _PARTS = ("gate", "up", "down")
 
 
-def canonical_names(stored: Iterable[str], family: Family, form: GGUFForm) -> dict[str, str]:
-    """Our name for each tensor of the text model. One that has none raises."""
-    inner = {
+def form_of(family: Family) -> GGUFForm:
+    """llama.cpp's version of a family that loads."""
+    assert family.gguf is not None
+    return family.gguf
+
+
+def canonical_names(stored: Iterable[str], family: Family, skipped: range) -> dict[str, str]:
+    """Our name for each tensor of the text model, but for `skipped` blocks. Any other raises."""
+    outer, inner, names, unknown = _tensors(_OUTER), _in_a_layer(family), {}, []
+    for name in stored:
+        block = _BLOCK.fullmatch(name)
+        if name in outer:
+            names[name] = outer[name]
+        elif block and int(block["layer"]) in skipped:
+            continue
+        elif block and block["name"] in inner:
+            names[name] = f"model.layers.{block['layer']}.{inner[block['name']]}"
+        elif name != ROPE_FACTORS and not name.startswith(_VISION):
+            unknown.append(name)
+    if unknown:
+        raise ValueError(f"this architecture has no use for the tensors {listed(unknown)}")
+    return names
+
+
+def _in_a_layer(family: Family) -> dict[str, str]:
+    modules = {
         "attn_norm": family.norms.before_mixer,
         "attn_output": "self_attn.o_proj",
         "ffn_gate_inp": family.experts.router,
+        "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ssm_conv1d": "linear_attn.conv1d",
+        "ssm_norm": "linear_attn.norm",
+        "ssm_out": "linear_attn.out_proj",
         **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
         **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
         **{f"ffn_{part}": f"mlp.{part}_proj" for part in _PARTS},
         **{f"ffn_{part}_exps": f"{family.experts.stacks}.{part}_proj" for part in _PARTS},
-        **{theirs: ours for ours, theirs in form.norm_names},
+        **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in _PARTS},
+        **{theirs: f"linear_attn.{ours}" for ours, theirs in DELTA_INPUTS.items()},
+        **{theirs: ours for ours, theirs in form_of(family).norm_names},
     }
-    names, unknown = {}, []
-    for name in stored:
-        found = _NAME.fullmatch(name)
-        if found and found["layer"] and found["module"] in inner:
-            names[name] = f"model.layers.{found['layer']}.{inner[found['module']]}.{found['part']}"
-        elif found and not found["layer"] and found["module"] in _OUTER:
-            names[name] = f"{_OUTER[found['module']]}.{found['part']}"
-        elif name != ROPE_FACTORS and not name.startswith(_VISION):
-            unknown.append(name)
-    if unknown:
-        raise ValueError(
-            f"a {form.architecture} model has no use for the tensors {listed(unknown)}"
-        )
-    return names
+    return _tensors(modules) | {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+
+
+def _tensors(modules: dict[str, str]) -> dict[str, str]:
+    parts = ("weight", "bias")
+    return {f"{a}.{part}": f"{b}.{part}" for a, b in modules.items() for part in parts}

@@ -10,7 +10,9 @@ from pymlxc import core as mx
 from pymlxc.common.records import errors_about
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs.gguf_model import blocks
-from pymlxc.packs.gguf_model.config import family_of, gguf_config, tensor_names
+from pymlxc.packs.gguf_model.architectures import architecture_of
+from pymlxc.packs.gguf_model.arrangement import reordered, reshaped, restored
+from pymlxc.packs.gguf_model.config import gguf_config, tensor_names
 from pymlxc.packs.gguf_model.file import open_gguf
 
 _NOTABLE_BYTES = 1 << 30
@@ -21,12 +23,14 @@ class GGUFTensors:
 
     def __init__(self, path: Path) -> None:
         self._model, self._config = open_gguf(path), gguf_config(path)
+        self._family = None if self._model.is_bare else architecture_of(self._model).family
         self.fp8: set[str] = set()
         self.specs: dict[str, TensorSpec] = {}
         self._origins: dict[str, tuple[str, list[str]]] = {}  # the file's name, and its parts'
         for name, ours in tensor_names(self._model).items():
             specs, layer = blocks.specs(self._model.tensors[name]), ours.removesuffix(".weight")
             parts = [ours, f"{layer}.scales", f"{layer}.biases"][: len(specs)]
+            specs = [reshaped(ours, spec) for spec in specs] if self._family else specs
             self.specs.update(zip(parts, specs, strict=True))
             self._origins |= dict.fromkeys(parts, (name, parts))
         self._waiting: dict[str, mx.Array] = {}  # the other parts of the last tensor
@@ -53,21 +57,11 @@ class GGUFTensors:
                 stacklevel=5,
             )
 
-    def _array(self, name: str, rows: NDArray[np.uint8]) -> mx.Array:
-        spec, module, offset = self.specs[name], name.rpartition(".")[0], 0.0
-        if not self._model.is_bare:
-            family, form = family_of(self._model)
-            offset = family.norm_offset if module.endswith("norm") else 0.0
-            if form.rotates_neighbours and module.endswith(("q_proj", "k_proj")):
-                rows = self._in_halves(rows.reshape(spec.shape[0], -1))
-        array = mx.view(mx.from_numpy(rows.reshape(*spec.shape[:-1], -1)), spec.dtype)
-        array = array - offset if offset else array
+    def _array(self, name: str, data: NDArray[np.uint8]) -> mx.Array:
+        spec, family = self.specs[name], self._family
+        if family:
+            data = reordered(name, data.reshape(spec.shape[0], -1), family, self._config)
+        array = mx.view(mx.from_numpy(data.reshape(*spec.shape[:-1], -1)), spec.dtype)
+        array = restored(name, array, family) if family else array
         mx.eval(array)
         return array
-
-    def _in_halves(self, rows: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """llama.cpp rotates a head's neighbouring rows together, and we its two halves."""
-        size = self._config["head_dim"]
-        if size % 2 or len(rows) % size:
-            raise ValueError(f"its {len(rows)} rows are not heads of {size}")
-        return rows.reshape(-1, size // 2, 2, rows.shape[1]).swapaxes(1, 2).ravel()

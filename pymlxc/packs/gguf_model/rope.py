@@ -1,0 +1,61 @@
+"""A GGUF model's rotary settings, as config.json states them."""
+
+from typing import Any
+
+import numpy as np
+
+from pymlxc.packs.families.family import Family
+from pymlxc.packs.gguf_model.file import GGUFFile
+from pymlxc.packs.gguf_model.keys import Keys
+from pymlxc.packs.gguf_model.names import ROPE_FACTORS
+from pymlxc.packs.rope import ORIGINAL_LENGTH, PARTIAL, RopeConfig
+
+
+def rope_config(keys: Keys, model: GGUFFile, head_dim: int, family: Family) -> dict[str, Any]:
+    """The base, the scaling, and how much of a head is rotated."""
+    theta = keys.positive("rope.freq_base", 1e4)
+    keys.must_be("rope.scaling.attn_factor", 1)
+    config = {"rope_theta": theta, "rope_scaling": _rope_scaling(keys, model, theta, head_dim)}
+    if family.partial_rotary:
+        return config | {PARTIAL: keys.integer("rope.dimension_count", head_dim) / head_dim}
+    keys.must_be("rope.dimension_count", head_dim)
+    return config
+
+
+def _rope_scaling(keys: Keys, model: GGUFFile, theta: float, size: int) -> dict[str, Any] | None:
+    kind = keys.get("rope.scaling.type", "linear")
+    factor = keys.optional("rope.scaling.factor") or keys.optional("rope.scale_linear") or 1.0
+    if kind not in ("none", "linear", "yarn"):
+        raise keys.unsupported("rope.scaling.type")
+    is_scaled = kind != "none" and factor != 1
+    if ROPE_FACTORS in model.tensors:
+        tensor = model.tensors[ROPE_FACTORS]
+        if is_scaled or (tensor.kind.name, tensor.shape) != ("F32", (size // 2,)):
+            raise ValueError(
+                f"{ROPE_FACTORS} must be {size // 2} floats, and the only rope scaling"
+            )
+        return _from_factors(next(tensor.rows()).view("<f4")[0].tolist(), theta)
+    if not is_scaled:
+        return None
+    scaling = {"rope_type": kind, "factor": factor}
+    if kind == "yarn":
+        context = keys.integer("context_length")
+        scaling[ORIGINAL_LENGTH] = keys.integer("rope.scaling.original_context_length", context)
+        scaling["beta_fast"] = keys.positive("rope.scaling.yarn_beta_fast", 32)
+        scaling["beta_slow"] = keys.positive("rope.scaling.yarn_beta_slow", 1)
+    return scaling
+
+
+def _from_factors(factors: list[float], theta: float) -> dict[str, Any]:
+    """Llama 3's rule if that gives these factors, which every runtime reads; or else the list."""
+    if not all(0 < factor < np.inf for factor in factors):
+        raise ValueError(f"{ROPE_FACTORS} must hold positive numbers")
+    size, most = 2 * len(factors), max(factors)
+    slowed = RopeConfig(theta=theta).inverse_frequencies(size) / factors
+    for length in (8192, *(2**power for power in range(4, 21))):
+        rule = RopeConfig("llama3", theta, most, length, slow_turns=1, fast_turns=4)
+        if np.allclose(rule.inverse_frequencies(size), slowed, rtol=1e-5, atol=0):
+            blend = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_LENGTH: length}
+            return {"rope_type": "llama3", "factor": most, **blend}
+    lists = {"short_factor": factors, "long_factor": factors}
+    return {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0, **lists}
