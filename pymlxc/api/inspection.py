@@ -1,6 +1,7 @@
 """A look at a dataset as training will see it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import groupby, islice
 from typing import Any
 
@@ -12,11 +13,16 @@ from pymlxc.common.options import configured
 from pymlxc.common.settings import check_settings
 from pymlxc.models.batch import TokenRow
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.dataset import Data, open_data
+from pymlxc.train.data.dataset import Data, open_data, reading_of
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.feed import encode_for
+from pymlxc.train.data.notices import Tally
+from pymlxc.train.data.preference_shapes import judged_rows
+from pymlxc.train.data.reading import Reading
 from pymlxc.train.data.rows import DataReport, encode_samples
+from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.data.shapes import PreferenceRowError
 
 _PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
@@ -53,20 +59,28 @@ def inspect_dataset(
     cfg: DatasetBatchConfig | None = None,
     *,
     show: int = 3,
+    preferences: bool = False,
     progress: bool = False,
     **settings: Any,
 ) -> DataInspection:
     """Tokenise a dataset as training would, and return its first `show` rows with a summary.
 
     `model` may also be a tokenizer, which knows no context length. Other keywords override the
-    fields of `cfg`.
+    fields of `cfg`. With `preferences`, or if fine-tuning refuses the first rows for being pairs,
+    each reply that DPO or KTO would score is a sample.
 
         for row in inspect_dataset(model, "train.jsonl", max_seq_len=512).rows:
             print(row)
     """
     check_count("show", show)
     check_settings(cfg := configured(DatasetBatchConfig, cfg, settings))
-    reading = open_data(dataset)
+    source, unused = reading_of(dataset), Tally()
+    try:
+        if not preferences:
+            source.check_start()
+    except PreferenceRowError:
+        preferences = True
+    reading = open_data(_replies(source, unused) if preferences else source)
     if isinstance(model, Tokenizer):
         tokenizer: Tokenizer | None = model
         encoder = SampleEncoder(model, cfg.no_eos)
@@ -84,8 +98,15 @@ def inspect_dataset(
         report=data.report,
         lengths=dict(zip(_PERCENTILES, map(int, lengths), strict=True)),
         loss_share=data.report.target_tokens / data.report.tokens,
-        notices=data.notices,
+        notices=unused.as_unused(source.count) + data.notices,
     )
+
+
+def _replies(reading: Reading, unused: Tally) -> Iterator[SFTSample]:
+    for block in reading.blocks():
+        for replies in judged_rows(reading, block, unused):
+            for sample, good in replies:
+                yield replace(sample, origin=f"{sample.origin}, {'chosen' if good else 'rejected'}")
 
 
 def _pieces(row: TokenRow, tokenizer: Tokenizer | None) -> list[tuple[str, bool]]:

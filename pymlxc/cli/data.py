@@ -20,17 +20,23 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, "an adapter whose chat format to use")
     datasets.add_data_flags(parser, training=False, split="train")
-    parser.add_argument_group("inspection").add_argument(
+    group = parser.add_argument_group("inspection")
+    group.add_argument(
         "--show", type=flags.of_kind(COUNT), default=3, metavar="N", help="rows to print"
+    )
+    group.add_argument(
+        "--preferences", action="store_true", help="read the rows as dpo and kto do, not as train"
     )
 
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.inspection import inspect_dataset
+    from pymlxc.train.data.reading import Reading
 
     config = DatasetBatchConfig(**flags.values(args, DatasetBatchConfig))
-    dataset = datasets.load_split(args, args.data, "train")
-    found = inspect_dataset(_model(args), dataset, config, show=args.show, progress=args.progress)
+    dataset = Reading(args.data, datasets.dataset_config(args))
+    options = {name: getattr(args, name) for name in ("show", "preferences", "progress")}
+    found = inspect_dataset(_model(args), dataset, config, **options)
     summary = asdict(found.report) | {"lengths": found.lengths, "loss_share": found.loss_share}
     del summary["padding_share"]  # it depends on the run's order
     # A row's text must not be able to steer the terminal.

@@ -92,9 +92,7 @@ def encoded_samples(
     except (ValueError, OverflowError) as error:
         if len(samples) == 1:
             raise DataError(f"{samples[0].origin}: {error}") from error
-    return [
-        encoded_samples(encoder, [sample], limit)[0] for sample in samples
-    ]  # to name the bad one
+    return [encoded_samples(encoder, [sample], limit)[0] for sample in samples]
 
 
 def _joined(rows: list[TokenRow]) -> tuple[NDArray[np.void], NDArray[np.int64], NDArray[np.int64]]:

@@ -121,11 +121,18 @@ def open_data(
 
     A dataset that can be reset is reset afterwards, so that it can be used again.
     """
+    return reading_of(data, config, split, limit).check_start()
+
+
+def reading_of(
+    data: Data, config: DatasetConfig | None = None, split: str = "train", limit: int = 0
+) -> Reading:
+    """`open_data`, without a look at the rows."""
     if type(data) is JSONLDataset and isinstance(data._samples, _Loaded) and not data._position:
         data = data._samples.reading
     if isinstance(data, Reading):
-        return (data.first(limit) if limit else data).check_start()
-    return Reading(data, config, split, limit).check_start()
+        return data.first(limit) if limit else data
+    return Reading(data, config, split, limit)
 
 
 def read_samples(data: Data, *, split: str = "train", limit: int = 0) -> list[SFTSample]:

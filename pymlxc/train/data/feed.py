@@ -60,10 +60,11 @@ def make_feed(
     valid_rows = held_out.rows if held_out else []
     data = plan_examples(decoder, train.rows, valid_rows, batching, settings, train.lengths)
     data.chat_formats = train.chat_formats
-    data.identity |= tokenizer_identity(_tokenizer_for(decoder, reading))
-    identify(data, TRAINING_DATA, train.fingerprint(), partial(former_samples, reading))
+    tokenizer = _tokenizer_for(decoder, reading)
+    data.identity |= tokenizer_identity(tokenizer)
+    identify(data, TRAINING_DATA, train.fingerprint(), partial(former_samples, reading, tokenizer))
     if held_out and (settings.keep_best or settings.patience):  # only then does it shape the result
-        before = partial(former_samples, other or reading)
+        before = partial(former_samples, other or reading, tokenizer)
         identify(data, VALIDATION_DATA, held_out.fingerprint(), before)
     for encoded, shuffle in ((train, settings.shuffle), (held_out, False)):
         if encoded and decoder.layout.pads:

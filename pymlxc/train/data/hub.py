@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from pymlxc.common.extras import require
+from pymlxc.common.extras import MissingExtraError, require
 from pymlxc.train.data.record import DataError
 from pymlxc.train.data.splits import (
     SPLIT_NAMES,
@@ -34,6 +34,17 @@ def is_hub_name(text: str) -> bool:
 
 def hub_files(text: str, split: str) -> list[Path]:
     """Download a split's files, and no others. Without a connection, the cache serves."""
+    try:
+        return _download(text, split)
+    except (ConnectionError, MissingExtraError) as error:
+        # The name may as well be a mistyped path.
+        raise FileNotFoundError(
+            f"there is no file or folder {text}, and it could not be looked up as a data set on "
+            f"the Hugging Face Hub: {error}"
+        ) from error
+
+
+def _download(text: str, split: str) -> list[Path]:
     name = _NAME.fullmatch(text)
     assert name is not None
     hub = require("huggingface_hub", "data")
@@ -109,13 +120,10 @@ def _hub_errors(text: str) -> Iterator[None]:
         raise PermissionError(f"{text} is gated: accept its terms, then set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
         raise FileNotFoundError(
-            f"{text} is neither a file nor a data set on the Hugging Face Hub "
+            f"there is no file or folder {text}, nor such a data set on the Hugging Face Hub "
             "(a private one needs HF_TOKEN)"
         ) from error
     except Exception as error:  # network errors have no common base
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise
-        cause = str(error).strip().partition("\n")[0]
-        raise ConnectionError(
-            f"{text} is not a file, and the Hugging Face Hub did not give it ({cause})"
-        ) from error
+        raise ConnectionError(str(error).strip().partition("\n")[0]) from error

@@ -11,6 +11,8 @@ from typing import Any
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data import former
 from pymlxc.train.data.blocks import sample_hash
+from pymlxc.train.data.encoding import SampleEncoder
+from pymlxc.train.data.former_tokens import has_former_tokens
 from pymlxc.train.data.reading import Given, Reading, entries
 from pymlxc.train.data.record import DataWarning, Record
 from pymlxc.train.data.sample import SFTSample
@@ -56,7 +58,7 @@ def identify(data: TrainingData[Any], key: str, digest: str, before: FormerSampl
                 f"{key} is unchanged, but {count:,} of its rows are now read differently than when "
                 f"the checkpoint was saved (first at {first}); the run goes on with the new reading"
             )
-            # Rows that are now left out, or no longer are, change the steps in an epoch.
+            # Rows that are now left out or parted, or no longer are, change the steps in an epoch.
             if key == TRAINING_DATA and _LENGTH in saved and saved[_LENGTH] != current.get(_LENGTH):
                 changes[_LENGTH] = current.get(_LENGTH)
                 note += f", and a schedule of {changes[_LENGTH]} steps in place of {saved[_LENGTH]}"
@@ -67,14 +69,16 @@ def identify(data: TrainingData[Any], key: str, digest: str, before: FormerSampl
     data.migrations.append(migrate)
 
 
-def former_samples(reading: Reading) -> Iterator[tuple[bytes, str]]:
+def former_samples(reading: Reading, tokenizer: Tokenizer | None) -> Iterator[tuple[bytes, str]]:
     """The `FormerSamples` of fine-tuning and distillation."""
+    encoder = SampleEncoder(tokenizer, no_eos=True)
     for entry, sample in zip_longest(former_entries(reading), reading):
         if isinstance(entry, Record):
             old = former.former_sample(entry.fields, reading.config)
         else:
             old = _as_it_was_handed_out(entry.sample())
         same = sample_hash(_comparable(old)) == sample_hash(_comparable(sample))
+        same = same and (tokenizer is None or has_former_tokens(sample, tokenizer, encoder))
         yield former.hashed_form(old), "" if same else entry.origin
 
 

@@ -2,13 +2,15 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from pymlxc.train.data.keys import CHAT_KEYS, CHOSEN_KEYS, LABEL_KEYS, REJECTED_KEYS, SYSTEM_KEYS
 from pymlxc.train.data.messages import ChatMessage, holds_messages, read_messages
+from pymlxc.train.data.notices import Tally
 from pymlxc.train.data.prompts import read_prompt, read_reply, read_template_inputs
-from pymlxc.train.data.record import DataError, normal_fields
+from pymlxc.train.data.reading import Reading, entries
+from pymlxc.train.data.record import DataError, Record, located, normal_fields
 from pymlxc.train.data.row import Row
 from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.shapes import DatasetConfig, as_context, is_turns, read_sample
@@ -24,6 +26,25 @@ class Judged(NamedTuple):
 
     sample: SFTSample
     good: bool
+
+
+def judged_rows(
+    reading: Reading, block: bytes, unused: Tally, pairs_only: bool = False
+) -> Iterator[list[Judged]]:
+    """`read_judged` for each row of a block."""
+    for entry in entries(block):
+        with located(entry.origin):
+            if not isinstance(entry, Record):
+                raise DataError("an SFTSample holds no preference; give rows as dicts")
+            row = reading.columns.row(entry.fields)
+            replies = read_judged(row, reading.config)
+            if pairs_only and len(replies) != 2:
+                raise DataError("the row has one labelled reply, not a pair; train it by KTO")
+        for name in dict.fromkeys(row.unused()):
+            unused.add(name, entry.origin)
+        for reply in replies:
+            reply.sample.origin = entry.origin
+        yield replies
 
 
 def read_judged(row: Row, config: DatasetConfig) -> list[Judged]:

@@ -44,14 +44,14 @@ class Reading:
         config = config or DatasetConfig()
         check_type("the config", config, DatasetConfig)
         check_settings(config)
-        self._columns = Columns(config.columns)
+        self.columns = Columns(config.columns)
         self.config = replace(config, chat_template=replace(config.chat_template))
         self.name, self.places, self.split = source_name(data), named_places(data), split
         #: Whether the user has been told of the keys that are not used.
         self.told = False
         #: The rows read so far.
         self.count = 0
-        rows = source_rows(data, split, config.encoding, self._columns.known)
+        rows = source_rows(data, split, config.encoding, self.columns.known)
         self._unread: Iterator[bytes] = self._packed(islice(rows, limit or None), data)
         self._begun = False
         self._spool = Spool()
@@ -82,10 +82,10 @@ class Reading:
                     left: list[str] = []
                     sample = normal_sample(entry.sample(), left)
                 else:
-                    row = self._columns.row(entry.fields)
+                    row = self.columns.row(entry.fields)
                     sample, left = read_sample(row, self.config), row.unused()
             except DataError as error:
-                raise DataError(f"{entry.origin}: {error}") from None
+                raise type(error)(f"{entry.origin}: {error}") from None
             for name in dict.fromkeys(left) if left else ():
                 unused.add(name, entry.origin)
             sample.origin = entry.origin

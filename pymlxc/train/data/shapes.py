@@ -25,6 +25,10 @@ from pymlxc.train.data.values import as_list, as_switch, as_text, is_missing
 LEFT_OUT = "left_out"
 
 
+class PreferenceRowError(DataError):
+    """A row has a chosen and a rejected reply, and no reply to fine-tune on."""
+
+
 @dataclass
 class DatasetConfig:
     """How rows are read.
@@ -160,7 +164,7 @@ def _take_repeats(row: Row, sample: SFTSample) -> None:
 
 
 def _preference_error() -> DataError:
-    return DataError(
+    return PreferenceRowError(
         "this is a preference row, with a chosen and a rejected reply, which fine-tuning does not "
         "compare; train it with `pymlxc dpo`, or to fine-tune on the chosen one alone, pass "
         "--columns response=chosen,rejected="

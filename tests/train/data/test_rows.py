@@ -116,6 +116,20 @@ def test_bad_replies_are_not_trained(tmp_path):
     assert read(pair, columns={"response": "chosen", "rejected": ""}).response == "Low."
 
 
+def test_preference_rows_are_shown_reply_by_reply(tmp_path):
+    tokenizer = make_tokenizer(tmp_path)
+    pair = {"prompt": [ASK], "chosen": "Low.", "rejected": "Red.", "why": "x"}
+    labelled = [{"messages": [ASK, reply], "label": reply is LOW} for reply in (LOW, WRONG)]
+    paired = inspect_dataset(tokenizer, iter([pair]))
+    assert [(row.origin, row.pieces[-1]) for row in paired.rows] == [
+        ("row 1, chosen", ("Low.<|im_end|>", True)),
+        ("row 1, rejected", ("Red.<|im_end|>", True)),
+    ]
+    assert "'why' in 1 of 1 rows" in paired.notices[0]
+    rows = inspect_dataset(tokenizer, labelled, preferences=True).rows
+    assert [row.origin for row in rows] == ["row 1, chosen", "row 2, rejected"]
+
+
 def test_named_columns_win_over_the_rows_own():
     columns = {"prompt": "Ask", "response": "sql"}
     with pytest.warns(DataWarning, match="'text' in 1 .*'completion' in 1 "):

@@ -143,5 +143,12 @@ def test_a_data_set_comes_from_the_hub_and_then_from_the_cache(tmp_path):
         )
         server.shutdown()
     assert counts == ["2", "1"]
-    assert "odd:train" in choice and "neither a file nor a data set" in absent
-    assert load("owner/tides", HF_HUB_OFFLINE="1") == ["2"]
+    assert "odd:train" in choice and "no file or folder owner/no, nor such a data set" in absent
+    cached, mistyped = load("owner/tides", "dta/trian", HF_HUB_OFFLINE="1")
+    assert cached == "2" and mistyped.startswith("there is no file or folder dta/trian")
+
+
+def test_a_mistyped_path_is_a_missing_file_without_the_hubs_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(FileNotFoundError, match=r"no file or folder dta/trian.*pymlxc\[data\]"):
+        load_dataset("dta/trian")

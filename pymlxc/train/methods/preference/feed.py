@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,15 +11,14 @@ from pymlxc.common.cancel import check_cancel
 from pymlxc.models.batch import TokenRow, checked_ids
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.blocks import encoded_samples, sample_hash
-from pymlxc.train.data.columns import Columns
 from pymlxc.train.data.encoding import Encoded, SampleEncoder
 from pymlxc.train.data.examples import Example, plan_examples
 from pymlxc.train.data.feed import length_limit
 from pymlxc.train.data.identity import TRAINING_DATA, VALIDATION_DATA, tokenizer_identity
 from pymlxc.train.data.notices import Tally, warn_of
-from pymlxc.train.data.preference_shapes import Judged, read_judged
-from pymlxc.train.data.reading import Reading, entries
-from pymlxc.train.data.record import DataError, Record, located
+from pymlxc.train.data.preference_shapes import Judged, judged_rows
+from pymlxc.train.data.reading import Reading
+from pymlxc.train.data.record import DataError
 from pymlxc.train.data.rows import DataReport, input_length, target_count
 from pymlxc.train.data.splits import held_out
 from pymlxc.train.loop.objective import TrainingData
@@ -84,7 +83,7 @@ class _Reader:
         part, events, unused, digest = _Part(), Tally(), Tally(), hashlib.sha256()
         for block in reading.blocks():
             check_cancel(self._cancel)
-            rows = list(self._judged(reading, block, unused))
+            rows = list(judged_rows(reading, block, unused, self._paired))
             samples = [reply.sample for replies in rows for reply in replies]
             if not all(len(sample.ids) for sample in samples):
                 self._decoder.tokenizer()  # for its own error, if there is none
@@ -107,22 +106,6 @@ class _Reader:
         warn_of(notices)
         part.fingerprint = digest.hexdigest()
         return part
-
-    def _judged(self, reading: Reading, block: bytes, unused: Tally) -> Iterator[list[Judged]]:
-        columns = Columns(reading.config.columns)
-        for entry in entries(block):
-            with located(entry.origin):
-                if not isinstance(entry, Record):
-                    raise DataError("an SFTSample holds no preference; give rows as dicts")
-                row = columns.row(entry.fields)
-                replies = read_judged(row, reading.config)
-                if self._paired and len(replies) != 2:
-                    raise DataError("the row has one labelled reply, not a pair; train it by KTO")
-            for name in dict.fromkeys(row.unused()):
-                unused.add(name, entry.origin)
-            for reply in replies:
-                reply.sample.origin = entry.origin
-            yield replies
 
     def _example(
         self,
