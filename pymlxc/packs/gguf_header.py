@@ -69,6 +69,14 @@ def models_among(files: Iterable[_Path]) -> list[_Path]:
     return [file for file in firsts if "mmproj" not in file.name.lower()] or firsts
 
 
+def is_tagged(file: PurePath, tag: str) -> bool:
+    """Whether `tag` is a model's file name, or the end of it, such as `Q4_K_M`, in any case."""
+    part = _PART.fullmatch(file.name)
+    ending = rf"(.*[-._])?{re.escape(tag)}"
+    is_ending = re.fullmatch(ending, part["stem"] if part else file.stem, re.IGNORECASE)
+    return bool(is_ending) or tag.lower() == file.name.lower()
+
+
 def models_in(folder: Path) -> list[Path]:
     """The first file of each GGUF model in a folder."""
     return models_among(files_ending(folder, SUFFIX))

@@ -1,4 +1,4 @@
-"""Find a model's folder from a path or a Hugging Face name."""
+"""Find a model's folder or GGUF file from a path or a Hugging Face name."""
 
 import fnmatch
 import glob
@@ -16,10 +16,18 @@ from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs.chat_template import EXTRA_TEMPLATES, read_chat_template
 from pymlxc.packs.config import load_config
 from pymlxc.packs.families import FAMILIES, architecture_of
-from pymlxc.packs.gguf_header import model_at
-from pymlxc.packs.layout import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, weight_files
+from pymlxc.packs.gguf_header import is_tagged, model_at, models_among, parts_of
+from pymlxc.packs.layout import (
+    CONFIG_FILE,
+    TOKENIZER_CONFIG_FILE,
+    TOKENIZER_FILE,
+    listed,
+    weight_files,
+)
 
-_HUB_NAME = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_HUB_NAME = re.compile(
+    r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(:(?P<tag>[\w.+-]+))?(@(?P<revision>[\w./-]+))?"
+)
 _SMALL = ("*.json", "*.jinja", "*.model", "*.txt", f"{EXTRA_TEMPLATES}/*.jinja")
 # Repositories often hold the same weights again as PyTorch, ONNX or "consolidated" files.
 # Early mlx-lm called its files weights.00.safetensors.
@@ -30,7 +38,8 @@ _PATIENCE_SECONDS = 10
 def resolve_model(name_or_path: StrPath) -> Path:
     """Return the folder of a model given as a path, as `owner/name` or as `owner/name@revision`.
 
-    A local path wins, and a file stands for its folder. A model that is whole in the Hugging Face
+    For a GGUF model it is the file, which `owner/name:Q4_K_M` chooses among several. A local path
+    wins, and any other file stands for its folder. A model that is whole in the Hugging Face
     cache is used from there, and is never replaced by a later commit.
     """
     text = os.fspath(name_or_path)
@@ -45,14 +54,22 @@ def resolve_model(name_or_path: StrPath) -> Path:
             f"there is no model folder at {text} (a Hugging Face name has the form owner/name)"
         )
 
-    repo, revision = name["repo"], name["revision"]
-    if cached := _cached_snapshot(repo, revision):
+    repo, revision, tag = name["repo"], name["revision"], name["tag"] or ""
+    if tag and (file := _cached_gguf(repo, revision, tag)):
+        return file
+    if not tag and (cached := _cached_snapshot(repo, revision)):
         if _may_lack_files(repo, cached):
             _complete(repo, cached)
         return cached
     if Path(name["owner"]).is_dir():
         raise FileNotFoundError(f"there is no model folder at {text}")
-    return _download(repo, revision)
+    try:
+        return _download(repo, revision, tag)
+    except ConnectionError:
+        # Only now, since the repository may hold other models than the one in the cache.
+        if file := _cached_gguf(repo, revision, tag):
+            return file
+        raise
 
 
 def _hub() -> Any:
@@ -68,11 +85,24 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
     return None
 
 
+def _cached_gguf(repo: str, revision: str | None, tag: str) -> Path | None:
+    """The one cached GGUF model that the tag names, if all its parts are there."""
+    with suppress(OSError, ValueError):
+        folder = _fetch(repo, revision, [], local_files_only=True)
+        (file,) = _tagged(list(folder.rglob("*")), tag)
+        return file if all(part.exists() for part in parts_of(file)) else None
+    return None
+
+
+def _tagged(files: list[Path], tag: str) -> list[Path]:
+    return [file for file in models_among(files) if not tag or is_tagged(file, tag)]
+
+
 def _may_lack_files(repo: str, folder: Path) -> bool:
     """Other tools fetch only what they need, and a base model may have no template to fetch."""
     with suppress(OSError, ValueError, KeyError):
-        listed = read_json(_listing_path(repo, folder))["files"]
-        return not all((folder / name).exists() for name in listed)
+        names = read_json(_listing_path(repo, folder))["files"]
+        return not all((folder / name).exists() for name in names)
     with suppress(OSError, ValueError):
         # Clients that remember a repository's files raise here if any of these is missing.
         _fetch(repo, folder.name, [f"{EXTRA_TEMPLATES}/*.jinja"], local_files_only=True)
@@ -95,11 +125,11 @@ def _complete(repo: str, folder: Path) -> None:
             )
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _download(repo: str, revision: str | None, tag: str) -> Path:
     with _explained(repo, revision):
         names = _file_names(repo, revision)
-    if CONFIG_FILE not in names or not (weights := _matching(names, _WEIGHTS)):
-        raise FileNotFoundError(f"{repo} lacks its config or safetensors weights on the Hub")
+    if tag or CONFIG_FILE not in names or not (weights := _matching(names, _WEIGHTS)):
+        return _download_gguf(repo, revision, tag, list(map(Path, names)))
     with _explained(repo, revision):
         folder = _fetch_small_files(repo, revision, names)
     if architecture_of(read_json(folder / CONFIG_FILE)) not in FAMILIES:
@@ -107,6 +137,23 @@ def _download(repo: str, revision: str | None) -> Path:
     with _explained(repo, revision):
         _fetch_all(repo, folder.name, weights)
     return folder
+
+
+def _download_gguf(repo: str, revision: str | None, tag: str, files: list[Path]) -> Path:
+    if not (models := models_among(files)):
+        lacks = "GGUF files" if tag else "its config or safetensors weights"
+        raise FileNotFoundError(f"{repo} lacks {lacks} on the Hub")
+    if len(chosen := _tagged(files, tag)) != 1:
+        names = [file.name for file in chosen or models]
+        raise ValueError(
+            f"name one of the GGUF files of {repo}, as in {repo}:{names[0]}; "
+            f"it has {listed(names, 40)}"
+        )
+    with _explained(repo, revision):
+        parts = [part.as_posix() for part in parts_of(chosen[0])]
+        return _cached_gguf(repo, revision, chosen[0].name) or (
+            _fetch_all(repo, revision, parts) / chosen[0]
+        )
 
 
 def _file_names(repo: str, revision: str | None) -> list[str]:

@@ -30,11 +30,14 @@ TEMPLATE = {"chat_template.jinja": "{{ messages[0].content }}"}
 EXTRA = {"additional_chat_templates/tool_use.jinja": "tools"}
 BASE = {"config.json": '{"model_type": "llama"}', "tokenizer.json": "{}", "model.safetensors": "w"}
 BASE |= {"tokenizer_config.json": "{}"}
+PARTS = [f"F16/m-F16-0000{number}-of-00002.gguf" for number in (1, 2)]
 REPOSITORIES = {
     "new": BASE | TEMPLATE | EXTRA | {"onnx/config.json": "{}", "pytorch_model.bin": "w"},
     "untemplated": BASE | TEMPLATE | EXTRA,
     "base": BASE,
     "foreign": BASE | {"config.json": '{"model_type": "bert"}'},
+    "single": {"m.gguf": "w", "mmproj-m.gguf": "w"},
+    "several": dict.fromkeys(["m-BF16.gguf", "m-Q4_0.gguf", *PARTS], "w"),
 }
 
 
@@ -107,7 +110,16 @@ def answers(tmp_path_factory):
         cache(home, name, BASE)
     next(packs.shard(cache(home, "partial")).glob("*.safetensors")).unlink()
     names = ["whole", f"whole@{COMMIT}", "partial", "absent", "gated", "refused", "unreachable"]
-    names += [*REPOSITORIES, "stranded", "base@main"]
+    names += [
+        *REPOSITORIES,
+        "stranded",
+        "base@main",
+        "several:f16",
+        "several:Q9",
+        "kept:q8_0",
+        "kept",
+    ]
+    cache(home, "kept", {"m.Q8_0.gguf": "w"})
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     with serving() as endpoint:
         settings = {"HF_HOME": str(home), "HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1"}
@@ -143,6 +155,15 @@ def test_a_model_without_a_template_is_asked_about_once(answers):
 def test_a_copy_that_cannot_be_completed_is_used_with_a_warning(answers):
     assert answers["stranded"].startswith("the cached copy of owner/stranded may lack")
     assert answers["stranded"].endswith(COMMIT)
+
+
+def test_one_gguf_model_of_a_repository_is_fetched(answers):
+    assert answers["single"].endswith(f"{COMMIT}/m.gguf")
+    assert answers["several:f16"].endswith(f"{COMMIT}/{PARTS[0]}")
+    fetched = {path.rpartition(COMMIT + "/")[2] for path in Hub.asked if path.endswith(".gguf")}
+    assert fetched == {"m.gguf", *PARTS}
+    assert answers["several"] == answers["several:Q9"] and "m-Q4_0.gguf" in answers["several"]
+    assert answers["kept"] == answers["kept:q8_0"] and answers["kept"].endswith("m.Q8_0.gguf")
 
 
 def test_an_unsupported_architecture_is_refused_before_its_weights_arrive(answers):

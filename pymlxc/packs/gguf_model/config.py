@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pymlxc.common.records import errors_about, read_json
-from pymlxc.packs.gguf_info import read_gguf_info
+from pymlxc.packs.gguf_info import nominal_type
 from pymlxc.packs.gguf_model import blocks
 from pymlxc.packs.gguf_model.architectures import architecture_of
 from pymlxc.packs.gguf_model.file import GGUFFile, open_gguf
@@ -12,6 +12,7 @@ from pymlxc.packs.gguf_model.keys import Keys
 from pymlxc.packs.gguf_model.names import canonical_names
 from pymlxc.packs.gguf_model.rope import rope_config
 from pymlxc.packs.gguf_model.vocabulary import token_ids
+from pymlxc.packs.gguf_types import bits_and_block
 from pymlxc.packs.layout import CONFIG_FILE
 
 _SIZES = {
@@ -89,7 +90,8 @@ def _quantization(model: GGUFFile) -> dict[str, Any]:
         for name, ours in tensor_names(model).items()
         if (bits := blocks.affine_bits(model.tensors[name]))
     }
-    nominal = read_gguf_info(model.path).quant_bits
+    bits, block = bits_and_block(nominal_type(model.header))
+    nominal = bits if block else 0
     if not widths and not nominal:
         return {}
     table: dict[str, Any] = {"group_size": blocks.GROUP_SIZE, "bits": max(nominal or 8, 2)}
