@@ -16,6 +16,7 @@ from pymlxc.common.options import choice, configured
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import merge_methods, output
+from pymlxc.packs.hybrid_layouts import is_converted
 from pymlxc.packs.layout import WEIGHT_FILE, listed
 from pymlxc.packs.output import MODEL_MERGE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
@@ -127,7 +128,7 @@ def merge_model_packs(
     paths = [source.path for source in options.sources]
     paths += [options.base_path] if options.base_path else []
     target = output.check_output(options.output_path, *paths)
-    merger = _Merger([SourceModel(path) for path in paths], options)
+    merger = _Merger(_opened(paths), options)
     pieces, first = merger.pieces(), merger.models[0]
     written = for_transformers(first, pieces)
 
@@ -198,6 +199,15 @@ def _check_options(options: ModelMergeOptions) -> None:
         raise ValueError(f"seed must be a whole number, 0 or more, got {options.seed!r}")
 
 
+def _opened(paths: Sequence[StrPath]) -> list[SourceModel]:
+    """The formulas take a tensor as a whole, so experts stay as stored if all store them alike."""
+    models = [SourceModel(path) for path in paths]
+    stored, *others = {model.weights.restacked for model in models}
+    if not stored or others or any(model.quantized for model in models):
+        return models
+    return [SourceModel(model.root, stacks=False) for model in models]
+
+
 class _Merger:
     """Checks that the models fit together and plans the output. A base model comes last."""
 
@@ -258,6 +268,11 @@ def _compare(first: SourceModel, other: SourceModel, options: ModelMergeOptions)
         raise ValueError(f"{both} differ in architecture: {kinds[0]} and {kinds[1]}")
     if not options.allow_tokenizer_mismatch and not _same_tokens(first.pack, other.pack):
         raise ValueError(f"{both} have different tokenizers, so their token ids differ in meaning")
+    if is_converted(first.specs) != is_converted(other.specs):
+        raise ValueError(
+            f"of {both}, one has mlx-lm's layout of convolutions and norms; "
+            "merge that one with itself first, which writes it in transformers' layout"
+        )
     ours, theirs = first.needed_shapes(), other.needed_shapes()
     unmatched = {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
     if unmatched and not options.allow_tensor_mismatch:

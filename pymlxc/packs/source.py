@@ -72,7 +72,7 @@ class DenseTensor:
 class SourceModel:
     """A validated model. In `specs`, a quantised layer is one floating `.weight`."""
 
-    def __init__(self, name_or_path: StrPath) -> None:
+    def __init__(self, name_or_path: StrPath, stacks: bool = True) -> None:
         self.root = Path(os.path.abspath(resolve_model(name_or_path)))  # a folder or a GGUF file
         if self.root.is_file():
             load_config(self.root)  # says why the file does not load, where its pack would not
@@ -84,7 +84,7 @@ class SourceModel:
         declared = any(section.get(key) for section in sections for key in QUANTIZATION_KEYS)
         # Reading the config also refuses GPTQ and other schemes that we cannot decode.
         self.quantization = self._stated.quantization if declared else None
-        self.weights = ModelWeights(PackWeights(self.root), self.family, self.raw_config)
+        self.weights = ModelWeights(PackWeights(self.root), self.family, self.raw_config, stacks)
         self.specs = dict(self.weights.specs)
         for name in self.weights.specs:
             if name.endswith(".scales"):

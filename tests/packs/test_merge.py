@@ -46,14 +46,19 @@ def test_linear_divides_the_weights_by_their_sum(family, out):
     assert record.merged_tensors == result.tensor_count == 21 and result.pack.valid()
 
 
-@pytest.mark.parametrize("t", [0, 0.3, 1])
-def test_slerp(family, out, t):
+@pytest.mark.parametrize(
+    ("architecture", "t"), [("llama", 0), ("llama", 1), ("gemma4_moe", 0.3), ("qwen3_moe", 0.3)]
+)
+def test_slerp_of_each_stored_tensor(tmp_path, out, architecture, t):
     def formula(a, b):
+        if a.size == 1:  # Gemma's layer scalars are parallel.
+            return (1 - t) * a + t * b
         angle = np.arccos(np.float64(a) @ b / np.linalg.norm(a) / np.linalg.norm(b))
         return (np.sin((1 - t) * angle) * a + np.sin(t * angle) * b) / np.sin(angle)
 
-    merge(family[:2], out, method="slerp", t=t)
-    assert_follows(out, family[:2], formula)
+    pair = [tiny.make_model(tmp_path / str(seed), architecture, seed=seed) for seed in range(2)]
+    merge(pair, out, method="slerp", t=t)
+    assert_follows(out, pair, formula)
 
 
 @pytest.mark.parametrize("factor", [0, 3, -1])
@@ -129,6 +134,17 @@ def test_quantised_and_sharded_sources_merge_dense(tmp_path, family, model, out)
     expected = (first + packs.load_pack(model)[NAME]) / 2
     np.testing.assert_allclose(packs.load_pack(out)[NAME], expected, atol=1e-6)
     assert result.pack.quant_bits == 0
+
+
+def test_norms_with_and_without_their_offset_are_not_mixed(tmp_path, out):
+    dense, packed = tiny.make_model(tmp_path / "dense", "qwen3_next"), tmp_path / "packed"
+    quantize_model_pack(model_path=dense, output_path=packed, bits=8)
+    with pytest.raises(ValueError, match="merge that one with itself first"):
+        merge([dense, packed], out, allow_tensor_mismatch=True)
+    merge([packed, packed], tmp_path / "relaid")
+    merge([dense, tmp_path / "relaid"], out)
+    norms = (packs.load_pack(path)["model.norm.weight"] for path in (out, dense))
+    np.testing.assert_allclose(*norms, atol=1e-6)
 
 
 def test_mismatched_tensors_are_refused_or_copied_from_the_first(tmp_path, model, out):
