@@ -29,11 +29,8 @@ _FEATURES = frozenset().union(*(family.features for family in FAMILIES.values())
     "clip_qkv",
     "dual_chunk_attention_config",
     "interleaved_sliding_window",
-    "kv_sharing_modes",
     "logit_scale",
     "model_file",
-    "output_router_logits",  # adds a loss that balances the experts
-    "resid_pdrop",
     "rope_interleaved",
     "rope_traditional",
     "transformers_weights",
@@ -116,8 +113,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
         )
     family, outer = FAMILIES[architecture], Settings(raw)
     stated = outer.section("text_config") if outer.get("text_config") else outer
-    _refuse_unknown_features(stated, family)
-    text = Settings(family.respelled({**family.defaults, **stated.values}))
+    text = Settings(family.respelled({**family.defaults, **_honoured(stated, family)}))
     if text.get("rope_parameters") is None:
         text = text.changed(rope_parameters=family.defaults.get("rope_parameters"))
     layers = tuple(family.read_layers(text))
@@ -161,9 +157,11 @@ def ties_embeddings(raw: Mapping[str, Any], family: Family) -> bool:
     return outer.flag(key, inner or raw.get("model_type") in WRAPPERS)
 
 
-def _refuse_unknown_features(text: Settings, family: Family) -> None:
+def _honoured(text: Settings, family: Family) -> dict[str, Any]:
+    """The config without features that the family lacks. One that is switched on is refused."""
     # layer_types is checked entry by entry, since a list of full layers asks for nothing.
-    for key in sorted(_FEATURES - family.features - {"layer_types"}):
+    lacking = (_FEATURES - family.features - {"layer_types"}) | family.refused
+    for key in sorted(lacking):
         if text.get(key) and not (key == "attention_bias" and family.qkv_bias):
             raise text.unsupported(key, "remove it if the model does not depend on it")
     # "vision" concerns image tokens only.
@@ -171,6 +169,7 @@ def _refuse_unknown_features(text: Settings, family: Family) -> None:
         raise text.unsupported("use_bidirectional_attention")
     if not text.flag("is_causal", True):
         raise text.unsupported("is_causal")
+    return {key: value for key, value in text.values.items() if value or key not in lacking}
 
 
 def _activation(text: Settings, family: Family) -> str:

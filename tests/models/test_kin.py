@@ -139,6 +139,7 @@ def test_pefts_adapters_on_single_experts_become_a_stack(tmp_path):
         ("qwen3_moe", "output_router_logits", True),
         ("qwen3_moe", "num_experts_per_tok", 5),
         ("qwen3_moe", "mlp_only_layers", "0"),
+        ("gpt_oss", "output_router_logits", True),
         ("phi3", "resid_pdrop", 0.1),
         ("phi3", "partial_rotary_factor", 0.2),
         ("phi3", "layer_types", ["sliding_attention", "full_attention"]),
@@ -151,6 +152,14 @@ def test_pefts_adapters_on_single_experts_become_a_stack(tmp_path):
 def test_a_setting_that_would_be_ignored_is_refused_by_name(architecture, key, value):
     with pytest.raises(ValueError, match=key):
         parse_config(tiny.make_config(architecture, **{key: value}))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma4_moe"])
+def test_another_familys_keys_change_nothing(architecture):
+    others = {"output_router_logits": True, "resid_pdrop": 0.1, "kv_sharing_modes": [None, None]}
+    off = {"logits_scaling": 0, "query_pre_attn_scalar": None}
+    plain = parse_config(tiny.make_config(architecture))
+    assert parse_config(tiny.make_config(architecture, **others, **off)) == plain
 
 
 def test_a_missing_expert_is_named(tmp_path):

@@ -9,6 +9,7 @@ from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers
 from pymlxc.packs.settings import Settings
 
 SLIDING_KEYS = frozenset({"sliding_window", "layer_types"})
+BALANCING_KEYS = frozenset({"output_router_logits"})  # adds a loss that balances the experts
 _LAYER = re.compile(r"(model\.layers\.\d+\.)?")
 
 
@@ -60,6 +61,7 @@ class Family:
 
     defaults: Mapping[str, Any]  # transformers' values for absent keys
     features: frozenset[str]  # the optional keys that it acts on; the others are refused
+    refused: frozenset[str] = frozenset()  # keys that transformers acts on for it, and we do not
     aliases: tuple[str, ...] = ()  # other values of model_type
     # Where it calls a config key or a module something else than Llama does, by Llama's name.
     own_keys: Mapping[str, str] = field(default_factory=dict)

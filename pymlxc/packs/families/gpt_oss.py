@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pymlxc.packs.families.family import SLIDING_KEYS, ExpertsForm, Family, GGUFForm
+from pymlxc.packs.families.family import BALANCING_KEYS, SLIDING_KEYS, ExpertsForm, Family, GGUFForm
 from pymlxc.packs.layers import ExpertsConfig, LayerConfig, attention_layers, read_experts
 from pymlxc.packs.rope import ORIGINAL_LENGTH
 from pymlxc.packs.settings import Settings
@@ -41,6 +41,7 @@ FAMILIES = {
     "gpt_oss": Family(
         _DEFAULTS,
         SLIDING_KEYS | {"attention_bias", "num_local_experts"},
+        refused=BALANCING_KEYS,
         read_layers=_layers,
         read_experts=_experts,
         experts=ExpertsForm(stacks="mlp.experts", router="mlp.router", layout="interleaved"),

@@ -25,6 +25,7 @@ FAMILIES = {
     "phi3": Family(
         _DEFAULTS,
         SLIDING_KEYS,
+        refused=frozenset({"resid_pdrop"}),
         read_layers=_layers,
         default_targets=("qkv_proj",),
         gguf=GGUFForm("phi3", rope_types=("default", "longrope"), assumes=("head_dim",)),

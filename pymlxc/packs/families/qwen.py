@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pymlxc.packs.families.family import SLIDING_KEYS, ExpertsForm, Family, GGUFForm
+from pymlxc.packs.families.family import BALANCING_KEYS, SLIDING_KEYS, ExpertsForm, Family, GGUFForm
 from pymlxc.packs.layers import (
     ExpertsConfig,
     LayerConfig,
@@ -89,6 +89,7 @@ FAMILIES = {
     "qwen3_moe": Family(
         _DEFAULTS | _MOE,
         _FEATURES | {"attention_bias", "num_local_experts"},
+        refused=BALANCING_KEYS,
         read_layers=_moe_layers,
         read_experts=experts,
         experts=ExpertsForm(layout="apart"),

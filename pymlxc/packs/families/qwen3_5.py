@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pymlxc.packs.families import qwen
-from pymlxc.packs.families.family import ExpertsForm, Family, GGUFForm
+from pymlxc.packs.families.family import BALANCING_KEYS, ExpertsForm, Family, GGUFForm
 from pymlxc.packs.layers import LayerConfig, hybrid_layers
 from pymlxc.packs.recurrence import RecurrenceConfig
 from pymlxc.packs.settings import Settings
@@ -86,6 +86,7 @@ FAMILIES = {
     "qwen3_5_moe": replace(
         _QWEN3_5,
         defaults=_MOE,
+        refused=BALANCING_KEYS,
         aliases=("qwen3_5_moe_text", "qwen3_5moe"),
         read_layers=_moe_layers,
         gguf=GGUFForm("qwen35moe", _NORMS),
@@ -94,6 +95,7 @@ FAMILIES = {
     "qwen3_next": replace(
         _QWEN3_5,
         defaults=_NEXT,
+        refused=BALANCING_KEYS,
         aliases=("qwen3next",),
         read_layers=lambda text: qwen.with_experts(text, _layers(text, by_key_head=True)),
         experts=ExpertsForm(layout="apart"),
