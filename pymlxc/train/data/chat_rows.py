@@ -16,6 +16,7 @@ from pymlxc.train.data.sample import SFTSample
 
 # Text that a template would not leave alone if it escaped, shortened or rewrote what it is given.
 _AWKWARD = "1. A \"b\" 'c' \\ <d> & {e} 5%  f\tg\r\nh\n\n\n é 日本 🙂 " + "Long. " * 2000 + "End"
+_UNANSWERED = "end with a user's turn, which has no reply and is not used"
 _STENCIL_MESSAGES = 32
 _STENCIL_KEYS = frozenset({"role", "weight", *TEXT_KINDS})
 
@@ -50,7 +51,9 @@ class ChatWriter:
         if LOST_THOUGHT in written.notices and sample.meta.get("format") == "reasoning":
             # A column of reasoning goes before the answer, as it does outside a chat.
             messages = [with_thought(message, "{}\n\n") for message in sample.messages]
-            return self._write(replace(sample, messages=messages), limit)
+            written = self._write(replace(sample, messages=messages), limit)
+        if written.rows and sample.messages[-1]["role"] == "user":
+            return ChatRows(written.rows, (*written.notices, _UNANSWERED))
         return written
 
     def _write(self, sample: SFTSample, limit: int) -> ChatRows:

@@ -33,6 +33,8 @@ _ROLES = {
 }
 #: ShareGPT gives a call a turn of its own.
 _CALL_ROLES = ("function_call", "tool_call")
+#: Capybara and XTuner keep a whole exchange in one entry.
+_EXCHANGE = {"system": "system", "input": "user", "output": "assistant"}
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
@@ -88,6 +90,10 @@ def _turns(entry: Any, chat: list[Any], unused: list[str]) -> list[ChatMessage]:
     if not isinstance(entry, dict):
         raise DataError(f"expected an object with 'role' and 'content', got {entry!r:.40}")
     given = Row(normal_fields(entry))
+    if not given.first(_ROLE_KEYS) and given.mentions(("input",)) and given.mentions(("output",)):
+        turns = [{"role": role, "content": given.text((key,))} for key, role in _EXCHANGE.items()]
+        unused += [f"{key} in a message" for key in given.unused()]
+        return turns if turns[0]["content"] else turns[1:]
     message, results = _role_and_content(given, unused)
     for key in _CALL_KEYS:
         if key in given:
@@ -98,7 +104,7 @@ def _turns(entry: Any, chat: list[Any], unused: list[str]) -> list[ChatMessage]:
                 message, "tool_calls", read_calls(without_nulls(calls) if padded else calls, unused)
             )
     if "reasoning_content" not in message:
-        _add(message, "reasoning_content", given.text(REASONING_KEYS))
+        _add(message, "reasoning_content", given.thought())
     for key in ("name", "tool_call_id"):
         _add(message, key, given.text((key,)).strip())
     results += map(_result, as_list(given.take("tool_responses"), "tool_responses"))

@@ -91,7 +91,8 @@ def joined(*parts: str) -> str:
 
 def _with_text(prompt: Prompt, row: Row) -> Prompt:
     parts = map(row.text, (prompt.shape.prompt, *prompt.shape.more))
-    prompt.text = joined(*parts)
+    # White space alone is a prompt too: it may be the indent of the line to complete.
+    prompt.text = joined(*parts) or as_text(row.fields.get("prompt") or "", "prompt")
     if earlier := _history(row):
         prompt.turns = [*earlier, *prompt.as_chat()]
     return prompt

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from pymlxc.train.data.keys import is_metadata
+from pymlxc.train.data.keys import REASONING_KEYS, is_metadata
 from pymlxc.train.data.values import as_text, is_filled, is_missing
+
+_MODES = ("on", "off", "true", "false")
 
 
 class Row:
@@ -40,6 +42,11 @@ class Row:
         """Take the first of `keys` that is left, as text."""
         key = self.first(keys)
         return as_text(self.left.pop(key), key) if key else ""
+
+    def thought(self) -> str:
+        """Take the reasoning. Some sets only say "on" or "off" under its name; that is left."""
+        keys = (key for key in REASONING_KEYS if key in self.left) if self.left else ()
+        return self.text(key for key in keys if str(self.left[key]).lower() not in _MODES)
 
     def unused(self) -> list[str]:
         """A description of each thing that was not taken and is not metadata."""

@@ -54,7 +54,8 @@ def read_sample(row: Row, config: DatasetConfig) -> SFTSample:
         if key and (good := as_switch(row.left[key])) is not None:
             row.take(key)
             if not good:
-                return SFTSample(meta=sample.meta | {LEFT_OUT: f"as {key!r} marks a bad reply"})
+                why = f"as {key!r} marks a bad reply; --columns {key}= ignores it"
+                return SFTSample(meta=sample.meta | {LEFT_OUT: why})
     return sample
 
 
@@ -97,7 +98,7 @@ def _answered(prompt: Prompt, row: Row, config: DatasetConfig) -> SFTSample | No
     elif not (key or (not whole_chat and row.mentions(shape.response + REASONING_KEYS))):
         return None
     if not (config.as_chat or prompt.turns or is_turns(row.left.get(key))):
-        response = joined(row.text(REASONING_KEYS), row.text((key,)))
+        response = joined(row.thought(), row.text((key,)))
         return SFTSample(prompt.as_text(), response, meta={"format": shape.format})
     context = prompt.as_chat()
     # LLaMA-Factory trains the replies in `history`; TRL trains none in a prompt.
@@ -117,9 +118,10 @@ def as_context(turn: ChatMessage) -> ChatMessage:
 
 
 def _chat(prompt: Prompt, turns: list[ChatMessage], row: Row, config: DatasetConfig) -> SFTSample:
-    last = turns[-1] if turns and row.first(REASONING_KEYS) else {}
-    if last.get("role") == "assistant" and "reasoning_content" not in last:
-        last["reasoning_content"] = row.text(REASONING_KEYS)
+    last = turns[-1] if turns and row.left else {}
+    has_room = last.get("role") == "assistant" and "reasoning_content" not in last
+    if has_room and (thought := row.thought()):
+        last["reasoning_content"] = thought
     tools, keywords = read_template_inputs(row)
     return SFTSample(
         meta={"format": prompt.shape.format},

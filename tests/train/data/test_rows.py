@@ -109,7 +109,9 @@ def test_bad_replies_are_not_trained(tmp_path):
     rows = [{"messages": [ASK, reply], "label": reply is LOW} for reply in (WRONG, LOW)]
     found = inspect_dataset(make_tokenizer(tmp_path), rows)
     assert [row.origin for row in found.rows] == ["row 2"]
-    assert found.notices == ["1 of 2 samples left out, as 'label' marks a bad reply (row 1)"]
+    assert found.notices == [
+        "1 of 2 samples left out, as 'label' marks a bad reply; --columns label= ignores it (row 1)"
+    ]
     pair = {"prompt": "Tide?", "chosen": "Low.", "rejected": "Red."}
     with pytest.raises(DataError, match="row 1: this is a preference row"):
         read(pair)
@@ -128,6 +130,33 @@ def test_preference_rows_are_shown_reply_by_reply(tmp_path):
     assert "'why' in 1 of 1 rows" in paired.notices[0]
     rows = inspect_dataset(tokenizer, labelled, preferences=True).rows
     assert [row.origin for row in rows] == ["row 1, chosen", "row 2, rejected"]
+
+
+@pytest.mark.parametrize("mode", ["on", "off", True])
+def test_a_switch_for_reasoning_is_no_thought(mode):
+    with pytest.warns(DataWarning, match="'reasoning' in 1 of 1 rows"):
+        assert read({"input": [ASK], "output": "Low.", "reasoning": mode}).messages == [ASK, LOW]
+    with pytest.warns(DataWarning, match="'thinking' in 1 of 1 rows"):
+        assert (
+            read({"input": "a", "output": "b", "thinking": mode, "cot": "c"}).response == "c\n\nb"
+        )
+
+
+def test_an_entry_may_hold_a_whole_exchange():
+    entry = {"input": ASK["content"], "output": "Low."}
+    sample = read({"conversation": [entry | {"system": "Be brief."}, entry]})
+    assert sample.messages == [say("system", "Be brief."), ASK, LOW, ASK, LOW]
+
+
+def test_an_indent_alone_is_kept_as_the_prompt():
+    assert read({"prompt": "    ", "completion": "return"}).prompt == "    "
+
+
+def test_a_last_turn_with_no_reply_is_reported(tmp_path):
+    found = inspect_dataset(make_tokenizer(tmp_path), [[ASK, LOW], [ASK, LOW, ASK]])
+    assert found.notices == [
+        "1 of 2 samples end with a user's turn, which has no reply and is not used (row 2)"
+    ]
 
 
 def test_named_columns_win_over_the_rows_own():
