@@ -8,7 +8,7 @@ EXTENSION := pymlxc/core/_mlxc.abi3.so
 PACKAGING := pyproject.toml setup.py buildlib/target.py
 NATIVE := build_ffi.py $(wildcard buildlib/*.py pymlxc/core/shim/* vendor/*/*.* vendor/*/*/*.*)
 
-.PHONY: help demo test test-peers lint bench asan check-macos docs dist clean
+.PHONY: help demo test test-peers lint bench asan check-macos check-arm docs dist clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -46,6 +46,9 @@ asan: $(VENV)/.dev ## the binding's tests under AddressSanitizer (Linux, GCC)
 
 check-macos: $(VENV)/.cross ## build for a Mac from Linux, and check it against Apple's wheels
 	$(VENV)/bin/python tests/cross/macos.py build/macos
+
+check-arm: $(VENV)/.dev ## build for Linux on Arm, and test the kernels under qemu
+	tests/cross/arm.sh $(abspath $(VENV))/bin/python build/arm $(or $(ARGS),tests/nn/test_kernels.py)
 
 docs: $(VENV)/.dev $(EXTENSION) ## write the API reference and the tables of settings
 	$(VENV)/bin/python docs/write_settings.py

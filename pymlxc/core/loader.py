@@ -1,5 +1,6 @@
 """Finds and checks the native libraries, then imports the extension."""
 
+import contextlib
 import ctypes
 import filecmp
 import importlib
@@ -61,6 +62,9 @@ def _load_libmlx(version: str, wheel: str) -> None:
     if path is None:
         tried = ", ".join(map(str, candidates))
         raise ImportError(f"pymlxc needs libmlx {version} and found none (tried {tried}). {remedy}")
+    # From macOS 26 libmlx needs this neighbour, but cannot find it unless it is loaded already.
+    with contextlib.suppress(OSError):  # If it is needed, the next error names it.
+        ctypes.CDLL(os.path.abspath(path.with_name("libjaccl.dylib")))
     try:
         read_version = ctypes.CDLL(os.path.abspath(path))[_VERSION_SYMBOL]
     except (OSError, AttributeError) as error:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import lief
 
 SYSTEM = ("/usr/lib/", "/System/")
+lief.logging.disable()
 _COMMAND = lief.MachO.LoadCommand.TYPE
 
 
@@ -22,7 +23,8 @@ class Image(NamedTuple):
 
 @functools.cache
 def read(path):
-    binary = lief.MachO.parse(str(path), config=lief.MachO.ParserConfig.quick).take(0)
+    file = lief.MachO.parse(str(path), config=lief.MachO.ParserConfig.quick)
+    binary = file.at(0)
 
     def names(command):
         return [library.name for library in binary.libraries if library.command == command]
