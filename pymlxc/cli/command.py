@@ -25,6 +25,7 @@ class Report:
     values: Mapping[str, Any]
     text: str | None = None
     silent: bool = False
+    failed: bool = False  # It is printed all the same, and the exit status is 1.
 
     def render(self, as_json: bool) -> str:
         if self.silent:

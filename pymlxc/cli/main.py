@@ -35,6 +35,7 @@ COMMANDS = (
     "merge",
     "gguf",
     "info",
+    "check",
 )
 
 _BAD_INPUT = (ValueError, TypeError, IndexError, OSError, ImportError)
@@ -105,7 +106,7 @@ def _run(argv: Sequence[str] | None) -> int:
         report: Report = args.run(args)
     if text := report.render(args.json):
         print(text)
-    return 0
+    return EXIT_FAILED if report.failed else 0
 
 
 def _one_line(error: BaseException) -> str:
