@@ -41,7 +41,9 @@ def run(args: argparse.Namespace) -> Report:
     }
     rows = [asdict(each) | {"passed": each.passed} for each in comparisons]
     parts = [Report(machine).render(False), _table(comparisons), Report(summary).render(False)]
-    return Report({**machine, "comparisons": rows, **summary}, "\n\n".join(parts), failed=not passed)
+    return Report(
+        {**machine, "comparisons": rows, **summary}, "\n\n".join(parts), failed=not passed
+    )
 
 
 def _table(comparisons: "list[Comparison]") -> str:

@@ -31,6 +31,7 @@ LINES = {
     "merge": "--model model --model model --method linear --out out",
     "gguf": "--model model --format q8_0 --out out",
     "info": "",
+    "check": "",
 }
 INPUTS = ("--model", "--teacher", "--adapter", "--teacher-adapter", "--data", "--valid")
 OUTPUTS = ("--out", "--report")
@@ -159,7 +160,7 @@ def test_a_hub_name_needs_the_extra(command, flag, refusal, monkeypatch):
 
 def test_an_unreachable_hub_is_one_line_from_every_command(tmp_path_factory):
     """The Hub's client reads its settings on import, so this takes a new process."""
-    lines = [changed(name, "--model", "owner/name") for name in LINES if name != "info"]
+    lines = [changed(name, "--model", "owner/name") for name in LINES if LINES[name]]
     script = f"from pymlxc.cli.main import main; print(*map(main, {lines}))"
     environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     before = contents()

@@ -76,7 +76,9 @@ def _compare_paths(model: str, case: Case, path: Path, seen: set[str]) -> Iterat
             yield compare(name, name.__eq__)
 
 
-def _differ(run: Callable[[], Results], expected: Results, limit: float) -> tuple[float, float, str]:
+def _differ(
+    run: Callable[[], Results], expected: Results, limit: float
+) -> tuple[float, float, str]:
     try:
         found = run()
         differences = {
