@@ -35,12 +35,14 @@ bench: $(PEERS)/.peers $(EXTENSION) ## speed and memory beside the peers
 
 # Works on a copy, to leave the usual build alone. libstdc++ is preloaded so that the sanitizer can
 # intercept exceptions. Python keeps memory at exit, so leaks are left to the tests that count them.
+# The check for use after return is off, since with GCC 13 the AVX-512 code faults on its stand-in stack.
 asan: $(VENV)/.dev ## the binding's tests under AddressSanitizer (Linux, GCC)
 	rm -rf build/asan/pymlxc build/asan/tests && mkdir -p build/asan
 	cp -R pymlxc vendor buildlib tests build_ffi.py pyproject.toml build/asan
 	CXXFLAGS="-g -fsanitize=address" LDFLAGS=-fsanitize=address \
 		$(VENV)/bin/python build/asan/build_ffi.py
-	cd build/asan && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc \
+	cd build/asan && ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:detect_stack_use_after_return=0 \
+		PYTHONMALLOC=malloc \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(VENV))/bin/python -m pytest -q --capture=sys tests/core tests/nn $(ARGS)
 
