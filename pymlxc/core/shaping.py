@@ -199,7 +199,7 @@ def split(a: Array, sections: int | Sequence[int], axis: int = 0) -> list[Array]
 
 
 def _cut(a: Array, cuts: list[int], axis: int) -> list[Array]:
-    """Past 9 cuts MLX takes slices, and each one's gradient is as large as `a`. So cut in stages."""
+    """Cut in stages: past 9 cuts MLX takes slices, each with a gradient as large as `a`."""
     step = len(cuts) // 10 + 1
     coarse = cuts[step - 1 :: step]
     pieces = list_ops.mlx_split_sections(a, *ints(coarse), axis)
