@@ -12,12 +12,11 @@ import pymlxc as mlx
 RUN = {"batch_size": 3, "epochs": 2, "learning_rate": 1e-3}
 
 
-def figures(result, *names):
+def figures(model, result, *names):
     steps = result.run.history
-    params = result.adapter.all_trainable_params()
     return {
         "loss": [step.loss for step in steps],
-        "weights": np.concatenate([param.numpy().ravel() for param in params]).tolist(),
+        "logits": model.internal().forward(mlx.array([[5, 6, 7]])).numpy().ravel().tolist(),
         **{name: [step.metrics[name] for step in steps] for name in names},
     }
 
@@ -30,7 +29,7 @@ def grpo(folder):
     prompts = [{"input_ids": list(range(5, 7 + at))} for at in range(7)]
     rewards = [lambda context: context.rollout.token_ids[-1] / 100]
     result = mlx.train_grpo(model, prompts, reward_funcs=rewards, group_size=3, max_tokens=6, **RUN)
-    return figures(result, "reward", "completion_length")
+    return figures(model, result, "reward", "completion_length")
 
 
 def pairs(count=7):
@@ -43,16 +42,22 @@ def pairs(count=7):
     ]
 
 
-def dpo(folder, **settings):
-    result = mlx.train_dpo(mlx.load_model(folder), pairs(), **RUN, **settings)
-    return figures(result, "rewards/margins", "entropy")
+def preference(train, rows, names, folder, **settings):
+    model = mlx.load_model(folder)
+    return figures(model, train(model, rows, **RUN, **settings), "entropy", *names)
 
 
-def kto(folder):
-    return figures(mlx.train_kto(mlx.load_model(folder), pairs(5), **RUN), "kl", "entropy")
-
-
-RUNS = {"grpo": grpo, "dpo": dpo, "orpo": partial(dpo, loss="orpo"), "kto": kto}
+dpo = partial(preference, mlx.train_dpo, pairs(), ["rewards/margins"])
+kto = partial(preference, mlx.train_kto, pairs(5), ["kl"])
+RUNS = {
+    "grpo": grpo,
+    "dpo": dpo,
+    "orpo with DoRA and tokens": partial(
+        dpo, loss="orpo", method="dora", add_tokens=["<new>"], train_tokens=[5, 41]
+    ),
+    "kto": kto,
+    "dpo of the whole model": partial(dpo, method="full"),
+}
 
 if __name__ == "__main__":
     print(json.dumps({name: run(sys.argv[1]) for name, run in RUNS.items()}))
