@@ -1,4 +1,4 @@
-"""The flags and the summary that train, distill and grpo share."""
+"""The flags and the summary that the training commands share."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pymlxc.cli.command import Report, note
 from pymlxc.common.progress import Unfailing
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.signals import TERMINATING
-from pymlxc.tuning.settings import LoRASettings
+from pymlxc.tuning.settings import LoRASettings, refuse_adapter_settings
 
 if TYPE_CHECKING:
     from pymlxc.train.loop.report import RunReport
@@ -37,6 +37,8 @@ def run_config(args: argparse.Namespace, settings: type) -> dict[str, Any]:
             "--adapter goes on training that adapter as it is, so --method, --rank, --targets and "
             "the other flags for a new one do not apply; to build on it, fuse it first"
         )
+    if args.method == "full":
+        refuse_adapter_settings(lora)
     return ({"lora": LoRAConfig(**lora)} if lora else {}) | flags.values(args, settings)
 
 

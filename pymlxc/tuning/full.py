@@ -13,21 +13,10 @@ from pymlxc.packs.layout import TABLES
 from pymlxc.packs.source import SourceModel
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 from pymlxc.packs.trained_model import write_trained_model
-from pymlxc.tuning.settings import LoRASettings
+from pymlxc.tuning.settings import LoRASettings, are_given, refuse_adapter_settings
 from pymlxc.tuning.targets import trained_tensors
 from pymlxc.tuning.tokens import resize, with_tokens
 from pymlxc.tuning.trainable import Trainable, digest
-
-_OF_ADAPTERS = (
-    "rank",
-    "alpha",
-    "target_keys",
-    "rslora",
-    "train_tokens",
-    "dropout",
-    "dtype",
-    "lambda_",
-)
 
 
 class FullTuning(Trainable):
@@ -39,9 +28,9 @@ class FullTuning(Trainable):
                 f"{model.name} is quantised, and full fine-tuning needs dense weights; use the "
                 "model that it was made from and quantise the result, or --method lora or dora"
             )
-        defaults = LoRASettings()
-        if unused := [n for n in _OF_ADAPTERS if getattr(settings, n) != getattr(defaults, n)]:
-            raise ValueError(f"full fine-tuning makes no adapter, so {unused[0]} does not apply")
+        defaults = vars(LoRASettings())
+        changed = [name for name, value in vars(settings).items() if value != defaults[name]]
+        refuse_adapter_settings(changed + ["target_keys"] * are_given(settings.target_keys))
         self.model, self._names = model, trained_tensors(model, settings)
         frozen = {f"{name}.weight" for name in TABLES} & model.parameters().keys() - {*self._names}
         if settings.add_tokens and frozen:

@@ -1,6 +1,7 @@
 """What a run trains: the shape of a new adapter, or the model's own tensors."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -32,6 +33,7 @@ TOKENS = list_of(
     metavar="TOKEN,...",
 )
 ALL_LINEAR, ALL_TOKENS = "all-linear", "all-tokens"
+_OF_ANY_METHOD = ("method", "layers", "freeze", "add_tokens")
 
 
 class FamilyTargets(list[str]):
@@ -47,6 +49,12 @@ FAMILY_TARGETS = FamilyTargets(["q_proj", "v_proj"])
 def are_given(targets: object) -> bool:
     """Whether the caller chose these targets, even if only by changing the list in place."""
     return not (isinstance(targets, FamilyTargets) and targets == FAMILY_TARGETS)
+
+
+def refuse_adapter_settings(given: Iterable[str]) -> None:
+    """Raise for any of these fields of `LoRASettings` that full fine-tuning would ignore."""
+    if unused := [name for name in given if name not in _OF_ANY_METHOD]:
+        raise ValueError(f"full fine-tuning makes no adapter, so {unused[0]} does not apply")
 
 
 @dataclass(kw_only=True)

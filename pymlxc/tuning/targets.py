@@ -1,7 +1,10 @@
 """The layers and tensors that a run's settings select."""
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn import SwitchLinear
@@ -41,6 +44,21 @@ def adapted_layers(model: Decoder, settings: LoRASettings) -> list[str]:
     return sorted({_shared(model, name) for name in _unfrozen(model, settings.freeze, kept)})
 
 
+def check_frozen(model: Decoder, settings: LoRASettings) -> None:
+    """Report names to freeze that a new adapter would disobey, or that take nothing out of it."""
+    targeted = adapted_layers(model, replace(settings, freeze=[]))
+    has_rows = settings.add_tokens or settings.train_tokens
+    for pattern in settings.freeze:
+        if has_rows and any(_is_part(model, pattern, f"{name}.weight") for name in TABLES):
+            raise ValueError(f"the rows of tokens cannot be trained while {pattern} is frozen")
+        if not any(_is_part(model, pattern, name) for name in targeted):
+            warnings.warn(
+                f"freezing {pattern} has no effect: an adapter changes only its targets, which are "
+                f"{', '.join(layer_paths(targeted))}",
+                stacklevel=2,
+            )
+
+
 def expert_stacks(model: Decoder) -> dict[str, SwitchLinear]:
     """The model's stacks of experts, by name."""
     return {name: site for name, site in model.sites().items() if isinstance(site, SwitchLinear)}
@@ -63,14 +81,16 @@ def _in_last_blocks(model: Decoder, count: int, names: Collection[str]) -> list[
 
 
 def _unfrozen(model: Decoder, patterns: Sequence[str], names: Collection[str]) -> list[str]:
-    def is_part(pattern: str, name: str) -> bool:
-        spellings = {name, name.replace(TABLE, HEAD) if _shared(model, HEAD) == TABLE else name}
-        return any(fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in spellings)
-
+    is_part = partial(_is_part, model)
     frozen = _matching("the name to freeze", patterns, {*model.parameters(), *names}, is_part)
     if not (left := [name for name in names if name not in frozen]):
         raise ValueError("everything is frozen, so nothing is left to train")
     return left
+
+
+def _is_part(model: Decoder, pattern: str, name: str) -> bool:
+    spellings = {name, name.replace(TABLE, HEAD) if _shared(model, HEAD) == TABLE else name}
+    return any(fnmatchcase(f".{each}.", f"*.{pattern}.*") for each in spellings)
 
 
 def _matching(

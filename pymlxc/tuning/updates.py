@@ -15,7 +15,7 @@ from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.layout import HEAD, TABLE, TABLES
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 from pymlxc.tuning.settings import LoRASettings
-from pymlxc.tuning.targets import adapted_layers, expert_stacks
+from pymlxc.tuning.targets import adapted_layers, check_frozen, expert_stacks
 from pymlxc.tuning.tokens import base_tables, sized, trained_ids, with_tokens
 
 
@@ -36,6 +36,7 @@ def new_updates(model: Decoder, settings: LoRASettings) -> Updates:
     """Untrained ones, with which the model computes what it did."""
     dtype, is_dora = DType.parse(settings.dtype), settings.method == "dora"
     names, is_tied = adapted_layers(model, settings), model.tables()[1] is None
+    check_frozen(model, settings)
     vocabulary = with_tokens(model, settings.add_tokens)
     ids = trained_ids(model, vocabulary, settings.train_tokens)
     changes = TableChanges(carried=vocabulary.carried)

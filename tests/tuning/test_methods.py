@@ -126,6 +126,8 @@ def test_an_adapter_takes_the_last_layers_and_spares_frozen_names(folders):
     [
         ("4-bit", {"method": "full"}, "is quantised.*--method lora"),
         ("tied", {"method": "full", "rank": 4}, "rank does not apply"),
+        ("tied", {"method": "full", "targets": ["q_proj", "v_proj"]}, "keys does not apply"),
+        ("tied", {"freeze": ["lm_head"], **NEW}, "while lm_head is frozen"),
         ("tied", {"method": "full", "layers": 1, **NEW}, "embed_tokens.weight is frozen"),
         ("tied", {"method": "full", "freeze": ["mpl"]}, "'mpl' matches no layer"),
         ("tied", {"method": "full", "keep_best": True, **NEW}, "need validation"),
@@ -145,6 +147,21 @@ def test_a_refused_run_leaves_the_model_as_it_was(folders, base, settings, messa
         model.train_sft(ROWS, **settings)
     np.testing.assert_array_equal(logits(model), ours(folders[base]))
     assert not mlx.training_model(model).tokenizer().token_id("<new>")[1]
+
+
+def test_settings_without_effect_are_reported(folders, capsys):
+    with pytest.warns(UserWarning, match="freezing mlp has no effect.*q_proj"):
+        mlx.new_lora(mlx.load_model(folders["tied"]), mlx.LoRAConfig(freeze=["mlp"]))
+    # 8 is the default.
+    assert main("dpo --model m --data d --out o --method full --rank 8".split())
+    assert "rank does not apply" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("before", "now"), [("lora", "full"), ("full", "dora"), ("dora", "lora")])
+def test_a_resume_names_a_changed_method(folders, tmp_path, before, now):
+    train(folders["tied"], method=before, max_steps=1, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match=f"01: --method was '{before}' and is now '{now}'$"):
+        train(folders["tied"], method=now, resume=True, checkpoint_dir=tmp_path)
 
 
 def test_a_trained_model_never_replaces_other_weights(folders):

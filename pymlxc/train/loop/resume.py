@@ -117,6 +117,9 @@ def _load(
             f"cannot resume from {source}: it is a run of {saved['method']}, "
             f"not of {identity['method']}"
         )
+    # Named alone, since most of the other keys change with it.
+    before, now = ({"--method": each.get("tuning") or "lora"} for each in (saved, identity))
+    check_same_run(before, now, source)
     if not any(key.startswith(_MODEL_KEYS) for key in saved):
         identity = {key: v for key, v in identity.items() if not key.startswith(_MODEL_KEYS)}
     for migrate in migrations:

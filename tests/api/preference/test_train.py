@@ -98,6 +98,13 @@ def test_a_four_bit_base_learns(pack, tmp_path):
     assert result.run.samples == 4 * 8  # both replies of a pair are held out together
 
 
+def test_kto_reports_that_all_labels_are_the_same(model):
+    rows = [{"input_ids": [5, 6, last], "label": False} for last in (7, 8)]
+    with pytest.warns(mlx.DataWarning, match="every reply in .* is bad"):
+        metrics = mlx.train_kto(model, rows).metrics
+    assert math.isnan(metrics["logps/chosen"]) and type(metrics["entropy"]) is float
+
+
 def test_a_loss_of_ones_own(pack):
     def hinge(chosen, rejected):
         ratios = [side.log_probs - side.reference_log_probs for side in (chosen, rejected)]

@@ -103,6 +103,10 @@ class _Reader:
         notices = unused.as_unused(reading.count) + events.as_events(part.report.samples)
         if not part.groups:
             raise DataError("; ".join([f"{reading.name} holds no sample to learn from", *notices]))
+        labels = {example.label.good for group in part.groups for example in group}
+        if not self._paired and len(labels) == 1:
+            label = "good" if True in labels else "bad"
+            notices.append(f"every reply in {reading.name} is {label}; KTO learns best from both")
         warn_of(notices)
         part.fingerprint = digest.hexdigest()
         return part

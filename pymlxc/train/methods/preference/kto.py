@@ -63,10 +63,11 @@ class KTOObjective(PreferenceObjective):
         micro.extras = [
             mx.array(v, mx.DTYPE_FLOAT32) for v in (reference, good, items[0].label.of_batch)
         ]
-        micro.counts = {"entropy": lengths.sum(), "rewards/margins": float(0 < good.mean() < 1)}
+        counts = {"entropy": lengths.sum(), "rewards/margins": 0 < good.mean() < 1}
         for side, own in (("chosen", good), ("rejected", ~good)):
-            micro.counts |= dict.fromkeys((f"rewards/{side}", f"logps/{side}"), float(own.sum()))
-            micro.counts[f"logits/{side}"] = lengths[own].sum()
+            counts |= dict.fromkeys((f"rewards/{side}", f"logps/{side}"), own.sum())
+            counts[f"logits/{side}"] = lengths[own].sum()
+        micro.counts = {name: float(count) for name, count in counts.items()}
         return micro
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:

@@ -41,11 +41,11 @@ class RowSums(NamedTuple):
 
 def first_batches(data: TrainingData[Example]) -> list[Sequence[Example]]:
     """The batches in which the examples are first met. Each example is told its own."""
-    batches = [list(batch) for batch in (*data.epoch(0), *data.validation)]
+    batches = [*data.epoch(0), *data.validation]
     for batch in batches:
         for example in batch:
             example.label.first_batch = batch
-    return [*batches]
+    return batches
 
 
 class PreferenceObjective(Objective[Example]):
