@@ -30,6 +30,7 @@ from pymlxc.packs.schemes import stated_sizes
 from pymlxc.packs.settings import Settings
 from pymlxc.packs.tokenizer import MAX_TOKENIZER_BYTES, load_tokenizer
 
+_OF_CONFIG = (Code.MISSING_CONFIG, Code.INVALID_CONFIG)
 _SIZES = ("architecture", "vocab_size", "hidden_size", "num_layers", "context_length")
 
 
@@ -184,7 +185,7 @@ def _inspect_gguf(pack: ModelPack, files: list[Path]) -> Path | None:
         _report(pack, Code.INVALID_GGUF, error, files[0])
         return None
     if not model.is_bare:  # It is its own config, whatever lies beside it.
-        pack.issues = [each for each in pack.issues if each.code != Code.MISSING_CONFIG]
+        pack.issues = [each for each in pack.issues if each.code not in _OF_CONFIG]
         with suppress(ValueError):
             config = load_config(model.path)
             for name in _SIZES:

@@ -14,7 +14,7 @@ from pymlxc.packs.gguf_model import file as gguf_file, tensors as gguf_tensors
 from support import packs, tiny
 
 gguf = pytest.importorskip("gguf")
-from support.gguf_files import CASES, export, logits, make_model, rewritten  # noqa: E402
+from support.gguf_files import CASES, export, gemma4, logits, make_model, rewritten  # noqa: E402
 
 Kind = gguf.GGMLQuantizationType
 CHAT = [{"role": "user", "content": "the  cat at 12,\n naïve 猫 "}]
@@ -54,6 +54,14 @@ def test_a_file_gives_its_packs_logits_ids_and_prompt(tmp_path, case):
     assert ours.decode(ours.encode(CHAT[0]["content"])) == CHAT[0]["content"]
     assert ours.vocabulary() == theirs.vocabulary() and {*theirs.stop_ids()} <= {*ours.stop_ids()}
     assert mlx.inspect_model_pack(file).native_loadable
+
+
+@pytest.mark.parametrize("case", ["gemma4", "gemma4_moe", "gemma4_unified"])
+def test_gemma_4(tmp_path, case):
+    pack, file = gemma4(tmp_path, case)
+    np.testing.assert_allclose(logits(file), logits(pack), atol=1e-5)
+    text = CHAT[0]["content"]
+    assert mlx.load_tokenizer(file).encode(text) == mlx.load_tokenizer(pack).encode(text)
 
 
 @pytest.mark.parametrize("kind", HELD)

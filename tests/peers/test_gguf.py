@@ -68,6 +68,14 @@ def test_a_bfloat16_model(tmp_path, case):
             assert_agrees(server, file)
 
 
+@pytest.mark.parametrize("case", ["gemma4", "gemma4_moe"])
+def test_a_gemma_4_file(tmp_path, case):
+    _, file = gguf_files.gemma4(tmp_path, case)
+    with llama_cpp.serving(file) as server:
+        assert_agrees(server, file)
+    assert_holds_what_llama_cpp_decodes(file, "q4_0")
+
+
 @pytest.mark.parametrize("case", ["gemma2", "gemma3", "mistral"])
 def test_keys_that_a_file_lacks_have_llama_cpps_defaults(tmp_path, case):
     keys = ["attention.sliding_window_pattern", "rope.freq_base", "rope.freq_base_swa"]
@@ -84,9 +92,12 @@ def test_keys_that_a_file_lacks_have_llama_cpps_defaults(tmp_path, case):
 @pytest.mark.parametrize("format", ["q5_k_m", "iq4_xs", "iq3_s"])
 def test_a_file_from_llama_cpps_quantiser_holds_the_values_that_it_decodes(tmp_path, format):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "attention_bias": True}
-    exact = export(tiny.make_model(tmp_path / "model", **sizes))
-    small = llama_cpp.quantize(exact, tmp_path / "small.gguf", format)
-    wide = tmp_path / "wide.gguf"
+    assert_holds_what_llama_cpp_decodes(export(tiny.make_model(tmp_path / "m", **sizes)), format)
+
+
+def assert_holds_what_llama_cpp_decodes(exact, format):
+    small = llama_cpp.quantize(exact, exact.with_name("small.gguf"), format)
+    wide = exact.with_name("wide.gguf")
     llama_cpp.run("llama-quantize", "--allow-requantize", small, wide, "F32", "1")
     np.testing.assert_allclose(gguf_files.logits(small), gguf_files.logits(wide), atol=1e-4)
 

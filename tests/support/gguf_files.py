@@ -56,7 +56,10 @@ def rewritten(source, target, keys=(), tensors=(), **splitting):
             writer.add_key_value(name, field.contents(), *field.types)
     for name, value in keys.items():
         if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType
+            writer.add_key_value(
+                name, value, kind.UINT32 if type(value) is int else kind.get_type(value)
+            )
     stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
     for name, tensor in (stored | dict(tensors)).items():
         if tensor is not None:
@@ -66,6 +69,60 @@ def rewritten(source, target, keys=(), tensors=(), **splitting):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def gemma4(folder, case):
+    """A pack and its file, which we cannot export: the gguf package's names on a Gemma 3 file."""
+    pack = packs.write_piece_tokenizer(tiny.make_model(folder / "m", case), add_space=False)
+    base = export(make_model(folder / "base", "gemma3", {}))
+    config, weights = packs.read_json(pack / "config.json"), packs.load_pack(pack)
+    slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+    layers, sizes = range(len(slides)), {"": config["global_head_dim"], "_swa": config["head_dim"]}
+    keys = {
+        "block_count": len(slides),
+        "context_length": 2048,
+        "embedding_length": config["hidden_size"],
+        "embedding_length_per_layer_input": config.get("hidden_size_per_layer_input", 0),
+        "feed_forward_length": [
+            len(weights[f"model.layers.{i}.mlp.up_proj.weight"]) for i in layers
+        ],
+        "final_logit_softcapping": float(config["final_logit_softcapping"]),
+        "attention.head_count": config["num_attention_heads"],
+        "attention.head_count_kv": [
+            2 if s or not config.get("attention_k_eq_v") else 1 for s in slides
+        ],
+        "attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "attention.shared_kv_layers": config.get("num_kv_shared_layers", 0),
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": slides,
+        "rope.freq_base": 1e6,
+        "rope.freq_base_swa": 1e4,
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        keys |= {key + end: size for end, size in sizes.items()}
+    if "num_experts" in config:
+        keys |= {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
+    keys = {f"gemma4.{key}": value for key, value in keys.items()}
+    merges = packs.read_json(pack / "tokenizer.json")["model"]["merges"]
+    keys |= {"general.architecture": "gemma4", "tokenizer.ggml.model": "gemma4"}
+    keys |= {
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in merges],
+        "tokenizer.ggml.pre": None,
+    }
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, len(slides))
+    scales = {"scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"}
+    tensors = {tensor.name: None for tensor in gguf.GGUFReader(base).tensors}
+    turning = sizes[""] // 8
+    factors = np.array([1] * turning + [1e30] * 3 * turning, np.float32)
+    tensors["rope_freqs.weight"] = factors, gguf.GGMLQuantizationType.F32
+    for name, values in weights.items():
+        if scale := scales.get(name.rpartition(".")[2]):
+            theirs = f"blk.{name.split('.')[2]}.{scale}"
+        else:
+            theirs = names.get_name(name.removesuffix(".weight")) + ".weight"
+        tensors[theirs] = values, gguf.GGMLQuantizationType.F32
+    return pack, rewritten(base, folder / "gemma4.gguf", keys, tensors)
 
 
 def logits(model, ids=tuple(range(5, 45)), **options):

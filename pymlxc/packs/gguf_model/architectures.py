@@ -7,10 +7,10 @@ from pymlxc.packs.families import FAMILIES, family_name
 from pymlxc.packs.families.family import Family
 from pymlxc.packs.gguf_model.file import GGUFFile
 from pymlxc.packs.gguf_model.keys import Keys
-from pymlxc.packs.gguf_model.names import form_of
 from pymlxc.packs.layers import FULL, MAX_LAYERS, SLIDING
 
 _Config = dict[str, Any]
+_EXPERTS = {"num_experts": "expert_count", "moe_intermediate_size": "expert_feed_forward_length"}
 
 
 class Architecture(NamedTuple):
@@ -27,7 +27,8 @@ class Architecture(NamedTuple):
 
 
 def _gemma(keys: Keys, family: Family, config: _Config) -> _Config:
-    form, defaults, depth = form_of(family), family.defaults, config["num_hidden_layers"]
+    assert family.gguf is not None
+    form, defaults, depth = family.gguf, family.defaults, config["num_hidden_layers"]
     found: dict[str, Any] = {}
     for key in family.features & {"attn_logit_softcapping", "final_logit_softcapping"}:
         found[key] = keys.optional(key) or defaults.get(key)
@@ -52,15 +53,47 @@ def _gemma(keys: Keys, family: Family, config: _Config) -> _Config:
     return dict(sorted(found.items()))
 
 
-def _experts(keys: Keys, family: Family, _: _Config) -> _Config:
-    sizes = {
-        "num_experts": "expert_count",
-        "num_experts_per_tok": "expert_used_count",
-        "moe_intermediate_size": "expert_feed_forward_length",
+def _gemma4(keys: Keys, _: Family, config: _Config) -> _Config:
+    key = "attention.sliding_window_pattern"
+    slides = [item.flag(key) for item in keys.items(key)]
+    size = keys.integer("attention.key_length_swa")
+    keys.must_be("attention.value_length_swa", size)
+    keys.must_be("rope.dimension_count_swa", size)
+    plain, heads = {"rope_type": "default"}, config["num_attention_heads"]
+    first_global = [*slides, False].index(False)
+    found = {
+        "layer_types": [SLIDING if each else FULL for each in slides],
+        "sliding_window": keys.integer("attention.sliding_window"),
+        "head_dim": size,
+        "global_head_dim": config["head_dim"],
+        "num_global_key_value_heads": keys.of_layer("attention.head_count_kv", -1, heads),
+        "attention_k_eq_v": f"blk.{first_global}.attn_v.weight" not in keys.tensors,
+        "num_kv_shared_layers": keys.integer("attention.shared_kv_layers", 0, minimum=0),
+        "use_double_wide_mlp": keys.of_layer("feed_forward_length", -1, 0)
+        > config["intermediate_size"],
+        "hidden_size_per_layer_input": keys.integer("embedding_length_per_layer_input", minimum=0),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "final_logit_softcapping": keys.optional("final_logit_softcapping") or None,
+        "rope_scaling": None,
+        "rope_parameters": {
+            FULL: (config["rope_scaling"] or plain) | {"rope_theta": config["rope_theta"]},
+            SLIDING: plain | {"rope_theta": keys.positive("rope.freq_base_swa", 1e4)},
+        },
     }
+    if keys.get("expert_count"):
+        found |= _sizes(keys, _EXPERTS | {"top_k_experts": "expert_used_count"})
+    return found | {"enable_moe_block": "num_experts" in found}
+
+
+def _sizes(keys: Keys, names: dict[str, str]) -> _Config:
+    return {ours: keys.integer(theirs) for ours, theirs in names.items()}
+
+
+def _experts(keys: Keys, family: Family, _: _Config) -> _Config:
+    sizes = _EXPERTS | {"num_experts_per_tok": "expert_used_count"}
     if "shared_expert_intermediate_size" in family.defaults:
         sizes["shared_expert_intermediate_size"] = "expert_shared_feed_forward_length"
-    return {ours: keys.integer(theirs) for ours, theirs in sizes.items()} | {"norm_topk_prob": True}
+    return _sizes(keys, sizes) | {"norm_topk_prob": True}
 
 
 def _delta_net(keys: Keys, _: Family, __: _Config) -> _Config:
@@ -98,6 +131,7 @@ _ARCHITECTURES = {
     "qwen35moe": Architecture("qwen3_5_moe_text", "Qwen3_5Moe", (_delta_net, _experts)),
     "gemma2": Architecture("gemma2", "Gemma2", (_gemma,)),
     "gemma3": Architecture("gemma3_text", "Gemma3", (_gemma,)),
+    "gemma4": Architecture("gemma4_text", "Gemma4", (_gemma4,)),
 }
 
 

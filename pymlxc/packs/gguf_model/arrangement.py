@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from pymlxc import core as mx
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs.families.family import Family
-from pymlxc.packs.gguf_model.names import form_of
 from pymlxc.packs.hybrid_layouts import is_convolution, is_offset_norm
 
 _Bytes = NDArray[np.uint8]
 
 
-def reshaped(name: str, spec: TensorSpec) -> TensorSpec:
-    """With the axes of length 1 that a file leaves out."""
+def reshaped(name: str, spec: TensorSpec, bands: int) -> TensorSpec:
+    """One of the `bands` of a stack's rows, or with the axes of length 1 that a file leaves out."""
+    if bands > 1 and len(spec.shape) == 3:
+        return replace(spec, shape=(spec.shape[0], spec.shape[1] // bands, spec.shape[2]))
     if is_convolution(name) or (
         name.endswith("shared_expert_gate.weight") and len(spec.shape) == 1
     ):
@@ -28,7 +29,7 @@ def reshaped(name: str, spec: TensorSpec) -> TensorSpec:
 def reordered(name: str, rows: _Bytes, family: Family, config: Mapping[str, Any]) -> _Bytes:
     """A weight, its scales, its biases or a bias, as [outputs, bytes], in transformers' order."""
     module = name.rpartition(".")[0]
-    if form_of(family).rotates_neighbours and module.endswith(("q_proj", "k_proj")):
+    if family.gguf and family.gguf.rotates_neighbours and module.endswith(("q_proj", "k_proj")):
         # llama.cpp rotates a head's neighbouring rows together, and transformers its two halves.
         return _swapped(rows, config["head_dim"] // 2, 2, rows.shape[1])
     if ".linear_attn." not in name or module.endswith("norm"):

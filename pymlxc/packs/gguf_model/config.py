@@ -9,7 +9,7 @@ from pymlxc.packs.gguf_model import blocks
 from pymlxc.packs.gguf_model.architectures import architecture_of
 from pymlxc.packs.gguf_model.file import GGUFFile, open_gguf
 from pymlxc.packs.gguf_model.keys import Keys
-from pymlxc.packs.gguf_model.names import canonical_names
+from pymlxc.packs.gguf_model.names import bands, canonical_names
 from pymlxc.packs.gguf_model.rope import rope_config
 from pymlxc.packs.gguf_model.vocabulary import token_ids
 from pymlxc.packs.gguf_types import bits_and_block
@@ -60,9 +60,9 @@ def _stated(model: GGUFFile) -> dict[str, Any]:
     config |= token_ids(model) | {
         "vocab_size": table.shape[0],
         "num_hidden_layers": _guessing_blocks(keys).start,
-        "intermediate_size": keys.integer("feed_forward_length", 0, minimum=0)
+        "intermediate_size": keys.of_layer("feed_forward_length", 0, 0)
         or keys.integer("expert_feed_forward_length"),
-        "num_key_value_heads": keys.integer("attention.head_count_kv", heads),
+        "num_key_value_heads": keys.of_layer("attention.head_count_kv", 0, heads),
         "head_dim": head_dim,
         "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
         "tie_word_embeddings": "output.weight" not in model.tensors,
@@ -86,9 +86,10 @@ def _guessing_blocks(keys: Keys) -> range:
 def _quantization(model: GGUFFile) -> dict[str, Any]:
     """The file's nominal width, then each layer that MLX holds at another."""
     widths = {
-        ours.removesuffix(".weight"): bits
+        band.removesuffix(".weight"): bits
         for name, ours in tensor_names(model).items()
         if (bits := blocks.affine_bits(model.tensors[name]))
+        for band in bands(ours)
     }
     bits, block = bits_and_block(nominal_type(model.header))
     nominal = bits if block else 0

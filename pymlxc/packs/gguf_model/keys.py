@@ -24,11 +24,18 @@ class Keys(Settings):
 
     def __init__(self, model: GGUFFile) -> None:
         super().__init__(model.section(model.architecture).values, model.architecture)
+        self.tensors = model.tensors.keys()
         self._unread = {key for key, value in self.values.items() if value}
 
     def get(self, key: str, default: Any = None) -> Any:
         self._unread.discard(key)
         return super().get(key, default)
+
+    def of_layer(self, key: str, index: int, default: int) -> int:
+        """A size that is stated once, or for each layer. The tensors' shapes confirm the rest."""
+        value = self.get(key)
+        own = value[index] if isinstance(value, list) and value else value
+        return self.changed(**{key: own}).integer(key, default, minimum=0)
 
     def must_be(self, key: str, expected: object) -> None:
         """Refuse any other value."""

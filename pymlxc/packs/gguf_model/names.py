@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from pymlxc.packs.families.family import Family, GGUFForm
+from pymlxc.packs.families.family import Family
 from pymlxc.packs.layout import HEAD, TABLE, listed
 
 ROPE_FACTORS = "rope_freqs.weight"
@@ -16,15 +16,23 @@ DELTA_INPUTS = {
     "in_proj_ba": "ssm_ba",
 }
 _BLOCK = re.compile(r"blk\.(?P<layer>\d{1,9})\.(?P<name>.+)")
-_OUTER = {"token_embd": TABLE, "output_norm": "model.norm", "output": HEAD}
+_OUTER = {
+    "token_embd": TABLE,
+    "output_norm": "model.norm",
+    "output": HEAD,
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}
+_UNSUFFIXED = {
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "ffn_gate_inp.scale": "router.scale",
+    "layer_output_scale.weight": "layer_scalar",
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+}
 _VISION = ("v.", "mm.")
-_PARTS = ("gate", "up", "down")
-
-
-def form_of(family: Family) -> GGUFForm:
-    """llama.cpp's version of a family that loads."""
-    assert family.gguf is not None
-    return family.gguf
+_PARTS, _JOINED = ("gate", "up", "down"), "gate_up_proj"
 
 
 def canonical_names(stored: Iterable[str], family: Family, skipped: range) -> dict[str, str]:
@@ -45,12 +53,27 @@ def canonical_names(stored: Iterable[str], family: Family, skipped: range) -> di
     return names
 
 
+def bands(name: str) -> list[str]:
+    """Our tensors in one of the file's: itself, or the two that share each expert's rows."""
+    return list(dict.fromkeys(name.replace(_JOINED, part) for part in ("gate_proj", "up_proj")))
+
+
 def _in_a_layer(family: Family) -> dict[str, str]:
     modules = {
         "attn_norm": family.norms.before_mixer,
         "attn_output": "self_attn.o_proj",
         "ffn_gate_inp": family.experts.router,
         "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+        "ffn_gate_up_exps": f"{family.experts.stacks}.{_JOINED}",
+        "ffn_norm": family.norms.before_feed,
+        "inp_gate": "per_layer_input_gate",
+        "post_attention_norm": "post_attention_layernorm",
+        "post_ffw_norm": "post_feedforward_layernorm",
+        "post_ffw_norm_1": "post_feedforward_layernorm_1",
+        "post_ffw_norm_2": "post_feedforward_layernorm_2",
+        "post_norm": "post_per_layer_input_norm",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        "proj": "per_layer_projection",
         "ssm_conv1d": "linear_attn.conv1d",
         "ssm_norm": "linear_attn.norm",
         "ssm_out": "linear_attn.out_proj",
@@ -60,9 +83,8 @@ def _in_a_layer(family: Family) -> dict[str, str]:
         **{f"ffn_{part}_exps": f"{family.experts.stacks}.{part}_proj" for part in _PARTS},
         **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in _PARTS},
         **{theirs: f"linear_attn.{ours}" for ours, theirs in DELTA_INPUTS.items()},
-        **{theirs: ours for ours, theirs in form_of(family).norm_names},
     }
-    return _tensors(modules) | {"ssm_a": "linear_attn.A_log", "ssm_dt.bias": "linear_attn.dt_bias"}
+    return _tensors(modules) | _UNSUFFIXED
 
 
 def _tensors(modules: dict[str, str]) -> dict[str, str]:

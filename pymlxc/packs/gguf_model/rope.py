@@ -10,6 +10,8 @@ from pymlxc.packs.gguf_model.keys import Keys
 from pymlxc.packs.gguf_model.names import ROPE_FACTORS
 from pymlxc.packs.rope import ORIGINAL_LENGTH, PARTIAL, RopeConfig
 
+_NEVER = 1e29  # slows a pair until it stands still
+
 
 def rope_config(keys: Keys, model: GGUFFile, head_dim: int, family: Family) -> dict[str, Any]:
     """The base, the scaling, and how much of a head is rotated."""
@@ -47,9 +49,12 @@ def _rope_scaling(keys: Keys, model: GGUFFile, theta: float, size: int) -> dict[
 
 
 def _from_factors(factors: list[float], theta: float) -> dict[str, Any]:
-    """Llama 3's rule if that gives these factors, which every runtime reads; or else the list."""
+    """The rule that gives these factors, Gemma 4's or Llama 3's; or else the list."""
     if not all(0 < factor < np.inf for factor in factors):
         raise ValueError(f"{ROPE_FACTORS} must hold positive numbers")
+    turning = sum(factor < _NEVER for factor in factors)
+    if turning < len(factors) and factors[:turning] == [1] * turning:
+        return {"rope_type": "proportional", PARTIAL: turning / len(factors)}
     size, most = 2 * len(factors), max(factors)
     slowed = RopeConfig(theta=theta).inverse_frequencies(size) / factors
     for length in (8192, *(2**power for power in range(4, 21))):

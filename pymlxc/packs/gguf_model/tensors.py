@@ -14,6 +14,7 @@ from pymlxc.packs.gguf_model.architectures import architecture_of
 from pymlxc.packs.gguf_model.arrangement import reordered, reshaped, restored
 from pymlxc.packs.gguf_model.config import gguf_config, tensor_names
 from pymlxc.packs.gguf_model.file import open_gguf
+from pymlxc.packs.gguf_model.names import bands
 
 _NOTABLE_BYTES = 1 << 30
 
@@ -28,10 +29,14 @@ class GGUFTensors:
         self.specs: dict[str, TensorSpec] = {}
         self._origins: dict[str, tuple[str, list[str]]] = {}  # the file's name, and its parts'
         for name, ours in tensor_names(self._model).items():
-            specs, layer = blocks.specs(self._model.tensors[name]), ours.removesuffix(".weight")
-            parts = [ours, f"{layer}.scales", f"{layer}.biases"][: len(specs)]
-            specs = [reshaped(ours, spec) for spec in specs] if self._family else specs
-            self.specs.update(zip(parts, specs, strict=True))
+            specs, parts = blocks.specs(self._model.tensors[name]), list[str]()
+            own = bands(ours) if self._family else [ours]
+            for band in own:
+                layer = band.removesuffix(".weight")
+                names = band, f"{layer}.scales", f"{layer}.biases"
+                for part, spec in zip(names, specs, strict=False):
+                    self.specs[part] = reshaped(band, spec, len(own)) if self._family else spec
+                    parts.append(part)
             self._origins |= dict.fromkeys(parts, (name, parts))
         self._waiting: dict[str, mx.Array] = {}  # the other parts of the last tensor
 
@@ -41,6 +46,10 @@ class GGUFTensors:
             stored, parts = self._origins[name]
             with errors_about(stored):
                 decoded = blocks.decoded(self._model.tensors[stored])
+                experts, count = self.specs[name].shape[0], len(parts) // len(decoded)
+                if count > 1:
+                    joined = [each.reshape(experts, count, -1) for each in decoded]
+                    decoded = [each[:, band] for band in range(count) for each in joined]
                 arrays = [self._array(part, decoded.pop(0)) for part in parts]
             self._waiting = dict(zip(parts, arrays, strict=True))
         return self._waiting.pop(name)

@@ -17,12 +17,13 @@ _LONGEST_PIECE = 256
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these whatever the file says.
 _ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
-_ENDINGS |= {"<|endoftext|>", "<|end_of_text|>"}
+_ENDINGS |= {"<|endoftext|>", "<|end_of_text|>", "<turn|>"}
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "falcon3": "llama-bpe"}
 _ALIASES |= {"deepseek-r1-qwen": "qwen2"}
 _SAME_SPLIT = {"smaug-bpe": "llama-bpe", "dbrx": "llama-bpe"}
 _WHOLE_WORDS = ("llama-bpe", "tekken")  # A word that is a token is not merged. They add BOS too.
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+_SPLIT: dict[str, Any] = {"type": "Split", "behavior": "Isolated", "invert": False}
 _STEPS = {"ByteLevel": _BYTE_LEVEL, "Digits": {"type": "Digits", "individual_digits": True}}
 
 
@@ -63,12 +64,16 @@ def vocabulary_files(model: GGUFFile) -> dict[str, str]:
         if token and not (kinds[index] == _UNUSED and _PADDING.fullmatch(token))
     }
     if keys.get("model") == "llama":
-        description, adds_bos = _pieces(keys, vocab, kinds, named.get("unk")), True
+        merges, adds_space = _by_score(keys, vocab, kinds), keys.flag("add_space_prefix", True)
+        description, adds_bos = _pieces(vocab, merges, named.get("unk"), adds_space), True
+    elif keys.get("model") == "gemma4":
+        description, adds_bos = _pieces(vocab, _merges(keys), named.get("unk"), False), True
+        description["pre_tokenizer"] = _SPLIT | {"pattern": {"Regex": r"\n+"}}
     elif keys.get("model") == "gpt2":
         description = _byte_level(keys, vocab)
         adds_bos = description["model"]["ignore_merges"]
     else:
-        raise keys.unsupported("model", "the known kinds of vocabulary are llama and gpt2")
+        raise keys.unsupported("model", "the known kinds of vocabulary are llama, gpt2 and gemma4")
 
     flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
     description["added_tokens"] = [
@@ -104,9 +109,13 @@ def _id(keys: Settings, role: str) -> int | None:
     return index if 0 <= index < len(keys.get("tokens", [])) else None
 
 
-def _pieces(
-    keys: Settings, vocab: dict[str, int], kinds: list[int], unknown: str | None
-) -> dict[str, Any]:
+def _merges(keys: Settings) -> list[list[str]]:
+    if merges := [pair.split(" ") for pair in _list(keys, "merges", str)]:
+        return merges
+    raise ValueError("tokenizer.ggml.merges is missing")
+
+
+def _by_score(keys: Settings, vocab: dict[str, int], kinds: list[int]) -> list[list[str]]:
     """SentencePiece joins the pair whose result scores highest, and of equals the leftmost."""
     scores = _list(keys, "scores", float, len(kinds)) or [0.0] * len(kinds)
     ranked = sorted(
@@ -116,11 +125,16 @@ def _pieces(
         for cut in range(1, len(token))
         if token[:cut] in vocab and token[cut:] in vocab
     )
-    merges = [[token[:-cut], token[-cut:]] for _, cut, _, token in ranked]
+    return [[token[:-cut], token[-cut:]] for _, cut, _, token in ranked]
+
+
+def _pieces(
+    vocab: dict[str, int], merges: list[list[str]], unknown: str | None, adds_space: bool
+) -> dict[str, Any]:
     writing: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
     reading: list[Any] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
     reading += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-    if keys.flag("add_space_prefix", True):
+    if adds_space:
         writing.insert(0, {"type": "Prepend", "prepend": _SPACE})
         reading.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     fallback = {"byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
@@ -136,13 +150,10 @@ def _byte_level(keys: Settings, vocab: dict[str, int]) -> dict[str, Any]:
     known = {known: signature for signature, known in SPLITTERS.items()}
     if (signature := known.get(_SAME_SPLIT.get(name, name))) is None:
         raise keys.unsupported("pre", f"the known ways to split text are {', '.join(known)}")
-    split = {"type": "Split", "behavior": "Isolated", "invert": False}
-    steps = [_STEPS.get(step, split | {"pattern": {"Regex": step}}) for step in signature]
+    steps = [_STEPS.get(step, _SPLIT | {"pattern": {"Regex": step}}) for step in signature]
     if "ByteLevel" not in signature:
         steps.append(_BYTE_LEVEL | {"use_regex": False})
-    if not (merges := [pair.split(" ") for pair in _list(keys, "merges", str)]):
-        raise ValueError("tokenizer.ggml.merges is missing")
-    whole = name in _WHOLE_WORDS
+    merges, whole = _merges(keys), name in _WHOLE_WORDS
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "decoder": _BYTE_LEVEL,
