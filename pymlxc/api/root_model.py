@@ -116,7 +116,7 @@ class Model(BaseModel):
 
 
 def load_model(model_path: StrPath, *opts: LoadOption, **settings: Any) -> Model:
-    """Load a model from a folder or by its Hugging Face name. Keywords are `LoadConfig`'s."""
+    """Load a model from a folder, GGUF file or Hugging Face name. Keywords are `LoadConfig`'s."""
     config = apply_options(LoadConfig(), opts, settings)
     native = loading.LoadConfig(
         config.context_length, config.adapter_path, config.device, config.dtype
