@@ -19,11 +19,27 @@ def read_arrow_rows(stream: IO[bytes], name: str, head: bytes) -> Iterator[Recor
     try:
         for batch in _batches(stream if stream.seekable() else io.BytesIO(stream.read()), head):
             for start in range(0, len(batch), _BATCH_ROWS):
-                for row in batch.slice(start, _BATCH_ROWS).to_pylist():
+                for row in _rows(arrow, batch.slice(start, _BATCH_ROWS), name):
                     number += 1
                     yield object_record(row, f"{name}, row {number}")
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (arrow.ArrowException, OSError) as error:
         raise DataError(f"{name} is damaged or cut short after row {number}: {error}") from None
+
+
+def _rows(arrow: Any, batch: Any, name: str) -> Iterator[dict[str, Any]]:
+    columns = {}
+    for key, column in zip(batch.schema.names, batch.columns, strict=True):
+        if key in columns:
+            raise DataError(f"{name}: the column {key!r} appears twice")
+        if arrow.types.is_temporal(column.type):  # Python has no form for pandas' nanoseconds
+            column = column.cast("string")
+        elif arrow.types.is_float32(column.type):  # or 0.1 would be taught as 0.10000000149011612
+            column = column.cast("string").cast("float64")
+        try:
+            columns[key] = column.to_pylist()
+        except (ValueError, OverflowError) as error:
+            raise DataError(f"{name}: the column {key!r} cannot be read: {error}") from None
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 def _batches(stream: IO[bytes], head: bytes) -> Iterator[Any]:

@@ -69,7 +69,7 @@ def encode_block(
     numbers = np.arange(len(samples))
     lost = np.isin(numbers, owners[np.logical_or.reduceat(targets & ~within, starts)])
     kept = np.isin(numbers, rows["sample"])
-    for at in np.flatnonzero(lost | ~kept | [bool(each.notices) for each in encoded]):
+    for at in np.flatnonzero(lost | ~kept | [bool(each.notices) for each in encoded]).tolist():
         for event in (*encoded[at].notices, *_fate(samples[at], limit, kept[at], lost[at])):
             events.add(event, samples[at].origin)
     hashes = b"".join(map(sample_hash, samples))

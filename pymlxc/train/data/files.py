@@ -19,7 +19,7 @@ from pymlxc.train.data.table_rows import HEADER_SEARCH_LINES, looks_like_a_table
 
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"BZh9": bz2.open,
+    **{b"BZh%d1AY" % level: bz2.open for level in range(1, 10)},
     b"\xfd7zXZ": lzma.open,
 }
 _TEXT_SUFFIXES = (".txt", ".text")

@@ -1,5 +1,6 @@
 """Formats, folders, the Hub, shares for validation, and sources too big for one process."""
 
+import bz2
 import gzip
 import http.server
 import io
@@ -71,6 +72,24 @@ def test_markdown_has_escaped_bars_and_no_quoting():
 def test_a_bare_chats_keys_may_come_in_any_order():
     chat = [{"content": "a", "role": "user"}, {"content": "b", "role": "assistant"}]
     assert [sample.messages for sample in load_dataset(io.StringIO(json.dumps(chat)))] == [chat]
+
+
+def test_columns_of_any_type_keep_their_meaning(tmp_path):
+    path = tmp_path / "rows.parquet"
+    columns = {
+        "prompt": pa.array([0], pa.date32()),
+        "response": pa.array([0.1], pa.float32()),
+        "timestamp": pa.array([1], pa.timestamp("ns", "UTC")),
+    }
+    parquet.write_table(pa.table(columns), path)
+    assert pairs(path) == [("1970-01-01", "0.1")]
+    parquet.write_table(pa.table([["a"], ["b"]], names=["text", "text"]), path)
+    with pytest.raises(DataError, match="the column 'text' appears twice"):
+        pairs(path)
+
+
+def test_bzip2_is_read_at_any_level():
+    assert pairs(io.BytesIO(bz2.compress(json.dumps(ROWS).encode(), 1))) == PAIRS
 
 
 def test_workers_keep_the_order_the_counts_and_the_first_error(monkeypatch):
