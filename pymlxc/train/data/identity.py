@@ -61,7 +61,7 @@ def identify(data: TrainingData[Any], key: str, digest: str, before: FormerSampl
             # Rows that are now left out or parted, or no longer are, change the steps in an epoch.
             if key == TRAINING_DATA and _LENGTH in saved and saved[_LENGTH] != current.get(_LENGTH):
                 changes[_LENGTH] = current.get(_LENGTH)
-                note += f", and a schedule of {changes[_LENGTH]} steps in place of {saved[_LENGTH]}"
+                note += ", and its schedule is fitted to the steps that are left"
             warnings.warn(note, DataWarning, stacklevel=2)
         return changes
 

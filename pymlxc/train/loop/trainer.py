@@ -114,14 +114,18 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         values, arrays = saved.values, saved.arrays
         if values:
             self.report = from_json(RunReport, values["report"])
+            self._seek(at := from_json(Position, values["position"]))
+            self._steps_in_epoch = len(self._windows(self.epoch))
+            if not self.settings.max_steps and at.epoch < self.settings.epochs:
+                # Epochs had another length if an earlier release made other rows of the data.
+                counted = self._count_steps(at.epoch) + min(at.batch, self._steps_in_epoch)
+                self.total_steps += at.step - counted
             if self.report.steps > self.total_steps:
                 raise ValueError(
                     f"cannot resume from {self.resumed_from}: it is at step {self.report.steps}, "
                     f"past this run's last step, {self.total_steps}"
                 )
-            self._seek(from_json(Position, values["position"]))
             self._best_params = arrays["best"]
-            self._steps_in_epoch = len(self._windows(self.epoch))
             self._count_epochs()
             self.trainable.origin = arrays.get("origin", [])
         else:
