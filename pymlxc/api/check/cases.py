@@ -67,12 +67,10 @@ def write_model(case: Case, folder: Path) -> Path:
     dense, quantised = folder / "dense", folder / "quantised"
     dense.mkdir(parents=True)
     (dense / "config.json").write_text(json.dumps(_COMMON | case.config), encoding="utf-8")
-    rng = np.random.default_rng(0)
-    tensors = {
-        name: mx.array(rng.standard_normal(shape) * shape[-1] ** -0.5 + ("norm" in name), "float32")
-        for name, shape in _shapes(case.config).items()
-    }
-    stored = {name: tensor.astype(case.dtype) for name, tensor in tensors.items()}
+    rng, stored = np.random.default_rng(0), {}
+    for name, shape in _shapes(case.config).items():
+        values = rng.standard_normal(shape, np.float32) * shape[-1] ** -0.5 + ("norm" in name)
+        stored[name] = mx.from_numpy(values).astype(mx.DType.parse(case.dtype))
     mx.save_safetensors(dense / "model.safetensors", stored)
     if case.bits:
         quantize_model_pack(model_path=dense, output_path=quantised, bits=case.bits)
