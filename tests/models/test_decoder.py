@@ -107,6 +107,7 @@ def test_row_gradients_are_those_of_each_row_alone(pack, architecture, layout):
     close(gradients(together), gradients(alone), 5e-5)
 
 
+@pytest.mark.skipif(mlx.metal_available(), reason="packed rows need no mask on Metal")
 def test_layers_share_their_masks(model, monkeypatch):
     monkeypatch.setattr(table, "enabled", False)  # a kernel needs no mask
     monkeypatch.setattr(attention, "_visible", build := Mock(wraps=attention._visible))
