@@ -153,7 +153,8 @@ def test_settings_without_effect_are_reported(folders, capsys):
     with pytest.warns(UserWarning, match="freezing mlp has no effect.*q_proj"):
         mlx.new_lora(mlx.load_model(folders["tied"]), mlx.LoRAConfig(freeze=["mlp"]))
     # 8 is the default.
-    assert main("dpo --model m --data d --out o --method full --rank 8".split())
+    line = f"dpo --model {folders['tied']} --data d --out o --method full --rank 8"
+    assert main(line.split())
     assert "rank does not apply" in capsys.readouterr().err
 
 

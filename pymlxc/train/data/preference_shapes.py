@@ -56,9 +56,8 @@ def read_judged(row: Row, config: DatasetConfig) -> list[Judged]:
     elif key := row.first(LABEL_KEYS):
         return [_labelled(row, key, config)]
     else:
-        found = ", ".join(row.left)[:200] or "none"
         raise DataError(
-            f"the keys found ({found}) fit none of the forms: {_FORMS}. "
+            f"the keys found ({row.listing()}) fit none of the forms: {_FORMS}. "
             "Give other names with --columns chosen=NAME,rejected=NAME"
         )
     return [Judged(pair[0], True), Judged(pair[1], False)]

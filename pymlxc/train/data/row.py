@@ -48,6 +48,11 @@ class Row:
         keys = (key for key in REASONING_KEYS if key in self.left) if self.left else ()
         return self.text(key for key in keys if str(self.left[key]).lower() not in _MODES)
 
+    def listing(self) -> str:
+        """All the keys, for an error."""
+        keys = [f"{key} (null)" if is_missing(value) else key for key, value in self.fields.items()]
+        return ", ".join(keys)[:200] or "none"
+
     def unused(self) -> list[str]:
         """A description of each thing that was not taken and is not metadata."""
         return [repr(key) for key in self.left if not is_metadata(key)] + self.passed_over

@@ -19,7 +19,7 @@ from pymlxc.train.data.record import DataError, normal_fields
 from pymlxc.train.data.row import Row
 from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample
 from pymlxc.train.data.token_ids import read_token_ids
-from pymlxc.train.data.values import as_list, as_switch, as_text, is_missing
+from pymlxc.train.data.values import as_list, as_switch, as_text
 
 #: The key of `meta` that says why a sample was emptied.
 LEFT_OUT = "left_out"
@@ -80,9 +80,7 @@ def _sample(row: Row, config: DatasetConfig) -> SFTSample:
         return _token_sample(row, key)
     if row.mentions(("text", "input_ids", *CHAT_KEYS)):
         return SFTSample(meta={"format": "text"})  # empty, so it is left out and counted
-    keys = [f"{key} (null)" if is_missing(value) else key for key, value in row.fields.items()]
-    found = ", ".join(keys)[:200] or "none"
-    raise DataError(f"the keys found ({found}) fit none of the forms: {ACCEPTED_FORMS}")
+    raise DataError(f"the keys found ({row.listing()}) fit none of the forms: {ACCEPTED_FORMS}")
 
 
 def _answered(prompt: Prompt, row: Row, config: DatasetConfig) -> SFTSample | None:

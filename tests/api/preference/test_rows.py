@@ -137,6 +137,7 @@ def test_equal_empty_and_long_pairs_are_counted_and_named(model):
     ("row", "message"),
     [
         ({"prompt": "a", "completion": "b"}, "row 1: the keys found .prompt, completion."),
+        ({"prompt": "a", "chosen": None, "rejected": "b"}, "prompt, chosen .null., rejected"),
         ({"prompt": "a", "completion": "b", "label": True}, "train it by KTO"),
         ({"prompt": "a", "completion": "b", "label": "maybe"}, "must be true or false"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),

@@ -105,6 +105,18 @@ def test_kto_reports_that_all_labels_are_the_same(model):
     assert math.isnan(metrics["logps/chosen"]) and type(metrics["entropy"]) is float
 
 
+def test_kto_leaves_out_a_pair_of_equal_replies(model):
+    rows = [{"prompt_ids": [5], "chosen_ids": [6], "rejected_ids": [last]} for last in (6, 7)]
+    with pytest.warns(mlx.DataWarning, match="two replies are equal"):
+        result = mlx.train_kto(model, rows)
+    assert (result.data.equal, result.run.samples) == (1, 2)
+
+
+def test_a_first_token_that_nothing_predicts_is_reported(model):
+    with pytest.warns(mlx.DataWarning, match="first token of each reply is not scored"):
+        mlx.train_dpo(model, [{"chosen_ids": [6, 8], "rejected_ids": [7, 8]}])
+
+
 def test_a_loss_of_ones_own(pack):
     def hinge(chosen, rejected):
         ratios = [side.log_probs - side.reference_log_probs for side in (chosen, rejected)]
@@ -125,6 +137,7 @@ def test_a_loss_of_ones_own(pack):
         ("dpo", {"simpo_gamma": 1.0}, "only with the loss simpo"),
         ("dpo", {"loss": "kto"}, "one of sigmoid"),
         ("kto", {"batch_size": 1}, "at least 2"),
+        ("kto", {"batch_size": 1, "sequence_packing": True}, "at least 2"),
     ],
 )
 def test_settings_that_would_do_nothing_are_refused(model, name, settings, message):

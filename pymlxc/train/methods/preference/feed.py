@@ -90,10 +90,12 @@ class _Reader:
             self.chat_formats |= dict.fromkeys(s.template for s in samples if s.messages)
             encoded = iter(encoded_samples(self._encoder, samples, self._limit))
             for replies in rows:
-                digest.update(
-                    b"".join(sample_hash(sample) + bytes([good]) for sample, good in replies)
-                )
-                cases = [replies] if self._paired else [[reply] for reply in replies]
+                hashes = [sample_hash(reply.sample) for reply in replies]
+                for own, reply in zip(hashes, replies, strict=True):
+                    digest.update(own + bytes([reply.good]))
+                # KTO splits a pair, unless its replies are equal and it is to be left out.
+                is_whole = self._paired or len(set(hashes)) == 1
+                cases = [replies] if is_whole else [[reply] for reply in replies]
                 made = [
                     self._example(case, [next(encoded) for _ in case], part.report, events)
                     for case in cases
@@ -142,6 +144,8 @@ class _Reader:
             report.rows += len(rows)
             report.tokens += sum(map(input_length, rows))
             report.target_tokens += (targets := sum(map(target_count, rows)))
+            if rows[0].ids[0] != rows[-1].ids[0]:
+                notices.append("have no prompt, so the first token of each reply is not scored")
             if targets < sum(map(target_count, whole)):
                 notices.append(f"cut at {limit}")
                 report.truncated += 1

@@ -71,7 +71,7 @@ class KTOSettings(PreferenceSettings):
     def check(self) -> None:
         """Raise if a setting is out of range."""
         super().check()
-        if self.batch.batch_size in (0, 1) and not self.batch.sequence_packing:
+        if self.batch.batch_size in (0, 1):
             raise ValueError(
                 "KTO needs a batch_size of at least 2: it pairs each prompt with another's reply"
             )
