@@ -103,24 +103,34 @@ def add_source_model(group: argparse._ActionsContainer) -> None:
 
 
 def add_model_flags(
-    parser: argparse.ArgumentParser, adapter_help: str = "a LoRA adapter to apply to the model"
+    parser: argparse.ArgumentParser,
+    adapter_help: str = "a LoRA adapter to apply to the model",
+    generates: bool = False,
 ) -> None:
-    """Add `--model`, `--adapter` and `--device`, which `load_model_from` reads."""
+    """Add the flags that `load_model_from` reads."""
     group = parser.add_argument_group("model")
     add_source_model(group)
     group.add_argument("--adapter", type=path, metavar="DIR", help=adapter_help)
     group.add_argument(
         "--device", choices=["cpu", "gpu"], help="where to run (default: the GPU if there is one)"
     )
+    parser.set_defaults(context_length=0)
+    if generates:
+        group.add_argument(
+            "--context-length",
+            type=int,
+            metavar="N",
+            help="generate from only the latest N positions (default: all)",
+        )
 
 
 def load_model_from(args: argparse.Namespace) -> Model:
     """Load the model that the flags of `add_model_flags` name."""
-    return open_model(args.model, args.adapter, args.device)
+    return open_model(args.model, args.adapter, args.device, args.context_length)
 
 
-def open_model(name: str, adapter: str | None, device: str | None) -> Model:
+def open_model(name: str, adapter: str | None, device: str | None, context: int = 0) -> Model:
     """Load a model, leaving what the user did not give to the library's defaults."""
     from pymlxc.model import load_model
 
-    return load_model(name, adapter_path=adapter or "", device=device or "")
+    return load_model(name, adapter_path=adapter or "", device=device or "", context_length=context)

@@ -12,7 +12,7 @@ EXAMPLE = 'pymlxc generate --model M --adapter adapter --prompt "Who are you?"'
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, generates=True)
     prompt = parser.add_argument_group("prompt")
     prompt.add_argument(
         "--prompt", required=True, metavar="TEXT", help="the user's message; - reads it from stdin"

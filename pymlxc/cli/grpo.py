@@ -16,7 +16,9 @@ EXAMPLE = (
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_model_flags(parser, "go on training this adapter, in place of a new one")
+    flags.add_model_flags(
+        parser, "go on training this adapter, in place of a new one", generates=True
+    )
     datasets.add_source_flags(parser.add_argument_group("data"), training=True)
     group = parser.add_argument_group("sampling and rewards")
     group.add_argument(

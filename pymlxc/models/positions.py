@@ -51,7 +51,7 @@ class Positions:
             raise ValueError(
                 f"this model changes its rotary positions in rows of more than {self.switch:,} "
                 "tokens, which a cache cannot follow; to use the long form throughout, load it "
-                f"with a context_length above {self.switch:,}"
+                f"with a context_length above {self.switch:,} (--context-length)"
             )
         return True if long.all() else mx.from_numpy(long)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
+from pymlxc.cli.main import main
 from pymlxc.generation import generate
 from pymlxc.models.batch import Layout, make_shifted_batch, shifted
 from pymlxc.packs.config import parse_config
@@ -71,6 +72,13 @@ def test_a_cache_does_not_cross_into_longropes_long_form(tmp_path):
     session.prefill(ids[:16])
     session.append(ids[16:])
     close(session.logits(), logits_of(model, ids)[0, -1], 5e-5)
+
+
+def test_the_command_line_has_longropes_remedy(tmp_path, capsys):
+    model = tiny.make_model(tmp_path, "phi3", **LONGROPE)
+    command = ["generate", "--model", str(model), "--raw", "--prompt", "x" * 15, "--max-tokens=4"]
+    assert main(command) == 2 and "(--context-length)" in capsys.readouterr().err
+    assert main([*command, "--context-length=64"]) == 0
 
 
 @pytest.mark.parametrize("case", [*tiny.KIN, "mxfp4"])
