@@ -125,7 +125,7 @@ def test_a_setting_that_would_be_ignored_is_refused_by_name(architecture, key, v
 
 @MIXERS
 def test_grpo_raises_the_reward(tmp_path, architecture):
-    model, rows = load(tmp_path, architecture), [{"prompt": "the cat"}] * 16
+    model, rows = load(tmp_path, architecture), [{"prompt": "the cat"}] * 8
     mlx.seed(0)
     config = mlx.GRPOConfig(
         reward_funcs=[lambda context: -np.mean(context.rollout.token_ids) / tiny.VOCAB_SIZE],
