@@ -56,7 +56,7 @@ class WeightReader:
         }
         self._module = config.family.module
         self._norm_offset = 0.0 if is_converted(pack.specs) else config.family.norm_offset
-        self.dtype = dtype or self._activation_dtype()
+        self.dtype = dtype or self._activation_dtype(pack.gguf is not None)
         self.sites: dict[str, Site] = {}
         self.places: dict[str, tuple[Site | Vector, str]] = {}  # each tensor's owner and attribute
 
@@ -181,11 +181,14 @@ class WeightReader:
             raise ValueError(f"the weights have no tensor {name}")
         return self._unread[name]
 
-    def _activation_dtype(self) -> DType:
+    def _activation_dtype(self, is_gguf: bool) -> DType:
         """float32 where 16-bit arithmetic is slow, as on a CPU; otherwise as it is stored."""
         if kernels.choices().widens:
             return mx.DTYPE_FLOAT32
         stored = self._pack.specs[self._stored_name(f"{self._module('model.norm')}.weight")].dtype
+        if is_gguf:  # whose norms are float32 in a model of any dtype
+            table = self._pack.specs[self._stored_name("model.embed_tokens.weight")].dtype
+            stored = table if table.is_floating else stored
         # Gemma's residual stream passes 65,504, the largest float16.
         if stored == mx.DTYPE_FLOAT16 and self._config.family.scaled_embeddings:
             return mx.DTYPE_BFLOAT16

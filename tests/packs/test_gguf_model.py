@@ -10,6 +10,7 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc.cli.main import main
+from pymlxc.core import kernels
 from pymlxc.packs.gguf_model import file as gguf_file, tensors as gguf_tensors
 from support import packs, tiny
 
@@ -92,6 +93,12 @@ def test_quantised_value_heads_move_whole_and_guessing_blocks_are_left_out(tmp_p
     keys = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
     wide = rewritten(small, tmp_path / "a.gguf", keys, dense)
     np.testing.assert_allclose(logits(small), logits(wide), atol=1e-4)
+
+
+def test_a_16_bit_file_computes_in_16_bits_where_that_is_fast(file, monkeypatch):
+    choices = kernels.choices()
+    monkeypatch.setattr(kernels, "choices", lambda: choices._replace(widens=False))
+    assert mlx.training_model(mlx.load_model(file)).dtype == mlx.DTYPE_FLOAT16
 
 
 def test_a_large_widening_is_announced(wide, tmp_path, monkeypatch):
