@@ -15,11 +15,12 @@ from pymlxc.tuning.settings import ALL_LINEAR, LoRASettings, are_given
 
 
 def targets_for(model: Decoder, settings: LoRASettings) -> list[str]:
-    """The targets that were given, or else those of the family's that this model has."""
+    """The targets that were given, or else those of the family's that the trained layers have."""
     if are_given(settings.target_keys):
         return list(settings.target_keys)
     defaults = model.config.family.default_targets
-    return [t for t in defaults if any(_is_target(t, name) for name in model.projections)]
+    names = _in_last_blocks(model, settings.layers, model.projections)
+    return [target for target in defaults if any(_is_target(target, name) for name in names)]
 
 
 def adapted_layers(model: Decoder, settings: LoRASettings) -> list[str]:

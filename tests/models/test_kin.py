@@ -127,6 +127,16 @@ def test_a_target_reaches_experts_only_if_it_fits_nothing_else(
     assert {name.split(".", 3)[3] for name in adapter.sorted_names()} == adapted
 
 
+@pytest.mark.parametrize(
+    ("architecture", "adapted"),
+    [("qwen3_5", "2.linear_attn.in_proj_qkv"), ("gemma4_unified", "1.self_attn.q_proj")],
+)
+def test_default_targets_are_those_that_the_last_layers_have(tmp_path, architecture, adapted):
+    model = mlx.load_model(tiny.make_model(tmp_path, architecture, tokenizer=False))
+    adapter = mlx.new_lora(model, mlx.LoRAConfig(layers=1))
+    assert adapter.sorted_names() == [f"model.layers.{adapted}"]
+
+
 def test_pefts_adapters_on_single_experts_become_a_stack(tmp_path):
     model, (a, b) = load(tmp_path / "model", "qwen3_moe"), np.float32(random_ids(2, 2, 64) / 999)
     name, folder = "base_model.model.model.layers.1.mlp.experts.2.up_proj", tmp_path / "adapter"
