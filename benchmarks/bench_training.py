@@ -27,6 +27,7 @@ class Contender(NamedTuple):
     precision: str = "auto"  # Of products on a CPU. For PyTorch, auto is float32.
     fla: bool = False  # transformers may use the Triton kernels of flash-linear-attention.
     mixed: bool = False  # PyTorch multiplies in bfloat16, and keeps float32 weights.
+    compiled: bool = True  # mlx-lm compiles its whole step.
 
 
 OURS = Contender("pymlxc", "with_pymlxc")
@@ -38,7 +39,11 @@ TORCH_SORTED = TORCH._replace(name="PyTorch + PEFT, length-sorted", sort=True)
 MLX_LM = Contender("mlx-lm", "with_mlx", "mlx-lm", tolerance=BFLOAT16_TOLERANCE)
 MLX_LM_SORTED = MLX_LM._replace(name="mlx-lm, length-sorted (its default)", sort=True)
 OURS_CHECKPOINTED = OURS._replace(name="pymlxc, checkpointed", checkpointed=True)
-MLX_LM_CHECKPOINTED = MLX_LM._replace(name="mlx-lm, checkpointed", checkpointed=True, rounds=1)
+# Its delta rule is a loop over tokens, and a step unrolled from that takes minutes to compile.
+MLX_LM_UNCOMPILED = MLX_LM._replace(name="mlx-lm, not compiled", compiled=False, rounds=1)
+MLX_LM_CHECKPOINTED = MLX_LM_UNCOMPILED._replace(
+    name="mlx-lm, not compiled, checkpointed", checkpointed=True
+)
 TORCH_FLA = TORCH._replace(name="PyTorch + PEFT + flash-linear-attention", fla=True)
 PRODUCTS = Contender("matrix products alone (the BLAS limit)", "products_alone", tolerance=None)
 
@@ -76,7 +81,7 @@ class Race:
         mlx.clear_cache()
         work = {"name": name, "task": contender.task, "device": device, "sort": contender.sort}
         work |= {"model": str(model), "adapter": str(adapter or ""), "mixed": contender.mixed}
-        work |= {"precision": contender.precision}
+        work |= {"precision": contender.precision, "compiled": contender.compiled}
         work |= {"checkpointed": contender.checkpointed, "fla": contender.fla}
         self._contest.enter(
             self._benchmark,
@@ -162,6 +167,6 @@ def bench_gpu_delta_rule(race: Race, contest: Contest, contender: Contender) -> 
 
 # Without checkpoints, mlx-lm keeps several states of a megabyte for each token and layer.
 @needs_gpu
-@among(OURS, MLX_LM._replace(rounds=1))
+@among(OURS, MLX_LM_UNCOMPILED)
 def bench_gpu_delta_rule_short(race: Race, contest: Contest, contender: Contender) -> None:
     _race_qwen3_5(race, contest, contender, 512)

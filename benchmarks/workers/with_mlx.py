@@ -42,7 +42,7 @@ def train(work: Work) -> None:
         optimizer.update(model, grads)
         return loss
 
-    step = mx.compile(update, inputs=state, outputs=state)
+    step = mx.compile(update, inputs=state, outputs=state) if work["compiled"] else update
 
     def run() -> int:
         for rows in protocol.batches(work):
