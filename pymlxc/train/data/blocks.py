@@ -51,7 +51,7 @@ def encode_block(
     tokens, starts, sizes = _joined([row for _, row in found])
     outside = (tokens["id"] < 0) | (tokens["id"] >= vocab_size)
     if vocab_size and outside.any():
-        at = outside.argmax()
+        at = int(outside.argmax())
         raise DataError(
             f"{samples[np.repeat(owners, sizes)[at]].origin}: token id {tokens['id'][at]} is "
             f"outside the model's {vocab_size:,} tokens"
