@@ -160,13 +160,15 @@ def _race_qwen3_5(race: Race, contest: Contest, contender: Contender, length: in
 
 
 @needs_gpu
-@among(OURS, OURS_CHECKPOINTED, MLX_LM_CHECKPOINTED, TORCH, TORCH_FLA)
+@among(OURS, OURS_CHECKPOINTED, MLX_LM_UNCOMPILED, MLX_LM_CHECKPOINTED, TORCH, TORCH_FLA)
 def bench_gpu_delta_rule(race: Race, contest: Contest, contender: Contender) -> None:
+    # Without checkpoints, mlx-lm keeps several states of a megabyte for each token and layer.
+    if contender == MLX_LM_UNCOMPILED and mlx.get_device_info().memory_size < 110e9:
+        pytest.skip("mlx-lm needs a larger GPU")
     _race_qwen3_5(race, contest, contender, 2048)
 
 
-# Without checkpoints, mlx-lm keeps several states of a megabyte for each token and layer.
 @needs_gpu
-@among(OURS, MLX_LM_UNCOMPILED)
+@among(OURS, MLX_LM_UNCOMPILED, MLX_LM_CHECKPOINTED)
 def bench_gpu_delta_rule_short(race: Race, contest: Contest, contender: Contender) -> None:
     _race_qwen3_5(race, contest, contender, 512)

@@ -12,14 +12,16 @@ from pymlxc import core as mx
 from support.arrays import output_of
 
 LEVELS = ["amx_emulated", "baseline", "avx2", "avx512", "avx512_bf16", "amx"]
-BEST = mx.provider_info()["kernels"]
-pytestmark = pytest.mark.skipif(BEST == "off", reason="the CPU kernels are absent or off")
+IN_USE = mx.provider_info()["kernels"]
+pytestmark = pytest.mark.skipif(IN_USE == "off", reason="the CPU kernels are absent or off")
 
 
-@pytest.mark.parametrize("level", LEVELS[:-1])
-def test_the_slower_levels(level):
-    if LEVELS.index(level) >= LEVELS.index(BEST):
-        pytest.skip(f"this CPU's level is {BEST}")
+@pytest.mark.parametrize("level", [level for level in LEVELS if level != IN_USE])
+def test_the_other_levels(level):
+    script = "import pymlxc; print(pymlxc.provider_info()['kernels'])"
+    best = output_of(script, PYMLXC_CPU_LEVEL="")
+    if LEVELS.index(level) > LEVELS.index(best):
+        pytest.skip(f"this CPU's level is {best}")
     files = [Path(__file__).with_name(f"test_{name}.py") for name in ("cpu_products", "kernels")]
     # The others differ from another level in their bfloat16 products alone.
     chosen = "not environment" if level in ("baseline", "avx2") else "cpu_products and bfloat16"

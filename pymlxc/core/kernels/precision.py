@@ -4,7 +4,8 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-PRECISIONS = ("float32", "bfloat16")
+from pymlxc.common.precisions import PRECISIONS
+
 narrow = contextvars.ContextVar("narrow", default=False)
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, check_type, one_of
+from pymlxc.common.precisions import PRECISIONS
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
-from pymlxc.core.kernels.precision import PRECISIONS
 
 
 @dataclass(kw_only=True)

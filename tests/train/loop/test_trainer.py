@@ -1,3 +1,4 @@
+import gc
 import math
 import xml.etree.ElementTree as ElementTree
 
@@ -83,6 +84,7 @@ def test_memory_is_linear_in_the_rows_with_plain_ops(model, monkeypatch):
     peaks = []
     for count in (2, 16):
         trainer = make_trainer(model, make_rows(count, longest=120), count)
+        gc.collect()  # Earlier tests' arrays, if freed during the run, would hide its own.
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         tokens = trainer.run().report.tokens
@@ -311,6 +313,7 @@ def test_the_compiled_gradient_call_equals_the_plain_one(model):
     np.testing.assert_allclose(summed(True), summed(False), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.cpu_only  # A GPU traces the loss once, so its second pass does not call it.
 @pytest.mark.parametrize("updates", [1, 2])
 @pytest.mark.usefixtures("layout")
 def test_a_step_whose_last_pass_raises_changes_nothing(model, updates):
