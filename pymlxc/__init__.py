@@ -9,7 +9,7 @@ import os as _os
 import sys as _sys
 import typing as _typing
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Searched in order for a name, so that a program imports no more layers than it uses.
 _LAYERS = (

@@ -48,7 +48,10 @@ def file_records(
             yield from _text_records(
                 unfenced(text_chunks(stream, name, encoding)), name, known, as_0_1
             )
-    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError) as error:
+    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+        # gzip and bz2 report bad data as an OSError, but without the system's error number.
+        if getattr(error, "errno", None) is not None:
+            raise
         raise DataError(f"{name} is damaged or cut short: {error}") from None
 
 

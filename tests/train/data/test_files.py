@@ -1,5 +1,6 @@
 """However a file was saved, it gives the clean file's samples or an error that says where."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -110,6 +111,7 @@ BROKEN = [
     ("a.csv", "prompt,Response,response\n1,2,3\n", r"line 1: two columns are called 'response'"),
     ("a.csv", b"prompt,response\na,b\ncaf\xe9,x\n", r"line 3: the text is not UTF-8"),
     ("a.jsonl", gzip.compress(JSONL.encode())[:-9], "is damaged or cut short"),
+    ("a.jsonl", bz2.compress(JSONL.encode())[:12] + bytes(40), "a.jsonl is damaged"),
     ("a.jsonl", "", "holds no samples"),
     ("a.csv", "prompt,response\n", "holds no samples"),
     ("a.csv", "text\na\nname, question, answer\nb\n", "line 1 and line 3 could each be the header"),
