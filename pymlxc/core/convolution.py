@@ -8,6 +8,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from pymlxc.core import trace
 from pymlxc.core.arrays import Array, live, ops
 from pymlxc.core.creation import zeros
@@ -21,7 +23,9 @@ PerAxis: TypeAlias = int | Sequence[int]
 
 
 def _per_axis(value: PerAxis, count: int, least: int) -> list[int]:
-    values = list(map(operator.index, value if isinstance(value, Sequence) else [value] * count))
+    values = list(
+        map(operator.index, value if isinstance(value, Sequence | np.ndarray) else [value] * count)
+    )
     if len(values) != count:
         raise ValueError(f"expected one number, or {count} for the spatial axes, got {value}")
     if min(values) < least:
@@ -206,7 +210,10 @@ def conv_general(
     """A convolution over 1 to 3 axes. `padding` may be a pair of lists: before, and after."""
     count = min(max(live(input).ndim - 2, 1), 3)
     input, weight = _checked(input, weight, count, groups)
-    is_pair = isinstance(padding, Sequence) and all(isinstance(p, Sequence) for p in padding)
+    is_pair = isinstance(padding, Sequence) and [isinstance(p, Sequence) for p in padding] == [
+        True,
+        True,
+    ]
     before, after = padding if is_pair else (padding, padding)  # type: ignore[misc]
     options = stride, before, after, kernel_dilation, input_dilation
     steps, low, high, gaps, spread = map(_per_axis, options, [count] * 5, (1, 0, 0, 1, 1))  # type: ignore[arg-type]

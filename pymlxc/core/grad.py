@@ -103,9 +103,13 @@ def over_trees(
     def flat(tracers: list[Array]) -> list[Array]:
         traced = trees.rebuilt(chosen, tracers)
         results.append(fn(*(traced.get(i, given) for i, given in enumerate(inputs)), **keywords))
-        outputs = trees.leaves(results[0])
-        # The loss comes first. What follows it need not be arrays.
-        return outputs[:1] + [output for output in outputs[1:] if isinstance(output, Array)]
+        loss = results[0][0] if isinstance(results[0], list | tuple) and results[0] else results[0]
+        if not isinstance(loss, Array):
+            raise TypeError(
+                "the function must return a scalar Array, or a tuple that begins with one, "
+                f"got {type(loss).__name__}"
+            )
+        return [leaf for leaf in trees.leaves(results[0]) if isinstance(leaf, Array)]
 
     values, grads = GradFn(flat, range(len(primals))).apply(*primals)
     computed, by_place = iter(values), trees.rebuilt(chosen, grads)

@@ -46,7 +46,7 @@ def _on_cpu(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-def _require(is_fit: Array, fault: str) -> Array:
+def require(is_fit: Array, fault: str) -> Array:
     is_fit = ops.mlx_stop_gradient(is_fit)
     if not trace.is_traced(is_fit) and not reduction.all(is_fit):
         raise LinAlgError(f"the matrix {fault}")
@@ -65,7 +65,7 @@ def finite(a: Array) -> tuple[Array, Array]:
     if live(a).ndim < 2 or not a.size:
         raise ValueError(f"expected filled matrices, got an array of shape {a.shape}")
     is_fit = reduction.all(ops.mlx_isfinite(ops.mlx_abs(a)), axis=(-2, -1))
-    return _replaced(a, _require(is_fit, "holds NaN or infinity")), is_fit
+    return _replaced(a, require(is_fit, "holds NaN or infinity")), is_fit
 
 
 def spoiled(results: _Result, is_fit: Array) -> _Result:
@@ -104,7 +104,7 @@ def _lapack(
     a, is_fit = finite(a)
     if regular:
         function(a, *arguments)  # For its own messages about shapes and dtypes.
-        is_fit = is_fit & _require(regular(a), "is singular")
+        is_fit = is_fit & require(regular(a), "is singular")
         a = _replaced(a, is_fit)
     return spoiled(function(a, *arguments), is_fit)
 
@@ -146,7 +146,7 @@ def cholesky(a: Array, upper: bool = False) -> Array:
     factor = _lapack(ops.mlx_linalg_cholesky, a, upper)
     # LAPACK stops at the first pivot that is not positive, and MLX does not say so.
     is_fit = reduction.all(diagonal(factor, 0, -2, -1) > 0, axis=-1)
-    return spoiled(factor, _require(is_fit, "is not positive definite"))
+    return spoiled(factor, require(is_fit, "is not positive definite"))
 
 
 @_on_cpu
@@ -273,7 +273,8 @@ def norm(
         values = _SPECTRAL[ord](svd(matrices, False), -1)
         return expand_dims(values, axes) if keepdims else values
     if not isinstance(ord, str):
-        return ops.mlx_linalg_norm(a, ord, *ints(axes), keepdims)
+        real = ops.mlx_abs(a) if a.dtype is DType.COMPLEX64 else a  # Or ord 0 counts in complex.
+        return ops.mlx_linalg_norm(real, ord, *ints(axes), keepdims)
     if ord not in ("fro", "f", "nuc"):
         raise ValueError(f"ord must be a number, 'fro' or 'nuc', got {ord!r}")
     return ops.mlx_linalg_norm_matrix(a, ord.encode(), *ints(axes), keepdims)

@@ -10,6 +10,7 @@ import dataclasses
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -96,6 +97,11 @@ def checked_key(key: Array | None) -> Array:
     return key
 
 
+def drawn_shape(shape: Sequence[int], *parameters: Any) -> tuple[int, ...]:
+    """`shape`, widened so that each element of a distribution's parameters gets its own draw."""
+    return np.broadcast_shapes(checked_shape(shape), *map(np.shape, parameters))
+
+
 def random_uniform(
     low: float = 0.0,
     high: float = 1.0,
@@ -122,7 +128,7 @@ def random_normal(
     """Values drawn from a normal distribution. Arrays of means and deviations broadcast."""
     if isinstance(mean, Array) or isinstance(stddev, Array):
         both = host.array(mean), host.array(stddev)
-        dims = ints(np.broadcast_shapes(checked_shape(shape), both[0].shape, both[1].shape))
+        dims = ints(drawn_shape(shape, *both))
         return ops.mlx_random_normal_broadcast(*dims, code(dtype), *both, checked_key(key))
     dims = ints(checked_shape(shape))
     return ops.mlx_random_normal(*dims, code(dtype), mean, stddev, checked_key(key))
@@ -150,9 +156,12 @@ def random_randint(
     return (drawn + (low & _MASK)).astype(dtype)
 
 
-def random_bernoulli(p: float, shape: Sequence[int] = (), *, key: Array | None = None) -> Array:
-    """Booleans that are true with probability `p`."""
-    return random_uniform(shape=shape, key=key) < p
+def random_bernoulli(
+    p: float | Array, shape: Sequence[int] = (), *, key: Array | None = None
+) -> Array:
+    """Booleans that are true with probability `p`. An array of probabilities broadcasts."""
+    dims = drawn_shape(shape, p) if np.ndim(p) else shape
+    return random_uniform(shape=dims, key=key) < p
 
 
 def random_permutation(n: int | Array, axis: int = 0, *, key: Array | None = None) -> Array:

@@ -49,7 +49,7 @@ def normal_axis(axis: int, ndim: int) -> int:
 def normal_axes(axes: Axes, ndim: int) -> list[int]:
     if axes is None:
         return list(range(ndim))
-    return [normal_axis(axis, ndim) for axis in (axes if isinstance(axes, Sequence) else [axes])]
+    return [normal_axis(axis, ndim) for axis in spread((axes,))]
 
 
 def over_axes(name: str, a: Array, axis: Axes, *options: object) -> Array:

@@ -16,6 +16,9 @@ def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, Array]:
     if not max_norm > 0:
         raise ValueError(f"max_norm must be positive, got {max_norm}")
     arrays = array_list(trees.leaves(grads), "the gradients")
+    for a in arrays:
+        if not a.dtype.is_inexact:
+            raise TypeError(f"a gradient of {a.dtype} cannot be scaled")
     norm = global_norm([mx.abs(a) if a.dtype is mx.DTYPE_COMPLEX64 else a for a in arrays])
     scale = mx.minimum(max_norm / norm, 1.0)
     return trees.rebuilt(grads, [(a * scale).astype(a.dtype) for a in arrays]), norm

@@ -6,7 +6,7 @@ from hypothesis import given, strategies as st
 from hypothesis.extra import numpy as hnp
 
 from pymlxc import core as mx
-from pymlxc.core import DType
+from pymlxc.core import DType, extra
 from support.arrays import close, gradient, normal
 from support.strategies import seeded, shapes, views
 
@@ -114,3 +114,23 @@ def test_a_bad_index_raises_if_known_and_is_clamped_if_not(gather, index, dtype,
 def test_an_empty_axis_has_nothing_to_clamp_to():
     with pytest.raises(IndexError, match="empty axis"):
         mx.take(mx.zeros(0), mx.array([0]) + 0)
+
+
+@pytest.mark.parametrize(("value", "update"), [(2, 1.5), (2.0, 1j)])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda a, update: extra.scatter_prod(a, mx.array(0), update, 0),
+        lambda a, update: extra.slice_update(a, update, mx.array([0]), 0),
+        lambda a, update: extra.masked_scatter(a, mx.array([True]), update),
+    ],
+)
+def test_updates_are_not_cut_down_to_a_lower_kind(call, value, update):
+    with pytest.raises(TypeError, match="cannot hold"):
+        call(mx.array([value]), mx.array([update]))
+
+
+@pytest.mark.parametrize("shape", [(0, 1), (2,), (3, 1)])
+def test_a_scatter_needs_a_slice_for_each_index(shape):
+    with pytest.raises(ValueError, match="that of the indices"):
+        extra.scatter(mx.zeros(3), mx.array([1, 2]), mx.zeros(shape), 0)

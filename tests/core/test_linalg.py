@@ -142,3 +142,14 @@ def test_bad_shapes_and_dtypes_raise(shape, dtype):
     if dtype != "float32":
         with pytest.raises(RuntimeError, match="float32"):
             linalg.inv(mx.eye(2, dtype=dtype))
+
+
+def test_a_complex_vector_has_a_real_count_of_nonzeros():
+    count = linalg.norm(mx.array([3j, 0, 4]), 0)
+    assert (count.dtype, count.item()) == (mx.DTYPE_FLOAT32, 2)
+
+
+def test_axes_and_strides_may_be_numpy_arrays():
+    x, pair = mx.ones((1, 4, 4, 1)), np.array([1, 2])
+    assert linalg.norm(x, axis=pair).tolist() == [[4]]
+    assert mx.conv2d(x, mx.ones((1, 1, 1, 1)), stride=pair).shape == (1, 4, 2, 1)

@@ -1,5 +1,7 @@
 """Seeded random numbers."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -100,3 +102,32 @@ def test_an_array_is_shuffled_along_an_axis():
     key, values = mx.random_key(1), np.arange(20).reshape(2, 10)
     order = mx.random_permutation(10, key=key).numpy()
     assert mx.random_permutation(mx.array(values), 1, key=key).tolist() == values[:, order].tolist()
+
+
+def test_each_probability_gets_its_own_draw():
+    close(mx.random_bernoulli(mx.full((COUNT,), 0.2), key=mx.random_key(0)).mean(), 0.2, 0.01)
+
+
+@pytest.mark.parametrize("bounds", [(2, 1), (6, 7), (-np.inf, -5), (np.nan, 1)])
+def test_a_truncation_that_cannot_be_drawn_is_refused(bounds):
+    with pytest.raises(ValueError, match="bounds must"):
+        extra.random_truncated_normal(*bounds)
+
+
+@pytest.mark.parametrize("dtype", [mx.DTYPE_FLOAT32, mx.DTYPE_BFLOAT16])
+def test_an_open_tail_has_its_mean(dtype):
+    drawn = extra.random_truncated_normal(4, np.inf, (COUNT,), dtype, key=mx.random_key(0))
+    assert drawn.dtype is dtype
+    density, mass = math.exp(-8) / math.sqrt(2 * math.pi), math.erfc(math.sqrt(8)) / 2
+    close(drawn.numpy().mean(), density / mass, 0.01)
+
+
+@pytest.mark.parametrize("cov", [[[1, 2], [2, 1]], [[-1, 0], [0, -1]], [[1, 0.5], [0, 1]]])
+def test_a_matrix_that_is_no_covariance_is_refused(cov):
+    with pytest.raises(ValueError, match="semidefinite"):
+        extra.random_multivariate_normal(mx.zeros(2), mx.array(cov))
+
+
+def test_a_covariance_may_be_singular():
+    drawn = extra.random_multivariate_normal(mx.zeros(2), mx.ones((2, 2)), (5,))
+    close(drawn[:, 0], drawn[:, 1], 0.01)

@@ -81,3 +81,14 @@ def test_adamw_pairs_the_gradients_of_a_tree_by_key():
     a, b = mlx.ones(2), mlx.array([2.0, 3.0])
     stepped = mlx.new_adamw(0.1).step({"a": a, "more": [b]}, {"more": [-b], "a": a})
     close([stepped["a"], *stepped["more"]], mlx.new_adamw(0.1).step([a, b], [a, -b]))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: {"accuracy": x, "loss": 2 * x}, lambda x: ((x,), x)])
+def test_the_loss_is_not_guessed_from_a_nested_result(wrap):
+    with pytest.raises(TypeError, match="tuple that begins with one"):
+        mlx.grad(wrap)(mlx.array(1.0))
+
+
+def test_integer_gradients_are_not_clipped_to_zero():
+    with pytest.raises(TypeError, match="int32"):
+        mlx.clip_grad_norm({"a": mlx.array([3, 4])}, 1.0)

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from pymlxc.core import device, host, linalg, reduction
+from pymlxc.core import device, host, linalg, reduction, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType, code
+from pymlxc.core.elementwise import maximum, minimum
 from pymlxc.core.native import ints
-from pymlxc.core.random import checked_key
-from pymlxc.core.shaping import checked_shape, unless_empty
+from pymlxc.core.random import checked_key, drawn_shape
+from pymlxc.core.shaping import checked_shape, diagonal, unless_empty
+
+# MLX inverts erf in float32, which has a thousand values left beyond 4, and none beyond 6.
+_COARSE_TAIL, _END_OF_TAIL = 4.0, 6.0
 
 
 def random_gumbel(
@@ -40,10 +42,22 @@ def random_truncated_normal(
     *,
     key: Array | None = None,
 ) -> Array:
-    """Values drawn from the part of the standard normal distribution between two bounds."""
-    bounds = host.array(lower, DType.FLOAT32), host.array(upper, DType.FLOAT32)
-    dims = np.broadcast_shapes(checked_shape(shape), bounds[0].shape, bounds[1].shape)
-    return ops.mlx_random_truncated_normal(*bounds, *ints(dims), code(dtype), checked_key(key))
+    """Values drawn from the part of the standard normal distribution between two bounds.
+
+    That part must come within 4 of the mean.
+    """
+    low, high = host.array(lower, DType.FLOAT32), host.array(upper, DType.FLOAT32)
+    is_fit = (low <= high) & (low <= _COARSE_TAIL) & (high >= -_COARSE_TAIL)
+    if not trace.is_traced(is_fit) and not reduction.all(is_fit):
+        raise ValueError(
+            f"the bounds must be in order, and reach to within {_COARSE_TAIL:g} of the mean"
+        )
+    bounds = maximum(low, -_END_OF_TAIL), minimum(high, _END_OF_TAIL)
+    dims, dtype = ints(drawn_shape(shape, low, high)), DType.parse(dtype)
+    wide = DType.FLOAT32 if dtype.is_floating and dtype.itemsize < 4 else dtype
+    return ops.mlx_random_truncated_normal(*bounds, *dims, code(wide), checked_key(key)).astype(
+        dtype
+    )
 
 
 def random_multivariate_normal(
@@ -59,4 +73,8 @@ def random_multivariate_normal(
     with device.using_device(device.DEVICE_CPU):  # It takes an SVD.
         safe, is_finite = linalg.finite(live(cov).astype(DType.FLOAT32))
         drawn = ops.mlx_random_multivariate_normal(mean, safe, *options)
-        return unless_empty(linalg.spoiled(drawn, reduction.all(is_finite)))
+        # Only a covariance has singular values that add up to its trace.
+        total = linalg.svd(safe, False).sum(-1)
+        is_covariance = diagonal(safe, 0, -2, -1).sum(-1) >= total * (1 - 1e-4)
+        is_fit = is_finite & linalg.require(is_covariance, "is not symmetric positive semidefinite")
+        return unless_empty(linalg.spoiled(drawn, reduction.all(is_fit)))

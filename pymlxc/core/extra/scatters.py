@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import numpy as np
+
 from pymlxc.core import host, indexing, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.creation import arange, zeros
@@ -63,9 +65,24 @@ def _positions(a: Array, safe: list[Array], axes: list[int], sizes: Sequence[int
     return _native_gather(arange(a.size).reshape(a.shape), safe, axes, sizes)
 
 
+def _check_kind(a: Array, updates: Array) -> None:
+    """MLX casts updates first, so that multiplying integers by 1.5 would change nothing."""
+    kinds = [(x.dtype.is_inexact, x.dtype is DType.COMPLEX64) for x in (live(a), live(updates))]
+    if kinds[0] < kinds[1]:
+        raise TypeError(f"an array of {a.dtype} cannot hold updates of {updates.dtype}; use astype")
+
+
 def _scatter(name: str, a: Array, indices: Indices, updates: Array, axes: Places) -> Array:
-    sizes = live(updates).shape[-live(a).ndim :]
-    safe, places = _corners(a, indices, axes, sizes)
+    _check_kind(a, updates)
+    given = [indices] if isinstance(indices, Array) else list(indices)
+    starts = np.broadcast_shapes(*(live(index).shape for index in given))
+    sizes = updates.shape[len(starts) :]
+    if updates.shape[: len(starts)] != starts or len(sizes) != a.ndim:
+        raise ValueError(
+            f"the updates' shape must be that of the indices, {starts}, followed by that of a "
+            f"{a.ndim}-D slice, got {updates.shape}"
+        )
+    safe, places = _corners(a, given, axes, sizes)
     if not updates.size:
         return a.clone()
     if trace.is_differentiating() or trace.is_mapping():
@@ -116,7 +133,8 @@ def masked_scatter(a: Array, mask: Array, source: Array) -> Array:
 
     Too few rows raise, unless the mask is traced: then zeros follow them.
     """
-    row = live(a).shape[live(mask).ndim :]
+    _check_kind(a, source)
+    row = a.shape[live(mask).ndim :]
     if mask.dtype is not DType.BOOL or not mask.ndim or mask.shape != a.shape[: mask.ndim]:
         raise ValueError(f"a {mask.dtype} mask {mask.shape} is no boolean mask for {a.shape}")
     if not live(source).ndim or source.shape[1:] != row:
@@ -146,7 +164,8 @@ def slice_dynamic(a: Array, start_indices: Array, axes: Places, slice_size: Sequ
 
 def slice_update(a: Array, update: Array, start_indices: Array, axes: Places) -> Array:
     """A copy of `a` with `update` where `slice_dynamic` would read it."""
-    start = _start(a, start_indices, axes, live(update).shape)
+    _check_kind(a, update)
+    start = _start(a, start_indices, axes, update.shape)
     return (
         ops.mlx_slice_update_dynamic(*mapped_together(a, update), *start)
         if update.size
@@ -160,6 +179,7 @@ def _combine(
     function = getattr(ops, f"mlx_slice_update_{how}")
     parts = indexing.ranges(a, starts, ends)
     values = broadcast_to(host.operand(update, a.dtype), indexing.sliced(a, parts).shape)
+    _check_kind(a, values)
     result: Array = function(*mapped_together(a, values), *indexing.slice_bounds(a, parts))
     return result if values.size else a.clone()
 
