@@ -111,7 +111,11 @@ def test_a_four_bit_model(tmp_path, case):
 
 def test_mxfp4_experts_keep_their_values(tmp_path):
     model = narrow.as_mxfp4(make_model(tmp_path / "model", "gpt_oss"))
-    assert_runs_as_ours(model, 0.1)  # llama.cpp rounds what it multiplies them by to 8 bits
+    # With MXFP4, llama.cpp rounds activations to 8 bits, which may send a token to another expert.
+    widened = tmp_path / "widened.gguf"
+    llama_cpp.run("llama-quantize", "--allow-requantize", export(model), widened, "F32")
+    with llama_cpp.serving(widened) as server:
+        assert_agrees(server, model)
     name, tensors = "blk.0.ffn_up_exps.weight", gguf.GGUFReader(export(model, "q8_0")).tensors
     (stack,) = (tensor for tensor in tensors if tensor.name == name)
     site = pymlxc.training_model(pymlxc.load_model(model)).sites()[
@@ -195,4 +199,6 @@ def test_the_types_and_errors_are_those_of_llama_cpps_quantiser(tmp_path, format
         assert errors[0] <= 1.02 * errors[1], name
 
     infos = [vars(pymlxc.read_gguf_info(path)) | {"path": ""} for path in (ours, theirs)]
+    for info in infos:  # The two write their tensors in different orders.
+        info["tensors"] = {each.name: vars(each) | {"offset": 0} for each in info["tensors"]}
     assert infos[0] == infos[1] and infos[0]["num_layers"] == 9

@@ -272,7 +272,8 @@ def save_weights(path, tensors, dtype="float32"):
 def load_weights(path):
     """Read a safetensors file as NumPy arrays, the 16-bit floats widened to float32."""
     tensors = {}
-    for name, entry in safetensors.deserialize(Path(path).read_bytes()):
+    # The library's order differs from run to run, and so would seeded draws that follow it.
+    for name, entry in sorted(safetensors.deserialize(Path(path).read_bytes())):
         if entry["dtype"] == "BF16":
             values = (np.frombuffer(entry["data"], np.uint16).astype(np.uint32) << 16).view("f4")
         elif entry["dtype"] == "F16":
