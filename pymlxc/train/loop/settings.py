@@ -4,10 +4,13 @@ import os
 from dataclasses import dataclass, field
 
 from pymlxc.common.adamw_config import AdamWConfig
-from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, check_type, one_of
+from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, Kind, check_type, one_of
 from pymlxc.common.precisions import PRECISIONS
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
+from pymlxc.train.loop.trackers.names import TRACKERS, check_trackers
+
+_NAME = Kind("a name", str, parse=str, metavar="NAME")
 
 
 @dataclass(kw_only=True)
@@ -54,6 +57,7 @@ class RunSettings:
     eval_every: int = Setting(0, flag="--eval-every").means(
         "steps between validations; 0 validates at the end"
     )
+    baseline: bool = Setting(True, flag="--no-baseline").means("validate before the first step")
     keep_best: bool = Setting(False, flag="--keep-best", resume=True).means(
         "end with the weights that validated best"
     )
@@ -72,6 +76,15 @@ class RunSettings:
     resume: bool = Setting(False, flag="--resume").means("continue the run in `checkpoint_dir`")
     resume_path: StrPath = Setting("", tags=OMITEMPTY).means(
         "continue from this checkpoint or a file in it, or from this run's last"
+    )
+    report_to: list[str] | str = Setting([], TRACKERS, tags=OMITEMPTY, flag="--report-to").means(
+        "trackers that get the run's figures: `tensorboard`, `wandb` or both"
+    )
+    project_name: str = Setting("", _NAME, tags=OMITEMPTY, flag="--project-name").means(
+        "the W&B project; without it, WANDB_PROJECT or else pymlxc"
+    )
+    run_name: str = Setting("", _NAME, tags=OMITEMPTY, flag="--run-name").means(
+        "the run's name in W&B; without it, WANDB_NAME or else the name of `checkpoint_dir`"
     )
     distributed: str = Setting(
         "auto", one_of("auto", "off", "ring", "mpi", "nccl"), flag="--distributed"
@@ -96,6 +109,7 @@ class RunSettings:
         """Raise if a setting is out of range."""
         check_type("adamw", self.adamw, AdamWConfig, "for a rate alone, set learning_rate")
         check_settings(self)
+        check_trackers(self.report_to, bool(self.checkpoint_dir))
         if self.resume and not (self.checkpoint_dir or self.resume_path):
             raise ValueError("resume needs checkpoint_dir, the folder of the run to continue")
 
