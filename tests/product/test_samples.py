@@ -1,31 +1,18 @@
 """The examples, and the samples in the README and docs, run on a tiny model."""
 
+import io
 import re
 import runpy
-import shlex
 import sys
-import textwrap
 
 import pytest
 
-from pymlxc.cli.main import build_parser, main
-from support import chats, tiny
+from support import manual
+from support.manual import FENCED
 from support.project import PACKAGE, ROOT
 
-HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 PAGES = [*ROOT.glob("README.md"), *sorted((ROOT / "docs").glob("*.md"))]
-WALK_THROUGHS = ("README.md", "training.md", "models.md", "adapters.md")
-FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
-
-
-def samples(page, language):
-    """Each block in that language, after enough blank lines to keep its line numbers."""
-    text = page.read_text(encoding="utf-8")
-    blocks = (block for block in FENCED.finditer(text) if block[1] == language)
-    return [
-        "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2]) for block in blocks
-    ]
 
 
 def over(paths):
@@ -34,10 +21,10 @@ def over(paths):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """What a sample may count on: ./model, ./train.jsonl and ./valid.jsonl."""
-    tiny.make_model(tmp_path / "model")
-    chats.write_jsonl(tmp_path / "train.jsonl", chats.echo_chats(12))
-    chats.write_jsonl(tmp_path / "valid.jsonl", chats.echo_chats(4, start=12))
+    manual.prepare(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(PACKAGE.parent))
     return tmp_path
@@ -53,32 +40,32 @@ def test_an_example_runs_and_writes_its_output(path, folder, monkeypatch, capfd)
     assert capfd.readouterr().out and any((folder / "out").iterdir())
 
 
-@over([page for page in PAGES if samples(page, "python")])
-def test_the_python_samples_of_a_page_run_in_order(path, folder):
-    names = {"__name__": "__main__"}
-    for sample in samples(path, "python"):
-        exec(compile(sample.replace(HUB_NAME, "model"), str(path), "exec"), names)
+@over([page for page in PAGES if manual.blocks(page)])
+def test_the_python_and_shell_samples_of_a_page_run_in_order(path, folder):
+    manual.follow(path)
 
 
-def commands(page):
-    """The arguments of each `pymlxc` line in the page's shell samples."""
-    script = "\n".join(samples(page, "sh")).replace("\\\n", " ").replace("$M", HUB_NAME)
-    lines = re.findall(r"(?:^| )pymlxc ([a-z].*)", script, re.MULTILINE)
-    return [shlex.split(line.replace(HUB_NAME, "model"), comments=True) for line in lines]
+@pytest.mark.parametrize(
+    "command",
+    [
+        "pymlxc eval --model model --data absent.jsonl",
+        "pymlxc eval --model model --data valid.jsonl --no-such-flag",
+        "mpirun -n 2 pymlxc train --no-such-flag",
+        "unlisted-tool --model model",
+    ],
+)
+def test_a_wrong_or_unlisted_command_fails_its_page(command, folder):
+    (folder / "page.md").write_text(f"```sh\n{command}\n```\n")
+    with pytest.raises((AssertionError, SystemExit)):
+        manual.follow(folder / "page.md")
 
 
-@over([page for page in PAGES if commands(page)])
-def test_the_commands_of_a_page_parse(path):
-    parser = build_parser()
-    assert all(parser.parse_args(line).run for line in commands(path))
-
-
-@over([page for page in PAGES if page.name in WALK_THROUGHS])
-def test_the_commands_of_a_walk_through_run_in_order(path, folder):
-    (folder / "wikisql").symlink_to(folder)
-    if path.name == "adapters.md":  # its commands use the adapter that its first sample saves
-        exec(samples(path, "python")[0].replace(HUB_NAME, "model"), {})
-    assert {main(line) for line in commands(path)} == {0}
+def test_a_page_may_show_the_files_that_its_commands_read(folder, capsys):
+    rows = 'cat > rows.jsonl <<EOF\n{"text": "one"}\n\n{"text": "$WORD"}\nEOF'
+    script = f"WORD=two\n{rows}\npymlxc data --model model \\\n  --data rows.jsonl  # both"
+    (folder / "page.md").write_text(f"```yaml\n# a.yaml\nb: 1\n```\n```sh\n{script}\n```\n")
+    manual.follow(folder / "page.md")
+    assert "t«wo" in capsys.readouterr().out and "b: 1" in (folder / "a.yaml").read_text()
 
 
 def anchors(page):
