@@ -48,12 +48,34 @@ class Model(BaseModel):
     """
 
     def generate(self, prompt: Prompt, *opts: GenerateOption, **settings: Any) -> str:
-        """The text that continues a prompt."""
+        """The text that continues a prompt. No chat template is applied; `chat` does that.
+
+        Args:
+            prompt: Text, or a list of token ids.
+            *opts: A `GenerateConfig`, or options such as `with_max_tokens(8)`.
+            **settings: That config's fields, such as `max_tokens` (256), `temperature` (0, which
+                takes the likeliest token), `top_p` and `seed`; and `cancel`, a `threading.Event`.
+
+        Example:
+            >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> text = model.generate("Once upon", max_tokens=8, temperature=0.8, seed=1)
+        """
         self.tokenizer()  # without one, only `generate_stream` has anything to give
         return "".join(token.text for token in self.generate_stream(prompt, *opts, **settings))
 
     def chat(self, messages: Messages, *opts: GenerateOption, **settings: Any) -> str:
-        """The assistant's reply to a conversation, through the model's own chat template."""
+        """The assistant's reply to a conversation, through the model's own chat template.
+
+        Args:
+            messages: The turns so far, each a `Message` or a dict with `role` and `content`.
+            *opts: As for `generate`.
+            **settings: As for `generate`, and `template`: a dict of variables for the chat
+                template, such as `tools` or `enable_thinking`.
+
+        Example:
+            >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> reply = model.chat([{"role": "user", "content": "Name a river."}], max_tokens=8)
+        """
         return "".join(token.text for token in self.chat_stream(messages, *opts, **settings))
 
     def tokenizer(self) -> Tokenizer:
@@ -97,7 +119,20 @@ class Model(BaseModel):
         return session
 
     def train_sft(self, dataset: Any, cfg: SFTConfig | None = None, **keywords: Any) -> SFTResult:
-        """Fine-tune an adapter on samples; see `pymlxc.train_sft`."""
+        """Fine-tune on a dataset's replies. The adapter that it trains stays on the model.
+
+        Args:
+            dataset: A file, a folder of splits, a data set's name on the Hub, or a list of rows.
+            cfg: An `SFTConfig`. Without one, the defaults apply.
+            **keywords: Any field of the config, such as `learning_rate` or `save_path`, and the
+                `valid`, `events`, `cancel` and `progress` of `pymlxc.train_sft`.
+
+        Example:
+            >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> result = model.train_sft("train.jsonl", max_steps=2, save_path="adapter")
+            >>> result.steps, len(result.losses)
+            (2, 2)
+        """
         from pymlxc.api.sft import train_sft
 
         return train_sft(self.internal(), dataset, cfg, **keywords)
@@ -116,7 +151,19 @@ class Model(BaseModel):
 
 
 def load_model(model_path: StrPath, *opts: LoadOption, **settings: Any) -> Model:
-    """Load a model from a folder, GGUF file or Hugging Face name. Keywords are `LoadConfig`'s."""
+    """Load a model to generate with, evaluate or train.
+
+    Args:
+        model_path: A folder, a GGUF file, or a Hugging Face name, which is downloaded once.
+        *opts: go-mlx's form of the settings, such as `with_adapter_path("adapter")`.
+        **settings: The fields of `LoadConfig`. `adapter_path` applies a saved adapter, `device`
+            is "cpu" or "gpu", and `dtype` is that of the activations.
+
+    Example:
+        >>> with mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct") as model:
+        ...     model.model_type()
+        'llama'
+    """
     config = apply_options(LoadConfig(), opts, settings)
     native = loading.LoadConfig(
         config.context_length, config.adapter_path, config.device, config.dtype
@@ -145,7 +192,18 @@ def with_device(device: str) -> LoadOption:
 
 
 def new_lora(model: BaseModel, cfg: LoRAConfig | None = None) -> LoRAAdapter:
-    """Attach a new adapter, which changes nothing until it is trained."""
+    """Attach a new adapter, which changes nothing until it is trained.
+
+    Args:
+        model: A model from `load_model`. An adapter that it has is replaced, with a warning.
+        cfg: The adapter's shape. Without it, `LoRAConfig`'s defaults apply.
+
+    Example:
+        >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> adapter = mlx.new_lora(model, mlx.LoRAConfig(rank=4))
+        >>> loss = adapter.step(mlx.Batch([[5, 6, 7]]), [[6, 7, 8]], mlx.new_adamw(1e-4))
+        >>> adapter.save("adapter")
+    """
     return training_model(model).apply_lora(cfg)
 
 

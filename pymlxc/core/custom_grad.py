@@ -81,6 +81,15 @@ def checkpoint(fn: ArrayFunction) -> Transformed:
     Arrays that `fn` captures, such as a LoRA layer's weights, get their gradients too, and random
     draws repeat. Other state that it reads, such as a layer's scale, must not change before the
     backward pass. Under jvp, vmap or a second derivative it just calls `fn`, which saves no memory.
+
+    Args:
+        fn: A function from a list of arrays to a list of arrays. The result is called likewise.
+
+    Example:
+        >>> block = mlx.checkpoint(lambda inputs: [mlx.square(3 * inputs[0]).sum()])
+        >>> _, (dx,) = mlx.value_and_grad(block)(mlx.array([1.0, 2.0]))
+        >>> dx.tolist()
+        [18.0, 36.0]
     """
     checked_callable(fn)
 

@@ -157,12 +157,27 @@ def _plan(argnums: list[int], count: int) -> _Plan:
 def value_and_grad(
     fn: Callable[..., Any], *positions: int | Sequence[int], argnums: int | Sequence[int] = ()
 ) -> GradFn:
-    """Differentiate `fn`, a function from a list of arrays to a list whose first is a scalar.
+    """Make a function that returns `fn`'s result together with its gradient.
 
-    `positions` or `argnums` name the inputs to differentiate; the default is the first alone, and
-    `*range(len(params))` is all of them. If the result is called with anything but Arrays, such as
-    a dict of parameters, it follows mlx.core: `fn` gets the arguments as they were given, and the
-    call returns `fn`'s own result and a gradient in the form of the parameters.
+    Called with arrays alone, it follows go-mlx: `fn` gets them as one list and returns a list, and
+    the call returns that list and a list of gradients. Called with anything else, such as a dict
+    of parameters, it follows mlx.core: `fn` gets the arguments as they were given, and the call
+    returns `fn`'s own result and a gradient in the form of the parameters.
+
+    Args:
+        fn: The function. Its result, or the first of its results, must be a scalar.
+        *positions: The inputs to differentiate. The default is the first alone, and
+            `*range(len(params))` is all of them. Each gradient has its input's shape.
+        argnums: The same, as mlx.core names it.
+
+    Example:
+        >>> x, y = mlx.array([1.0, 2.0]), mlx.array([3.0, 4.0])
+        >>> (value,), (dx, dy) = mlx.value_and_grad(lambda a: [(a[0] * a[1]).sum()], 0, 1)(x, y)
+        >>> value.item(), dx.tolist(), dy.tolist()
+        (11.0, [3.0, 4.0], [1.0, 2.0])
+        >>> value, grads = mlx.value_and_grad(lambda p, x: (p["w"] * x).sum())({"w": y}, x)
+        >>> grads["w"].tolist()
+        [1.0, 2.0]
     """
     return GradFn(fn, [*spread(positions), *spread((argnums,))])
 
@@ -193,13 +208,35 @@ def pull_back(fn: ArrayFunction, primals: list[Array], cotangents: list[Array]) 
 
 
 def vjp(fn: ArrayFunction, primals: Sequence[Array], cotangents: Sequence[Array]) -> Pair:
-    """`fn(primals)`, and for each primal the cotangents times the Jacobian (reverse mode)."""
+    """`fn(primals)`, and for each primal the cotangents times the Jacobian (reverse mode).
+
+    Args:
+        fn: A function from a list of arrays to a list of arrays.
+        primals: Its inputs.
+        cotangents: One array for each output, in that output's shape.
+
+    Example:
+        >>> _, (dx,) = mlx.vjp(lambda a: [a[0] * a[0]], [mlx.array([1.0, 2.0])], [mlx.ones(2)])
+        >>> dx.tolist()
+        [2.0, 4.0]
+    """
     inputs, seeds = array_list(primals, "primals"), array_list(cotangents, "cotangents")
     return trace.run(Transform.REVERSE, pull_back, _ignoring_integers(fn), _shielded(inputs), seeds)
 
 
 def jvp(fn: ArrayFunction, primals: Sequence[Array], tangents: Sequence[Array]) -> Pair:
-    """`fn(primals)`, and for each output the Jacobian times the tangents (forward mode)."""
+    """`fn(primals)`, and for each output the Jacobian times the tangents (forward mode).
+
+    Args:
+        fn: A function from a list of arrays to a list of arrays.
+        primals: Its inputs.
+        tangents: One array for each input, in that input's shape.
+
+    Example:
+        >>> _, (dy,) = mlx.jvp(lambda a: [a[0] * a[0]], [mlx.array([1.0, 2.0])], [mlx.ones(2)])
+        >>> dy.tolist()
+        [2.0, 4.0]
+    """
     inputs, seeds = array_list(primals, "primals"), array_list(tangents, "tangents")
     _check_pairs(inputs, seeds, ("primals", "tangents"))
     seeds = [seed.astype(array.dtype) for seed, array in zip(seeds, inputs, strict=True)]

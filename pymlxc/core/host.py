@@ -37,7 +37,17 @@ _evaluate = _eval_on_mlx_0_31 if IS_MLX_0_31 else lib.evaluate
 
 
 def eval(*outputs: Array | None) -> None:
-    """Compute the arrays and wait for them. None is skipped."""
+    """Compute the arrays and wait for them. None is skipped.
+
+    Ops only record their work. A loop should evaluate what it carries from one step to the next,
+    or the record grows without end.
+
+    Example:
+        >>> total = mlx.zeros(2)
+        >>> for _ in range(3):
+        ...     total = total + 1
+        ...     mlx.eval(total)
+    """
     arrays = [array for array in outputs if array is not None]
     if trace.is_differentiating() and any(map(trace.is_traced, arrays)):
         _eval_keeping_graphs(arrays)
@@ -182,8 +192,15 @@ def from_numpy(data: NDArray[Any]) -> Array:
 def array(data: object, dtype: DType | None = None) -> Array:
     """Make an array from a number, nested sequences or anything that NumPy can read.
 
-    Python's floats become float32 and its ints int32 (int64 if they need it). NumPy data keeps
-    its dtype. `dtype` converts.
+    Args:
+        data: The values, which are copied. Python's floats become float32 and its ints int32
+            (int64 if they need it). NumPy data keeps its dtype.
+        dtype: A dtype to convert to.
+
+    Example:
+        >>> a = mlx.array([[1, 2, 3], [4, 5, 6]], mlx.DTYPE_FLOAT32)
+        >>> a.shape, a[1].tolist()
+        ((2, 3), [4.0, 5.0, 6.0])
     """
     if isinstance(data, Array):
         return data.clone() if dtype is None else data.astype(dtype)
@@ -236,7 +253,17 @@ def from_value(value: Scalar, dtype: DType | None = None) -> Array:
 def from_values(
     values: Iterable[Scalar] | NDArray[Any], *shape: int, dtype: DType | None = None
 ) -> Array:
-    """An array of `shape` from row-major values: `from_values([1, 2, 3, 4], 2, 2)`."""
+    """An array of `shape` from a flat list of values, row by row.
+
+    Args:
+        values: Exactly as many numbers as the shape holds.
+        *shape: The length of each axis.
+        dtype: A dtype to convert to. Without it, the rules of `array` apply.
+
+    Example:
+        >>> mlx.from_values([1, 2, 3, 4], 2, 2).tolist()
+        [[1, 2], [3, 4]]
+    """
     dims = shaping.checked_shape(shaping.spread(shape))
     if not dims:
         raise ValueError("from_values needs a shape; use array() to infer one, or from_value()")

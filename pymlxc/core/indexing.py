@@ -59,7 +59,15 @@ def _checked(indices: Array, length: int, lowest: int, what: str) -> Array:
 
 
 def take(a: Array, indices: Operand | Sequence[int], axis: int | None = None) -> Array:
-    """The entries of `axis`, or of the flattened array, at `indices`."""
+    """The entries of `axis`, or of the flattened array, at `indices`.
+
+    That axis is replaced by the shape of `indices`, so a table [V, D] and ids [B, L] give
+    [B, L, D] with `axis=0`.
+
+    Example:
+        >>> mlx.take(mlx.array([[1, 2], [3, 4], [5, 6]]), [2, 0], axis=0).tolist()
+        [[5, 6], [1, 2]]
+    """
     length = live(a).size if axis is None else live(a).dim(axis)
     return along("take", a, axis, in_range(host.operand(indices, DType.BOOL), length))
 

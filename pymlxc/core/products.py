@@ -27,7 +27,12 @@ def widened(product: Callable[..., Array], *arrays: Array) -> Array:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """`a @ b`, broadcasting all axes but the last two."""
+    """`a @ b`: [..., M, K], [..., K, N] -> [..., M, N]. The leading axes broadcast.
+
+    Example:
+        >>> mlx.matmul(mlx.ones((5, 2, 3)), mlx.ones((3, 4))).shape
+        (5, 2, 4)
+    """
     return widened(ops.mlx_matmul, a, b)
 
 

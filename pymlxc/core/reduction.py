@@ -84,7 +84,12 @@ def _std(a: Array, axis: Axes, keep_dims: bool, ddof: int) -> Array:
 
 
 def sum(a: Array, axis: Axes = None, keep_dims: bool = False) -> Array:
-    """The sum."""
+    """The sum over one axis, several, or by default all. `keep_dims` keeps them, with length 1.
+
+    Example:
+        >>> mlx.sum(mlx.array([[1, 2], [3, 4]]), axis=1, keep_dims=True).tolist()
+        [[3], [7]]
+    """
     if live(a).dtype is DType.FLOAT32 and a.size <= _LONGEST_RUN:
         return over_axes("sum", a, axis, keep_dims)
     return _widely(lambda wide: _sum(wide, axis, keep_dims), a)
@@ -196,7 +201,12 @@ def argmin(a: Array, axis: int | None = None, keep_dims: bool = False) -> Array:
 
 
 def softmax(a: Array, axis: Axes = -1) -> Array:
-    """`exp(a)` normalised to sum to 1, accumulated in float32."""
+    """`exp(a)` normalised to sum to 1, accumulated in float32.
+
+    Example:
+        >>> mlx.softmax(mlx.array([[1.0, 1.0], [0.0, -float("inf")]])).tolist()
+        [[0.5, 0.5], [1.0, 0.0]]
+    """
     if axis == -1:  # Only the last axis has a fused kernel, which widens as it goes.
         return over_axes("softmax", a, axis, True)
     return _widely(lambda wide: over_axes("softmax", wide, axis, True), a)

@@ -82,7 +82,12 @@ def unless_empty(result: Array) -> Array:
 
 
 def reshape(a: Array, *shape: int | Sequence[int]) -> Array:
-    """The same elements in another shape. One length may be -1."""
+    """The same elements in another shape. One length may be -1.
+
+    Example:
+        >>> mlx.reshape(mlx.zeros((2, 3, 4)), -1, 4).shape
+        (6, 4)
+    """
     dims = spread(shape)
     if type(dims) is tuple and 0 < len(dims) <= MOST_AXES and min(dims) > 0:
         return ops.mlx_reshape(a, dims, len(dims))  # cffi and the shim check the rest.
@@ -167,7 +172,12 @@ def _listed(arrays: Iterable[Array]) -> list[Array]:
 
 
 def concatenate(arrays: Iterable[Array], axis: int | None = 0) -> Array:
-    """Join arrays along an axis that they have, or with None, flattened."""
+    """Join arrays along an axis that they have, or with None, flattened.
+
+    Example:
+        >>> mlx.concatenate([mlx.zeros((2, 3)), mlx.ones((2, 1))], axis=1).shape
+        (2, 4)
+    """
     arrays = _listed(arrays)
     if axis is None:
         checked_shape([sum(array.size for array in arrays)])

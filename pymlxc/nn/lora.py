@@ -60,7 +60,17 @@ def kept_share(lora: "LoRALinear") -> float:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class LoRALinear:
-    """`base(x) + scale * (x @ a.T) @ b.T`, with a [rank, in] and b [out, rank]."""
+    """`base(x) + scale * (x @ a.T) @ b.T`, with a [rank, in] and b [out, rank].
+
+    `new_lora_linear` makes an untrained one, and its docstring has an example.
+
+    Args:
+        base: The frozen layer, which may be quantised.
+        a, b: The two matrices that are trained.
+        scale: The factor that `forward` applies, usually `alpha / rank`.
+        rank, alpha: The adapter's settings, kept for saving.
+        dropout: The share of the adapter's input that is dropped in training.
+    """
 
     base: Linear
     a: Array
@@ -121,7 +131,22 @@ class LoRALinear:
 def new_lora_linear(
     base: Linear, rank: int, alpha: float, dtype: DType = DType.FLOAT32, dropout: float = 0.0
 ) -> LoRALinear:
-    """A layer that starts equal to `base`: A is normal with s.d. `1 / sqrt(in)`, and B is zero."""
+    """A layer that starts equal to `base`: A is normal with s.d. `1 / sqrt(in)`, and B is zero.
+
+    Args:
+        base: The layer to adapt, with a weight [out, in].
+        rank: The inner size of A [rank, in] and B [out, rank].
+        alpha: The update is scaled by `alpha / rank`.
+        dtype: That of A and B.
+        dropout: The share of the adapter's input that is dropped in training.
+
+    Example:
+        >>> layer = mlx.new_lora_linear(mlx.Linear(mlx.ones((3, 4))), rank=2, alpha=4.0)
+        >>> layer.a.shape, layer.b.shape, layer.scale
+        ((2, 4), (3, 2), 2.0)
+        >>> layer.forward(mlx.ones((1, 4))).tolist()
+        [[4.0, 4.0, 4.0]]
+    """
     dtype = DType.parse(dtype)
     if operator.index(rank) < 1:
         raise ValueError(f"lora rank must be positive, got {rank}")

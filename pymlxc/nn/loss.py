@@ -24,6 +24,10 @@ def token_cross_entropy(logits: Array, targets: Array) -> Array:
     """`logsumexp(logits) - logits[target]` at each position: [..., V], [...] -> [...].
 
     Every target must be a class, masked or not; there is no ignore index such as -100.
+
+    Example:
+        >>> mlx.token_cross_entropy(mlx.zeros((2, 5, 4)), mlx.zeros((2, 5), mlx.DTYPE_INT32)).shape
+        (2, 5)
     """
     live(logits)
     classes = logits.dim(-1)
@@ -39,7 +43,17 @@ def _cross_entropy(logits: Array, safe_targets: Array, /) -> Array:
 
 
 def cross_entropy_loss(logits: Array, targets: Array) -> Array:
-    """The mean of `token_cross_entropy`: [..., V], [...] -> scalar. Targets are not shifted."""
+    """The mean of `token_cross_entropy`: [..., V], [...] -> scalar. Targets are not shifted.
+
+    Args:
+        logits: [..., V], a score for each of V classes, before the softmax.
+        targets: [...], the right class at each position. For a language model, the next token.
+
+    Example:
+        >>> loss = mlx.cross_entropy_loss(mlx.zeros((1, 2, 4)), mlx.array([[0, 3]]))
+        >>> round(loss.item(), 3)  # log(4)
+        1.386
+    """
     return mx.mean(token_cross_entropy(logits, targets))
 
 
@@ -53,6 +67,12 @@ def masked_cross_entropy_loss(logits: Array, targets: Array, mask: Array) -> Arr
     """`sum(token_cross_entropy * mask) / sum(mask)`: [..., V], [...], [...] -> scalar.
 
     Fractions act as weights. An all-zero mask gives 0, and zero gradients.
+
+    Example:
+        >>> logits, targets = mlx.array([[0.0, 9.0], [0.0, 0.0]]), mlx.array([0, 1])
+        >>> loss = mlx.masked_cross_entropy_loss(logits, targets, mlx.array([0, 1]))
+        >>> round(loss.item(), 3)  # log(2), from the second position alone
+        0.693
     """
     losses = token_cross_entropy(logits, targets)
     _check_shape(mask, "the mask", losses.shape, "targets")
@@ -62,7 +82,12 @@ def masked_cross_entropy_loss(logits: Array, targets: Array, mask: Array) -> Arr
 
 
 def mse_loss(predictions: Array, targets: Array) -> Array:
-    """`mean((predictions - targets) ** 2)`."""
+    """`mean((predictions - targets) ** 2)`.
+
+    Example:
+        >>> mlx.mse_loss(mlx.array([1.0, 2.0]), mlx.array([0.0, 5.0])).item()
+        5.0
+    """
     return mx.mean(mx.square(_wide(predictions) - _wide(targets)))
 
 

@@ -50,7 +50,23 @@ def default_adamw_config() -> AdamWConfig:
 
 @dataclasses.dataclass(eq=False)
 class AdamW:
-    """The optimiser. Its settings may be changed between steps."""
+    """Adam with decoupled weight decay. Its settings may be changed between steps.
+
+    A step is `p = p * (1 - lr * weight_decay) - lr * m / (sqrt(v) + eps)`, where `m` and `v` are
+    the running means of the gradient and of its square, in float32 and corrected for their bias.
+
+    Args:
+        lr: The learning rate.
+        beta1, beta2: How much of `m` and of `v` each step keeps.
+        eps: Keeps the divisor above 0.
+        weight_decay: Shrinks the parameters, whatever their gradient.
+
+    Example:
+        >>> optimizer = mlx.AdamW(lr=0.1, weight_decay=0.0)
+        >>> (w,) = optimizer.step([mlx.array(1.0)], [mlx.array(5.0)])
+        >>> round(w.item(), 4)  # the first step moves by the rate, whatever the gradient's size
+        0.9
+    """
 
     lr: float = AdamWConfig.learning_rate
     beta1: float = AdamWConfig.beta1

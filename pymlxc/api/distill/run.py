@@ -47,10 +47,22 @@ def run_knowledge_distillation(
     progress: bool = False,
     **settings: Any,
 ) -> DistillResult:
-    """Distil over a dataset's replies. Other keywords override the fields of `cfg`.
+    """Train a student to match a teacher's probabilities on a dataset's replies.
 
-    A runner from `new_model_distill_runner` trains, and validates on `valid`. Any other runner
-    gets each batch's loss through its `apply_loss`, and changes the weights itself.
+    Args:
+        runner: From `new_model_distill_runner(teacher, student)`. A runner of your own callbacks
+            gets each batch's loss through its `apply_loss`, and changes the weights itself.
+        dataset: Anything that `load_dataset` reads.
+        cfg: The settings, such as `temperature` and `hard_label_weight`.
+        valid, events, cancel, progress: As for `train_sft`. `valid` needs the model runner.
+        **settings: Fields of `DistillConfig`, which override those of `cfg`.
+
+    Example:
+        >>> teacher = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> student = mlx.load_model("HuggingFaceTB/SmolLM2-135M")
+        >>> runner = mlx.new_model_distill_runner(teacher, student)
+        >>> result = mlx.run_distillation(runner, "train.jsonl", max_steps=2, learning_rate=1e-3)
+        >>> result.adapter.save("student")
     """
     began = time.perf_counter()
     check_type("runner", runner, DistillRunner, "new_model_distill_runner makes one from models")

@@ -31,12 +31,30 @@ class _Derived(float):
 class LoRAConfig:
     """The shape of a new adapter: rank 8 and alpha 16 on `q_proj` and `v_proj` by default.
 
-    The update is scaled by `alpha / rank`. Give `alpha` or `scale`, and the other follows;
-    `alpha` wins over `scale`. `target_layers` is another name for `target_keys`. A target is the
-    end of a layer's name: `q_proj`, `self_attn.q_proj` or `layers.3.self_attn.q_proj`.
-    `all-linear` is every linear layer of the blocks. Without targets, the model's family chooses.
-    A field that is assigned later takes its other name along. The fields from `method` on are
-    the flags of the same names; `method="full"` is for a training run, and makes no adapter.
+    Each target's weight `W [out, in]` becomes `W + alpha / rank * B @ A`, with `A [rank, in]` and
+    `B [out, rank]`. Two pairs of fields say the same thing, and assigning one updates its twin.
+
+    Args:
+        rank: The inner size of A and B.
+        alpha: Scales the update by `alpha / rank`. It wins if `scale` is given too.
+        scale: That factor itself, in place of `alpha`.
+        target_keys: The layers to adapt, by the ends of their names: `q_proj`,
+            `self_attn.q_proj` or `layers.3.self_attn.q_proj`. `all-linear` is every linear layer
+            of the blocks. Without targets, the model's family chooses.
+        target_layers: Another name for `target_keys`.
+        lambda_: The loss gains this times each matrix's mean square.
+        dtype: That of A and B.
+        dropout: The share of the adapter's input that is dropped in training.
+        method: "lora" or "dora". "full" is for a training run, and makes no adapter.
+        layers: Adapt only this many last layers; 0 is all.
+        freeze: Names of layers to leave alone, such as `mlp` or `layers.0`.
+        rslora: Scale by `alpha / sqrt(rank)`.
+        add_tokens: New tokens for the vocabulary, whose rows are trained.
+        train_tokens: Tokens whose rows in the embedding table and the head are trained too.
+
+    Example:
+        >>> mlx.LoRAConfig(rank=16, alpha=32, target_keys=["all-linear"]).scale
+        2.0
     """
 
     rank: int = _DEFAULT.rank

@@ -31,7 +31,25 @@ else:  # the same fields, for keywords only
 @lora_shortcuts
 @dataclass(kw_only=True)
 class SFTConfig(RunConfig, _Batching):
-    """The settings of a run and of its batches, and what happens to the adapter at the end."""
+    """The settings of a run and of its batches, and what happens to the adapter at the end.
+
+    Every field is a keyword, and docs/runs.md lists them all. Most runs set only these.
+
+    Args:
+        lora: A `LoRAConfig`, the shape of the new adapter.
+        learning_rate: AdamW's peak rate. The default, 1e-5, is go-mlx's and is low for LoRA.
+        batch_size: Rows in one forward pass; 1 by default.
+        gradient_accumulation_steps: Batches whose gradients make one optimiser step.
+        epochs: Passes over the data. `max_steps` sets the length in steps instead.
+        max_seq_len: How many of a row's first tokens to keep; 0 allows the model's context.
+        save_path: Where to save the finished adapter.
+        checkpoint_dir: A folder for the adapter, the log and the checkpoints that `resume` needs.
+
+    Example:
+        >>> config = mlx.SFTConfig(lora=mlx.LoRAConfig(rank=16), learning_rate=2e-4, batch_size=4)
+        >>> config.lora.rank, config.epochs
+        (16, 1)
+    """
 
     save_path: StrPath = Setting("").means(
         "a folder or a `.safetensors` file for the finished adapter"

@@ -110,6 +110,18 @@ def load_dataset(
 
     A broken or ambiguous row raises `DataError` with its file, its line and the cause. Keys that
     are not used are named in one `DataWarning`.
+
+    Args:
+        source: A path, a name such as `openai/gsm8k:main`, a list of those, or dicts.
+        cfg: How to read the rows: `columns` renames keys, and `as_chat` makes each prompt and
+            response a chat.
+        split: Which split of a folder or a Hub data set to read.
+
+    Example:
+        >>> rows = [{"question": "2 + 2?", "sql": "SELECT 4"}]
+        >>> dataset = mlx.load_dataset(rows, mlx.DatasetConfig(columns={"response": "sql"}))
+        >>> dataset.samples()[0].response
+        'SELECT 4'
     """
     return JSONLDataset(_Loaded(open_data(source, cfg, split=split)))
 

@@ -49,10 +49,25 @@ class JobEvent:
 
 
 class Job:
-    """Made from `params` and `plans`, or from the URL or folder of a published job.
+    """Parameters, and the plans that train them. A plan is a function that computes one step.
 
-    A plan is a callable, or the path of a `.mlxfn` file. `client_config` given for a published job
-    overrides the published values.
+    Args:
+        source: The URL or folder of a published job, in place of `params` and `plans`.
+        auth_token: A bearer token for that URL.
+        params: The arrays to train, ours or NumPy's.
+        plans: By name, each a callable or the path of a `.mlxfn` file.
+        client_config: Values that a plan may ask for, and the defaults `batch_size`,
+            `max_epochs` and `max_updates`. For a published job they override the published ones.
+
+    Example:
+        >>> def step(x, w):  # moves w halfway to the batch's mean
+        ...     return mlx.square(x - w).mean(), (w + x.mean()) / 2
+        >>> job = mlx.Job(params=[mlx.array(0.0)], plans={"train": step})
+        >>> w = {"type": "modelParameter", "index": 0}
+        >>> specs = {"plan_inputs": [{"type": "data"}, w], "plan_outputs": [{"type": "loss"}, w]}
+        >>> process = job.train("train", data=mlx.array([6.0, 10.0]), epochs=2, **specs)
+        >>> process.model_parameters[0].item()
+        6.0
     """
 
     def __init__(
@@ -150,8 +165,20 @@ class Job:
         """Train with the plan called `plan`, until the end or a stop, and return the process.
 
         What is left out comes from the checkpoint, then from the client config's `max_epochs`,
-        `batch_size` and `max_updates`; specs come from the published job. The keywords may also
-        be given as one dict, in either spelling.
+        `batch_size` and `max_updates`; specs come from the published job. `Job` has an example.
+
+        Args:
+            plan: A name in `job.plans`.
+            parameters: The keywords below as one dict, in camelCase or snake_case.
+            plan_inputs: For each of the plan's arguments, a spec of what to pass.
+            plan_outputs: For each of its results, a spec of what it is.
+            data, target: Arrays [rows, ...], cut into batches; or `data` is a list of batches.
+            epochs, batch_size, steps_per_epoch: The run's length, and the rows in a batch.
+            shuffle, seed: Whether each epoch has a new order of rows, and its seed.
+            events: Handlers by the event's name, such as `{"batchEnd": print}`.
+            checkpoint: A file from `save_checkpoint` to go on from.
+            cancel: Setting it ends the run after the current batch, and raises `Cancelled`.
+            progress: Whether to show progress on stderr.
         """
         if parameters is not None:
             check_type("parameters", parameters, Mapping, "a model's go to Job(params=...)")
