@@ -65,12 +65,20 @@ def inspect_dataset(
 ) -> DataInspection:
     """Tokenise a dataset as training would, and return its first `show` rows with a summary.
 
-    `model` may also be a tokenizer, which knows no context length. Other keywords override the
-    fields of `cfg`. With `preferences`, or if fine-tuning refuses the first rows for being pairs,
-    each reply that DPO or KTO would score is a sample.
+    Args:
+        model: A loaded model, or only its tokenizer, which knows no context length.
+        dataset: Anything that `load_dataset` reads.
+        cfg: The batch settings, of which `max_seq_len` and `no_eos` matter here.
+        show: How many rows to return. Printing one puts its trained tokens in «».
+        preferences: Make a sample of each reply that DPO or KTO would score. Pairs that
+            fine-tuning refuses are read that way without it.
+        **settings: Fields of `DatasetBatchConfig`, which override those of `cfg`.
 
-        for row in inspect_dataset(model, "train.jsonl", max_seq_len=512).rows:
-            print(row)
+    Example:
+        >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> found = mlx.inspect_dataset(model, [{"input_ids": [5, 6, 7], "mask": [0, 0, 1]}])
+        >>> found.report.samples, found.report.target_tokens
+        (1, 1)
     """
     check_count("show", show)
     check_settings(cfg := configured(DatasetBatchConfig, cfg, settings))

@@ -87,7 +87,17 @@ class Model(BaseModel):
         return self.info().adapter
 
     def load_lora(self, path: StrPath) -> LoRAAdapter:
-        """Apply a saved adapter in place of the current one. A bad one changes nothing."""
+        """Apply a saved adapter in place of the current one. A bad one changes nothing.
+
+        Args:
+            path: The adapter's folder or its weight file, from pymlxc, go-mlx, mlx-lm or PEFT.
+
+        Example:
+            >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> mlx.new_lora(model, mlx.LoRAConfig(rank=4)).save("adapter")
+            >>> model.load_lora("adapter").config.rank
+            4
+        """
         return load_adapter(self.internal(), path)
 
     swap_lora = load_lora
@@ -109,7 +119,13 @@ class Model(BaseModel):
         return self
 
     def new_session(self) -> ModelSession:
-        """An empty session."""
+        """An empty session, which keeps what it has read in the KV cache between calls.
+
+        Example:
+            >>> session = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct").new_session()
+            >>> session.prefill("Once upon")
+            >>> first, second = session.generate(max_tokens=2), session.generate(max_tokens=2)
+        """
         return ModelSession(self.internal())
 
     def new_session_from_kv(self, snapshot: KVSnapshot) -> ModelSession:

@@ -43,6 +43,11 @@ def custom_vjp(fn: ArrayFunction, vjp_fn: VjpFunction) -> Transformed:
 
     `vjp_fn` returns one gradient for each primal, so `fn` must take every traced array as an
     input; capturing one raises. Forward mode differentiates `fn` itself.
+
+    Example:
+        >>> straight_through = mlx.custom_vjp(lambda xs: [mlx.round(xs[0])], lambda _, g, __: g)
+        >>> mlx.grad(lambda x: straight_through([x])[0])(mlx.array(0.3)).item()
+        1.0
     """
     checked_callable(fn)
     if not callable(vjp_fn):

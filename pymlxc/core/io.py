@@ -72,7 +72,13 @@ def save_safetensors_to_writer(
 def save_safetensors(
     path: StrPath, weights: Mapping[str, Array], metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write arrays to a file, atomically: a failure leaves whatever was there before."""
+    """Write arrays to a file, atomically: a failure leaves whatever was there before.
+
+    Example:
+        >>> mlx.save_safetensors("weights.safetensors", {"w": mlx.ones((2, 3))})
+        >>> mlx.load_all_safetensors("weights.safetensors")["w"].shape
+        (2, 3)
+    """
     with atomic_file(path) as stream:
         save_safetensors_to_writer(stream, 0, str(path), weights, metadata)
 

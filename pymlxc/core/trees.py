@@ -5,7 +5,12 @@ from typing import Any
 
 
 def tree_map(fn: Callable[..., Any], tree: Any, *rest: Any) -> Any:
-    """A tree of `fn(leaf, ...)`, which also gets the leaf in the same place of each other tree."""
+    """A tree of `fn(leaf, ...)`, which also gets the leaf in the same place of each other tree.
+
+    Example:
+        >>> mlx.tree_map(lambda p, g: p - g, {"w": [5, 7]}, {"w": [1, 2]})
+        {'w': [4, 5]}
+    """
     if isinstance(tree, Mapping):
         if not all(isinstance(other, Mapping) and other.keys() == tree.keys() for other in rest):
             raise ValueError(f"the trees differ where the first has the keys {list(tree)}")

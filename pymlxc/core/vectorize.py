@@ -15,7 +15,18 @@ _UNMAPPED = -1
 def vmap(
     fn: ArrayFunction, in_axes: int | Sequence[int | None] = 0, out_axes: int | Sequence[int] = 0
 ) -> Callable[[Sequence[Array]], list[Array]]:
-    """Map `fn` over an axis of each input. An input whose axis is None is shared."""
+    """Turn a function of one example into a function of a batch of them.
+
+    Args:
+        fn: Takes a list of arrays and returns a list of arrays. It cannot read their values.
+        in_axes: The batch's axis in every input, or in each. None shares an input with the batch.
+        out_axes: Where the batch's axis goes in every output, or in each.
+
+    Example:
+        >>> dots = mlx.vmap(lambda xs: [mlx.sum(xs[0] * xs[1])], in_axes=[0, None])
+        >>> dots([mlx.array([[1, 2], [3, 4]]), mlx.array([1, 10])])[0].tolist()
+        [21, 43]
+    """
     checked_callable(fn)
 
     def call(inputs: Sequence[Array]) -> list[Array]:

@@ -12,6 +12,11 @@ def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, Array]:
     """The gradients scaled down to a joint L2 norm of at most `max_norm`, and their norm before.
 
     `grads` is an array, or dicts and lists of them. Each keeps its dtype.
+
+    Example:
+        >>> clipped, norm = mlx.clip_grad_norm({"w": mlx.array([3.0, 4.0])}, 2.5)
+        >>> clipped["w"].tolist(), norm.item()
+        ([1.5, 2.0], 5.0)
     """
     if not max_norm > 0:
         raise ValueError(f"max_norm must be positive, got {max_norm}")

@@ -60,11 +60,18 @@ def adamw_update(
 ) -> tuple[Any, Any]:
     """One AdamW step that changes nothing: it returns the new parameters and the new state.
 
-    `params`, `grads` and `state` are all lists of arrays or all dicts of them. `learning_rate`
-    takes the place of the config's, and may be an array, so that a traced step can vary it.
+    Args:
+        params, grads: Both lists of arrays, or both dicts of them, with equal shapes.
+        state: From `adamw_init(params)`, or from the previous call.
+        config: The betas, `eps` and the weight decay.
+        learning_rate: Replaces the config's. It may be an array, so a traced step can vary it.
 
-        state = adamw_init(params)
-        params, state = adamw_update(params, grads, state, learning_rate=1e-3)
+    Example:
+        >>> params, grads = [mlx.zeros(1)], [mlx.ones(1)]
+        >>> state = mlx.adamw_init(params)
+        >>> params, state = mlx.adamw_update(params, grads, state, learning_rate=0.1)
+        >>> round(params[0].item(), 3)
+        -0.1
     """
     config = AdamWConfig() if config is None else config
     check_type("config", config, AdamWConfig, "for a rate alone, set learning_rate")

@@ -23,8 +23,17 @@ def convert_lora_adapter(
 ) -> LoRAAdapterInfo:
     """Write an adapter again as `go-mlx`, `mlx-lm`, `peft` or `pymlxc`, with the same updates.
 
-    With `model_path`, the adapter is checked against that model and its layers are named for it,
-    which a go-mlx adapter for a multimodal checkpoint needs.
+    Args:
+        adapter_path: The saved adapter, in any of those formats.
+        output_path: A new folder.
+        format: The format to write.
+        model_path: A model to check the adapter against and to name its layers for. A go-mlx
+            adapter for a multimodal checkpoint needs it.
+
+    Example:
+        >>> mlx.new_lora(mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")).save("adapter")
+        >>> mlx.convert_lora_adapter("adapter", "for-peft", "peft").rank
+        8
     """
     target = check_output(output_path, adapter_path)
     _write(target, read_adapter(adapter_path), format, model_path)

@@ -56,9 +56,20 @@ def quantize_model_pack(
     progress: bool = False,
     **keywords: Any,
 ) -> QuantizeResult:
-    """Quantise a language model's matrices one at a time. Options come as `opts` or as keywords.
+    """Write a copy of a model with 4-bit or 8-bit weights, in MLX's format.
 
-    Vision and audio towers are left out, as mlx-lm leaves them out.
+    One matrix is in memory at a time. Vision and audio towers are left out, as in mlx-lm.
+
+    Args:
+        opts: The options as one object.
+        **keywords: Its fields: `model_path`, `output_path` (a new folder), `bits` (4 or 8) and
+            `group_size` (32, 64 or 128), the number of weights that share a scale.
+
+    Example:
+        >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> result = mlx.quantize_model_pack(model_path=name, output_path="smol-4bit", bits=4)
+        >>> mlx.load_model("smol-4bit").info().quant_bits
+        4
     """
     options = configured(QuantizeOptions, opts, keywords)
     check_count("bits", options.bits)

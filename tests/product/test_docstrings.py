@@ -24,7 +24,7 @@ def documented(marker):
 def test_an_example_gives_what_it_shows(value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    if "load_model" in value.__doc__:
+    if "HuggingFaceTB" in value.__doc__:
         manual.prepare(tmp_path)
         manual.provide_models(value.__doc__)
     test = doctest.DocTestParser().get_doctest(value.__doc__, {"mlx": mlx}, value.__name__, "", 0)

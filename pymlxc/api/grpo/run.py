@@ -69,7 +69,24 @@ def run_grpo_reasoning_training(
 def train_grpo(
     model: Any, dataset: Data, config: GRPOConfig | None = None, **keywords: Any
 ) -> GRPOResult:
-    """Train the model's adapter by GRPO, with the keywords of `run_grpo_reasoning_training`."""
+    """Train a model's adapter by GRPO: sample replies, reward them, and favour the better ones.
+
+    Args:
+        model: A model from `load_model`. The adapter that is trained stays on it.
+        dataset: A file, a folder or a list of rows, each with a prompt and perhaps an `answer`.
+        config: The settings, such as `reward_funcs` and `group_size`, the replies to each prompt.
+        **keywords: Fields of `GRPOConfig`, and the `valid`, `events`, `cancel` and `progress` of
+            `train_sft`.
+
+    Example:
+        >>> def capitals(context):
+        ...     return sum(map(str.isupper, context.rollout.text))
+        >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> prompts = [{"prompt": "Name a river."}]
+        >>> result = mlx.train_grpo(model, prompts, reward_funcs=[capitals], max_tokens=4)
+        >>> result.metrics.steps
+        1
+    """
     return run_grpo_reasoning_training(new_grpo_runner(model), dataset, config, **keywords)
 
 

@@ -75,11 +75,23 @@ def train_dpo(
 ) -> PreferenceResult:
     """Train a model to prefer each row's `chosen` reply to its `rejected` one.
 
-    `dataset` and `valid` are files, folders or rows, and `valid` may be a share such as 0.05.
-    Other keywords override the fields of `cfg`. The reference is the model as it is at the start.
+    The reference that the loss compares with is the model as it is at the start.
 
-        result = train_dpo(model, "pairs.jsonl", valid=0.05, batch_size=4, learning_rate=5e-5)
-        print(result.metrics["eval_rewards/accuracies"])
+    Args:
+        model: A model from `load_model`. The adapter that is trained stays on it.
+        dataset: A file, a folder or a list of rows, each with `prompt`, `chosen` and `rejected`.
+        cfg: The settings, such as `beta` and `loss`.
+        dataset_config: How rows are read, such as `DatasetConfig(as_chat=True)`.
+        valid, events, cancel, progress: As for `train_sft`.
+        **settings: Fields of `DPOConfig`, which override those of `cfg`.
+
+    Example:
+        >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> asked = [{"role": "user", "content": "1 + 1?"}]
+        >>> pairs = [{"prompt": asked, "chosen": "2", "rejected": "3"}]
+        >>> result = mlx.train_dpo(model, pairs, learning_rate=5e-5)
+        >>> round(result.losses[0], 2)  # log 2, since the model starts as its reference
+        0.69
     """
     config, hooks = checked(DPOConfig, cfg, settings), Hooks([events], cancel, progress)
     return _train(DPOObjective, model, dataset, valid, dataset_config, config, hooks)
@@ -99,7 +111,14 @@ def train_kto(
 ) -> PreferenceResult:
     """Train a model on replies whose `label` says good or bad. A pair counts as one of each.
 
-    The arguments are those of `train_dpo`.
+    The arguments are those of `train_dpo`. A batch needs at least two replies.
+
+    Example:
+        >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> asked = [{"role": "user", "content": "1 + 1?"}]
+        >>> rows = [{"prompt": asked, "completion": n, "label": n == 2} for n in (2, 3)]
+        >>> mlx.train_kto(model, rows, learning_rate=5e-5).steps
+        1
     """
     config, hooks = checked(KTOConfig, cfg, settings), Hooks([events], cancel, progress)
     return _train(KTOObjective, model, dataset, valid, dataset_config, config, hooks)

@@ -50,11 +50,27 @@ def train_sft(
     progress: bool = False,
     **settings: Any,
 ) -> SFTResult:
-    """Train the model's adapter, a new one or with `method="full"` itself, on a dataset's replies.
+    """Fine-tune a model on a dataset's replies.
 
-    `dataset` and `valid` are anything that `load_dataset` reads, and a folder gives both.
-    `valid` may also be a share of `dataset`, such as 0.05.
-    Other keywords override the fields of `cfg`. The adapter stays on the model.
+    It trains the model's adapter, or a new one, which stays on the model. With `method="full"` it
+    trains the model's own weights.
+
+    Args:
+        model: A model from `load_model`.
+        dataset: A file, a folder of splits, a data set's name on the Hub, or a list of rows.
+        cfg: The settings. Without it, `SFTConfig`'s defaults apply.
+        valid: Held-out data in any of those forms, or a share of `dataset` such as 0.05. Without
+            it, the valid split of a folder or of a Hub data set is used.
+        events: Functions to call, by event name, such as `{"batchEnd": print}`.
+        cancel: Setting it ends the run after the current step, and raises `Cancelled`.
+        progress: Whether to show progress on stderr.
+        **settings: Fields of `SFTConfig`, which override those of `cfg`.
+
+    Example:
+        >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> result = mlx.train_sft(model, "train.jsonl", valid="valid.jsonl", max_steps=2)
+        >>> result.steps, result.run.validations[-1].step
+        (2, 2)
     """
     cfg = without_zeros(checked(SFTConfig, cfg, settings))
     decoder, batching = training_model(model), cfg.batching()

@@ -229,8 +229,12 @@ class Job:
     ) -> Path:
         """Write the job to `folder`, tracing each Python plan for every batch size up to the job's.
 
-        `data` and `target` are examples, of which only the shapes and dtypes are published. Specs
-        are one list for all plans, or a dict of lists by plan; they become the workers' defaults.
+        Args:
+            folder: Where to write. Any static web server can serve it to workers.
+            plan_inputs, plan_outputs: One list of specs for all plans, or a dict of lists by plan.
+                They become the workers' defaults.
+            data, target: Examples [rows, ...], of which only the shapes and dtypes are published.
+            batch_size: The largest batch that a worker may use, if the client config has none.
         """
         config = self.client_config | ({} if batch_size is None else {"batch_size": batch_size})
         plans: dict[str, tuple[BoundPlan, PlanCall] | ExportedPlan] = {}
