@@ -1,66 +1,114 @@
-"""`pymlxc eval`: loss and perplexity on held-out data."""
+"""`pymlxc eval`: the loss on held-out data, and the scores of the model's own answers."""
+
+from __future__ import annotations
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report
+from pymlxc.cli.scores import describe
 from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.common.records import read_json
-from pymlxc.common.writable import check_writable
+from pymlxc.common.writable import check_replaceable
 from pymlxc.train.data.settings import DatasetBatchConfig
 
-SUMMARY = "Measure a model's loss and perplexity on a dataset's replies"
+if TYPE_CHECKING:
+    from pymlxc.api.eval import EvalReport
+
+SUMMARY = "Measure a model's loss on a dataset's replies, and score its own answers"
 EXAMPLE = (
-    "pymlxc eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter --data valid.jsonl"
+    "pymlxc eval --model HuggingFaceTB/SmolLM2-135M-Instruct --adapter adapter "
+    "--data valid.jsonl --metric exact_match --compare-base"
+)
+_FOR_METRICS = ("max_tokens", "generation_batch_size", "predictions")
+_FIGURES = (
+    *("loss", "perplexity", "tokens", "samples", "seconds", "scored", "unscored", "cut_short"),
+    *("data_samples", "truncated", "left_out", "padding_share"),
 )
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     datasets.add_data_flags(parser, training=False)
-    group = parser.add_argument_group("evaluation")
-    group.add_argument(
-        "--max-samples",
-        type=flags.of_kind(POSITIVE_COUNT),
-        metavar="N",
-        help="use only the first N rows",
+    count: dict[str, Any] = {"type": flags.of_kind(POSITIVE_COUNT), "metavar": "N"}
+    file: dict[str, Any] = {"type": flags.path, "metavar": "FILE"}
+    add = parser.add_argument_group("evaluation").add_argument
+    add("--max-samples", **count, help="use only the first N rows")
+    add("--compare-base", action="store_true", help="measure again with the adapter switched off")
+    add("--report", **file, help="also write go-mlx's full JSON report")
+    add = parser.add_argument_group("answers").add_argument
+    add(
+        "--metric",
+        action="append",
+        metavar="NAME",
+        help="have the model answer each row, and score that with exact_match, contains, "
+        "exact_answer, contains_answer or FILE.py:NAME; repeat it for several",
     )
-    group.add_argument(
-        "--report", type=flags.path, metavar="FILE", help="also write go-mlx's full JSON report"
-    )
+    add("--max-tokens", **count, help="the longest answer (default: 256)")
+    add("--generation-batch-size", **count, help="rows that are answered together (default: 16)")
+    add("--predictions", **file, help="write each row's answer and scores as JSONL")
 
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.eval import EvalConfig, run_model_eval
+    from pymlxc.api.eval.answers import named_metrics
+    from pymlxc.api.eval.predictions import check_output
 
-    batch = DatasetBatchConfig(**flags.values(args, DatasetBatchConfig))
-    config = EvalConfig(batch, max_samples=args.max_samples or 0)
+    given = {name: value for name in _FOR_METRICS if (value := getattr(args, name))}
+    if given and not args.metric:
+        raise ValueError(f"--{min(given).replace('_', '-')} needs --metric, such as exact_match")
+    if args.compare_base and not args.adapter:
+        raise ValueError("--compare-base switches the adapter off, so it needs --adapter DIR")
+    predictions = given.pop("predictions", "")
+    metrics = named_metrics(args.metric or [])
+    for name in metrics:
+        if name in _FIGURES or name.startswith("base_"):
+            raise ValueError(f"the metric {name} has the name of another figure; rename it")
+    config = EvalConfig(
+        DatasetBatchConfig(**flags.values(args, DatasetBatchConfig)),
+        max_samples=args.max_samples or 0,
+        metrics=metrics,
+        compare_base=args.compare_base,
+        predictions_path=predictions,
+        **given,
+    )
     dataset = datasets.load_split(args, args.data, "valid")
+    if predictions:
+        check_output(Path(predictions), dataset)
     if args.report:
-        _check_report(Path(args.report))
+        _check_report(args)
     report = run_model_eval(flags.load_model_from(args), dataset, config, progress=args.progress)
     if args.report:
         report.save(args.report)
-    metrics = report.metrics
-    values = {"loss": metrics.loss, "perplexity": metrics.perplexity, "tokens": metrics.tokens}
-    counts = datasets.data_values(report.data) if report.data else {}
-    return Report({**values, "samples": metrics.samples, **counts, "seconds": report.duration})
+    own, base = _figures(report), _figures(report.base) if report.base else {}
+    rest = {"samples": report.metrics.samples}
+    rest |= datasets.data_values(report.data) if report.data else {}
+    values = own | {f"base_{name}": value for name, value in base.items()} | rest
+    values["seconds"] = report.duration
+    return Report(values, describe(values, report))
 
 
-def _check_report(path: Path) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"--report needs the name of a file, and {path} is a folder")
-    if path.exists() and not _is_replaceable(path):
-        raise FileExistsError(f"--report would overwrite {path}, which is not an earlier report")
-    check_writable(path.parent)
+def _figures(report: EvalReport) -> dict[str, Any]:
+    """Those that are measured for the base too."""
+    loss, answers = report.metrics, report.answers
+    figures = {"loss": loss.loss, "perplexity": loss.perplexity, "tokens": loss.tokens}
+    if answers is None:
+        return figures
+    counts = {name: getattr(answers, name) for name in ("scored", "unscored", "cut_short")}
+    return answers.scores | counts | figures
 
 
-def _is_replaceable(path: Path) -> bool:
-    """An earlier report or an empty file, but not the data, a model's file or /dev/stdout."""
-    if path.is_symlink() or not path.is_file():
-        return False
+def _check_report(args: argparse.Namespace) -> None:
+    path = Path(args.report)
+    if args.predictions and path.resolve() == Path(args.predictions).resolve():
+        raise ValueError(f"--report and --predictions both name {path}")
+    check_replaceable("--report", path, "an earlier report", _is_report)
+
+
+def _is_report(path: Path) -> bool:
     try:
-        return not path.stat().st_size or {"model_info", "metrics"} <= read_json(path).keys()
+        return {"model_info", "metrics"} <= read_json(path).keys()
     except ValueError:
         return False

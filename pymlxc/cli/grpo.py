@@ -26,7 +26,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         required=True,
         metavar="NAME",
-        help="contains_answer, exact_answer or file.py:function; repeat it to add rewards up",
+        help="exact_match, contains, exact_answer, contains_answer or file.py:function; "
+        "repeat it to add rewards up",
     )
     flags.add_settings(group, GRPOSettings, RunSettings)
     training.add_run_flags(parser)

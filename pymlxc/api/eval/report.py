@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from pymlxc.api.config import batch_shortcuts
+from pymlxc.api.eval.predictions import EvalPrediction
 from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.atomic import write_json
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
@@ -14,19 +15,32 @@ from pymlxc.packs.adapter_files import LoRAAdapterInfo
 from pymlxc.train.data.rows import DataReport
 from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.methods.grpo.types import GRPORewardFunc
 
 EVAL_REPORT_VERSION = 1
+Metrics = Sequence[str | GRPORewardFunc] | Mapping[str, str | GRPORewardFunc]
 
 
 @batch_shortcuts
 @dataclass
 class EvalConfig:
-    """What to evaluate. The adapter at `adapter_path` is loaded, and stays on the model."""
+    """What to evaluate. The adapter at `adapter_path` is loaded, and stays on the model.
+
+    With `metrics`, the model also answers each row in up to `max_tokens` tokens, and they score
+    the answers. Each is a name such as "exact_match", "file.py:function" or a reward function.
+    `predictions_path` is a JSONL file for the answers. `compare_base` measures all of it again with
+    the adapter off.
+    """
 
     batch: DatasetBatchConfig = field(default_factory=DatasetBatchConfig)
     adapter_path: StrPath = field(default="", metadata=OMITEMPTY)
     max_samples: int = field(default=0, metadata=OMITEMPTY)  # 0 reads them all
     quality_probes: list[EvalQualityProbe] = field(default_factory=list, metadata=SKIP)
+    metrics: Metrics = field(default_factory=list, metadata=SKIP)
+    max_tokens: int = field(default=256, metadata=SKIP)
+    generation_batch_size: int = field(default=16, metadata=SKIP)
+    predictions_path: StrPath = field(default="", metadata=SKIP)
+    compare_base: bool = field(default=False, metadata=OMITEMPTY)
 
 
 @dataclass
@@ -88,8 +102,26 @@ class EvalQualityReport:
 
 
 @dataclass
+class EvalAnswers:
+    """Each metric's mean over the `scored` rows, of which `cut_short` ran into `max_tokens`.
+
+    `predictions` has one entry for each row, in order, the `unscored` ones included.
+    """
+
+    scores: dict[str, float] = field(default_factory=dict)
+    scored: int = 0
+    unscored: int = 0
+    cut_short: int = 0
+    max_tokens: int = 0
+    predictions: list[EvalPrediction] = field(default_factory=list, repr=False, metadata=SKIP)
+
+
+@dataclass
 class EvalReport:
-    """An evaluation's result. `data` is None if the caller built the batches."""
+    """An evaluation's result. `data` is None if the caller built the batches.
+
+    `answers` comes with the config's `metrics`, and `base` with `compare_base`.
+    """
 
     version: int = EVAL_REPORT_VERSION
     model_info: ModelInfo = field(default_factory=ModelInfo)
@@ -99,6 +131,8 @@ class EvalReport:
     quality: EvalQualityReport = field(default_factory=EvalQualityReport)
     duration: float = field(default=0.0, metadata=DURATION | OMITEMPTY)
     data: DataReport | None = field(default=None, metadata=OMITEMPTY)
+    answers: EvalAnswers | None = field(default=None, metadata=OMITEMPTY)
+    base: EvalReport | None = field(default=None, metadata=OMITEMPTY)
 
     def save(self, path: StrPath) -> None:
         """Write the report as JSON, under go-mlx's keys."""

@@ -33,7 +33,6 @@ from pymlxc.api.models.adapter import load_adapter
 from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.checks import check_count, check_type
-from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import check_settings
@@ -43,7 +42,6 @@ from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data, SFTDataset, read_samples
 from pymlxc.train.data.feed import encode_for
 from pymlxc.train.data.settings import DatasetBatchConfig
-from pymlxc.train.loop.memory import bounded_cache
 
 _LARGEST_EXPONENT = 709.0  # the exponential of more than this is not a float
 
@@ -71,25 +69,6 @@ def new_model_eval_runner(model: Any) -> EvalRunner:
     )
 
 
-def run_model_eval(
-    model: Any,
-    dataset: Data,
-    cfg: EvalConfig | None = None,
-    *,
-    cancel: threading.Event | None = None,
-    progress: bool = False,
-    **settings: Any,
-) -> EvalReport:
-    """Evaluate a model, with whatever adapter it has, on a dataset or a folder's valid file.
-
-    Other keywords override the fields of `cfg`.
-    """
-    cfg = configured(EvalConfig, cfg, settings)
-    with bounded_cache(0, training_model(model).device == mx.DEVICE_GPU):
-        runner = new_model_eval_runner(model)
-        return run_dataset_eval(runner, dataset, cfg, cancel=cancel, progress=progress)
-
-
 def run_dataset_eval(
     runner: EvalRunner,
     dataset: Data,
@@ -109,18 +88,21 @@ def run_dataset_eval(
     for probe in cfg.quality_probes:
         if not isinstance(probe, EvalQualityProbe):
             raise TypeError(f"a probe must be an EvalQualityProbe(name, check), got {probe!r:.60}")
+    if cfg.metrics or cfg.predictions_path or cfg.compare_base:
+        raise ValueError("metrics, predictions_path and compare_base need run_model_eval")
     if runner.evaluate_batch is None:
         raise ValueError("the eval runner needs evaluate_batch")
     if cfg.adapter_path and runner.load_adapter is None:
         raise ValueError("the eval runner needs load_adapter to use adapter_path")
     samples = read_samples(dataset, split="valid", limit=cfg.max_samples)
-    batches = runner_batches(runner.build_batches, runner.tokenizer, samples, cfg.batch)
 
     loaded = None
     if cfg.adapter_path and runner.load_adapter is not None:
         loaded = runner.load_adapter(cfg.adapter_path)
     info = runner.info() if runner.info else ModelInfo()
     info = replace(info, adapter=loaded or info.adapter)
+    # Only now, since an adapter may bring tokens and a chat template.
+    batches = runner_batches(runner.build_batches, runner.tokenizer, samples, cfg.batch)
 
     loss, tokens = _mean_loss(runner.evaluate_batch, batches, cancel, progress)
     perplexity = math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from threading import Event
 from typing import Any, TypeVar
 
@@ -10,13 +10,15 @@ from pymlxc import core as mx
 from pymlxc.api.models.adapter import AdaptableDecoder
 from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.options import option
-from pymlxc.generation.generate import Context, complete, decode, prefill, stop_ids
+from pymlxc.generation.batching import completions, prefilled
+from pymlxc.generation.generate import decode, prefill, stop_ids
 from pymlxc.generation.generate_config import GenerateConfig, GenerateOption, apply_generate_opts
 from pymlxc.generation.inspection import inspect_attention
 from pymlxc.generation.results import (
     AttentionSnapshot,
     BatchResult,
     ClassifyResult,
+    Message,
     Messages,
     Metrics,
     Prompt,
@@ -26,6 +28,7 @@ from pymlxc.generation.sampling import TokenChooser
 from pymlxc.generation.session import ModelSession
 from pymlxc.generation.snapshot import KVSnapshot
 from pymlxc.generation.text import Meter, as_tokens, encode_chat, encode_prompt, stream_after
+from pymlxc.tuning.lora import off_its_model
 
 DEFAULT_SLOTS = 16
 
@@ -122,7 +125,7 @@ class BaseModel:
             decoder, config = self.internal(), apply_generate_opts(options, settings)
             encoded = {i: encode_prompt(decoder, prompt) for i, prompt in _numbered(prompts)}
             results = [ClassifyResult() for _ in encoded]
-            for group, context in self._prefilled(encoded, meter, cancel):
+            for group, context in prefilled(decoder, encoded, self._slots, meter, cancel):
                 with mx.using_device(decoder.device):
                     chooser = TokenChooser(config, len(group), decoder.config.vocab_size)
                     chosen = chooser.choose(context.logits, context.length).ints()
@@ -135,27 +138,44 @@ class BaseModel:
 
     def batch_generate(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[Prompt | Messages],
         *opts: GenerateOption,
         cancel: Event | None = None,
+        template: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> list[BatchResult]:
-        """Continue several prompts together. A bad prompt fails alone, in its result's `err`."""
+        """Continue several prompts, or reply to several chats, together.
+
+        A chat is a list of messages, and `template` is as in `chat_stream`. A bad prompt fails
+        alone, in its result's `err`.
+        """
         with self._metered() as meter:
             decoder, config = self.internal(), apply_generate_opts(opts, settings)
             results, encoded = [BatchResult() for _ in _numbered(prompts)], {}
-            for index, prompt in enumerate(prompts):
+            if template and results and not any(map(_is_chat, prompts)):
+                raise ValueError("template is for chats, and none of the prompts is one")
+            for index, prompt in _numbered(prompts):
                 try:
-                    encoded[index] = encode_prompt(decoder, prompt)
+                    encoded[index] = (
+                        encode_chat(decoder, prompt, template)
+                        if _is_chat(prompt)
+                        else encode_prompt(decoder, prompt)
+                    )
                 except (ValueError, TypeError, IndexError) as error:
                     results[index].err = error
             stops = stop_ids(decoder, config)
-            for group, context in self._prefilled(encoded, meter, cancel):
-                for index, ids in zip(group, complete(context, config, cancel), strict=True):
-                    reply = [token for token in ids if token not in stops]
-                    results[index].tokens = list(as_tokens(decoder, encoded[index], reply))
-                    meter.decoded(len(reply))
+            for index, ids in completions(decoder, encoded, config, self._slots, meter, cancel):
+                reply = [token for token in ids if token not in stops]
+                before = () if _is_chat(prompts[index]) else encoded[index]
+                results[index].tokens = list(as_tokens(decoder, before, reply))
             return results
+
+    def without_adapter(self) -> AbstractContextManager[None]:
+        """Within the block, the model is its base, with the base's own tokens and chat template.
+
+        Nothing is loaded or copied. A model that has no adapter stays as it is.
+        """
+        return off_its_model(self.internal().adapter)
 
     def inspect_attention(self, prompt: Prompt, *opts: GenerateOption) -> AttentionSnapshot:
         """Every layer's keys and queries for a prompt. No option changes them."""
@@ -180,17 +200,6 @@ class BaseModel:
                 if step[0] not in stops:
                     yield step[0]
                     meter.resume()
-
-    def _prefilled(
-        self, prompts: dict[int, list[int]], meter: Meter, cancel: Event | None
-    ) -> Iterator[tuple[list[int], Context]]:
-        """Groups of prompts of like length, so that little is padding, each with its context."""
-        order = sorted(prompts, key=lambda index: len(prompts[index]))
-        for begin in range(0, len(order), self._slots):
-            group = order[begin : begin + self._slots]
-            context = prefill(self.internal(), [prompts[index] for index in group], cancel)
-            meter.prefilled(sum(len(prompts[index]) for index in group))
-            yield group, context
 
     @contextmanager
     def _keeping_error(self) -> Iterator[None]:
@@ -220,7 +229,12 @@ def training_model(model: object) -> AdaptableDecoder:
     return model.internal()
 
 
-def _numbered(prompts: Sequence[Prompt]) -> Iterator[tuple[int, Prompt]]:
+def _is_chat(prompt: object) -> bool:
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else prompt
+    return isinstance(first, Message | Mapping)
+
+
+def _numbered(prompts: Sequence[Any]) -> Iterator[tuple[int, Any]]:
     if isinstance(prompts, str) or not hasattr(prompts, "__len__"):
         raise TypeError(f"prompts must be a list of prompts, got {prompts!r:.60}")
     return enumerate(prompts)

@@ -186,7 +186,7 @@ def test_the_command_trains_with_a_reward_from_a_file(command, model, tmp_path, 
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        ("exact", "contains_answer, exact_answer or file.py:function"),
+        ("exact", "exact_answer, contains_answer or file.py:function"),
         ("{}/absent.py:f", "does not exist"),
         ("{}/mine.py:bonsu", "it has bonus"),
     ],

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pymlxc.generation.thoughts import split_thought
 from pymlxc.train.data.record import DataError
 from pymlxc.train.loop.objective import function_name
 from pymlxc.train.methods.grpo.settings import GRPOSettings
@@ -22,7 +23,42 @@ from pymlxc.train.methods.grpo.types import (
     GRPOUpdate,
 )
 
-BUILT_IN = ("contains_answer", "exact_answer")
+
+def _exact_match(sample: GRPOSample, rollout: GRPORollout) -> bool:
+    return _reply(rollout) == _reference(sample) != ""
+
+
+def _contains(sample: GRPOSample, rollout: GRPORollout) -> bool:
+    reference = _reference(sample)
+    return bool(reference) and reference in _reply(rollout)
+
+
+def _exact_answer(sample: GRPOSample, rollout: GRPORollout) -> bool:
+    return rollout.answer.strip().lower() == sample.expected_answer.strip().lower()
+
+
+def _contains_answer(sample: GRPOSample, rollout: GRPORollout) -> bool:
+    expected = sample.expected_answer.strip().lower()
+    return any(
+        expected in each.lower() for each in (rollout.answer, rollout.text, rollout.reasoning)
+    )
+
+
+def _reference(sample: GRPOSample) -> str:
+    return split_thought(sample.reference_answer or sample.expected_answer)[1]
+
+
+def _reply(rollout: GRPORollout) -> str:
+    return split_thought(rollout.text)[1] if rollout.reply is None else rollout.reply
+
+
+#: The rewards that have names, which are evaluation's metrics too.
+BUILT_IN = {
+    "exact_match": _exact_match,
+    "contains": _contains,
+    "exact_answer": _exact_answer,
+    "contains_answer": _contains_answer,
+}
 
 
 class GRPORewardError(ValueError):
@@ -31,20 +67,15 @@ class GRPORewardError(ValueError):
 
 @dataclass(frozen=True)
 class AnswerReward:
-    """Scores `weight` when a rollout matches the sample's expected answer, ignoring case."""
+    """Scores `weight` when a rollout passes the test of that name in `BUILT_IN`."""
 
     name: str
     weight: float
 
     def __call__(self, context: GRPORewardContext) -> GRPOReward:
-        expected, rollout = context.sample.expected_answer.strip().lower(), context.rollout
-        if not expected:
+        if not context.sample.expected_answer.strip():
             return GRPOReward(self.name, 0.0, self.weight, "no expected answer")
-        if self.name == "exact_answer":
-            matched = rollout.answer.strip().lower() == expected
-        else:
-            places = (rollout.answer, rollout.text, rollout.reasoning)
-            matched = any(expected in place.lower() for place in places)
+        matched = BUILT_IN[self.name](context.sample, context.rollout)
         detail = "matched" if matched else "missing"
         return GRPOReward(self.name, self.weight if matched else 0.0, self.weight, detail)
 
@@ -59,18 +90,21 @@ def grpo_reward_exact_answer(weight: float = 1.0) -> GRPORewardFunc:
     return AnswerReward("exact_answer", weight or 1.0)
 
 
-def load_reward(name: str) -> GRPORewardFunc:
-    """A built-in reward by name, or `file.py:function`, which runs that file."""
+def load_reward(name: str, kind: str = "reward") -> GRPORewardFunc:
+    """A built-in reward by name, or `file.py:function`, which runs that file.
+
+    `kind` is what messages call it.
+    """
     if name in BUILT_IN:
         return AnswerReward(name, 1.0)
     file, _, member = name.rpartition(":")
     if not file.endswith(".py"):
         raise ValueError(
-            f"unknown reward {name!r}; choose from {', '.join(BUILT_IN)} or file.py:function"
+            f"unknown {kind} {name!r}; choose from {', '.join(BUILT_IN)} or file.py:function"
         )
     path = Path(file).expanduser()
     if not path.is_file():
-        raise FileNotFoundError(f"the reward file {path} does not exist")
+        raise FileNotFoundError(f"the {kind} file {path} does not exist")
     members = _run_file(path)
     function = members.get(member)
     if not callable(function):
@@ -129,7 +163,7 @@ def score_group(
     scored = [copy.copy(rollout) for rollout in rollouts]
     for index, rollout in enumerate(scored):
         context = GRPORewardContext(sample, rollout, index)
-        parts = [_judge(function, factor, context) for function, factor in weighted_rewards(config)]
+        parts = [judge(function, context, factor) for function, factor in weighted_rewards(config)]
         rollout.reward_parts, rollout.reward = parts, sum(part.score for part in parts)
     rewards = [rollout.reward for rollout in scored]
     # Exact arithmetic, so that equal rewards have no spread whatever their size.
@@ -152,10 +186,14 @@ def describe(sample: GRPOSample) -> str:
     return f"{sample.origin or 'a sample'} ({prompt!r})" if prompt else sample.origin
 
 
-def _judge(function: GRPORewardFunc, factor: float, context: GRPORewardContext) -> GRPOReward:
+def judge(
+    function: GRPORewardFunc, context: GRPORewardContext, factor: float = 1.0, kind: str = "reward"
+) -> GRPOReward:
+    """The function's checked verdict, times `factor`. `kind` is what messages call it."""
+
     def failure(what: str) -> GRPORewardError:
         where = f"completion {context.index + 1} of {describe(context.sample)}"
-        return GRPORewardError(f"the reward {reward_name(function)} failed on {where}: {what}")
+        return GRPORewardError(f"the {kind} {reward_name(function)} failed on {where}: {what}")
 
     try:
         returned: object = function(context)

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
+from pymlxc.generation.thoughts import split_thought
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.record import DataError
@@ -14,6 +16,8 @@ from pymlxc.train.methods.grpo.rewards import score_group
 from pymlxc.train.methods.grpo.samples import split_answer
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 from pymlxc.train.methods.grpo.types import GRPORollout, GRPOSample, GRPOUpdate
+
+_CUE_TOKENS = 32  # enough of a prompt's end to see whether it opens a thought
 
 
 @dataclass
@@ -53,7 +57,7 @@ class Sampler:
         drawn = [ids for prompt in prompts for ids in prompt.drawn] or sample_batch(
             self._decoder, _repeated(prompts, count), self._sampling(greedy)
         )
-        rollouts = map(self._rollout, drawn)
+        rollouts = map(partial(rollout_of, self._decoder), _repeated(prompts, count), drawn)
         return [score_group(p.sample, list(islice(rollouts, count)), config) for p in prompts]
 
     def share(self, prompts: Sequence[Prompt], ranks: Ranks) -> list[Prompt]:
@@ -81,12 +85,17 @@ class Sampler:
             return tokenizer.encode(text, add_special_tokens=False)
         return with_bos(tokenizer, tokenizer.encode(sample.prompt, add_special_tokens=False))
 
-    def _rollout(self, ids: list[int]) -> GRPORollout:
-        words = [token for token in ids if token not in self._decoder.stop_ids]
-        # Without a tokenizer, a reward function has the ids alone to go by.
-        text = self._decoder.tokenizer().decode(words) if self._decoder.has_tokenizer else ""
-        reasoning, answer = split_answer(text)
-        return GRPORollout(text, reasoning, answer, ids)
+
+def rollout_of(decoder: Decoder, prompt: Sequence[int], ids: list[int]) -> GRPORollout:
+    """What a reward function sees of the `ids` that followed a prompt."""
+    if not decoder.has_tokenizer:
+        return GRPORollout(token_ids=ids)
+    decode = decoder.tokenizer().decode
+    words = [token for token in ids if token not in decoder.stop_ids]
+    # Some families mark a thought with special tokens.
+    _, reply = split_thought(decode(words, False), decode(prompt[-_CUE_TOKENS:], False))
+    text = decode(words)
+    return GRPORollout(text, *split_answer(text), ids, reply=reply)
 
 
 def _repeated(prompts: Sequence[Prompt], count: int) -> list[list[int]]:

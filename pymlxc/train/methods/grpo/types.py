@@ -43,7 +43,8 @@ class GRPOReward:
 class GRPORollout:
     """One completion. A sampler gives the fields up to `log_prob`, and the run fills the rest.
 
-    The log-probabilities and `kl` are sums over the completion's tokens.
+    The log-probabilities and `kl` are sums over the completion's tokens. `reply` is the text after
+    any thought; the built-in sampler fills it in.
     """
 
     text: str = field(default="", metadata=OMITEMPTY)
@@ -57,6 +58,7 @@ class GRPORollout:
     advantage: float = field(default=0.0, metadata=OMITEMPTY)
     kl: float = field(default=0.0, metadata=OMITEMPTY)
     loss_contribution: float = field(default=0.0, metadata=OMITEMPTY)
+    reply: str | None = field(default=None, compare=False, metadata=SKIP)
 
 
 @dataclass

@@ -1,0 +1,27 @@
+"""The thought with which a reasoning model opens its turn, told apart from its reply."""
+
+import re
+
+# What opens and closes a thought: in most families, then in Mistral's, Gemma 4 and gpt-oss.
+_BLOCKS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|end|>"),
+)
+# gpt-oss gives the reply a header of its own.
+_HEADER = re.compile(r"\s*(<\|start\|>assistant)?(<\|channel\|>final<\|message\|>)?")
+
+
+def split_thought(text: str, prompt: str = "") -> tuple[str, str]:
+    """A turn's thought and its reply, without the white space around either.
+
+    `text` spells out special tokens. The end of `prompt` may have opened the thought already.
+    A thought that is never closed leaves no reply.
+    """
+    thought, text = "", text.lstrip()
+    for opener, closer in _BLOCKS:
+        if text.startswith(opener) or prompt.rstrip().endswith(opener):
+            thought, _, text = text.removeprefix(opener).partition(closer)
+            break
+    return thought.strip(), _HEADER.sub("", text, count=1).strip()
