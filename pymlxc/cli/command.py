@@ -3,12 +3,11 @@
 import argparse
 import json
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from pymlxc.common.progress import Unfailing
+from pymlxc.common.progress import say
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -19,7 +18,8 @@ EXIT_INTERRUPTED = 130
 class Report:
     """A command's result: `values` for `--json`, and `text` for people.
 
-    Without `text`, people get one aligned line for each value. A `silent` one prints nothing.
+    Without `text`, people get one aligned line for each value. `NAME_before` shares the line of
+    `NAME`. A `silent` one prints nothing.
     """
 
     values: Mapping[str, Any]
@@ -39,6 +39,8 @@ class Report:
             for key, value in self.values.items()
             if value is not None
         }
+        for key in [key for key in shown if f"{key}_before" in shown]:
+            shown[key] = f"{_readable(shown.pop(f'{key}_before'))} -> {_readable(shown[key])}"
         width = max(map(len, shown), default=0)
         return "\n".join(
             f"{key.replace('_', ' '):<{width}}  {_readable(value)}" for key, value in shown.items()
@@ -72,7 +74,7 @@ class HelpPage(argparse.RawDescriptionHelpFormatter):
 
 def note(message: str) -> None:
     """Tell the user something on stderr, so that stdout holds only the result."""
-    print(message, file=Unfailing(sys.stderr))
+    say(message)
 
 
 def _readable(value: object) -> str:

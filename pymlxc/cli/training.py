@@ -68,7 +68,7 @@ def stop_message(args: argparse.Namespace) -> Iterator[None]:
 def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, Any]) -> Report:
     """What every training command reports, then its `own` values. Only rank 0 prints it.
 
-    Validation figures are those of the kept adapter.
+    Validation figures are those of the kept adapter, and with `_before` those of step 0.
     """
     values: dict[str, Any] = {
         "steps": report.steps,
@@ -85,5 +85,8 @@ def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, An
     if kept := report.kept_validation(args.keep_best):
         values["valid_step"] = kept.step
         values.update({f"valid_{name}": value for name, value in kept.metrics.items()})
+    if report.baseline is not None:
+        before = report.baseline.metrics
+        values.update({f"valid_{name}_before": value for name, value in before.items()})
     saved = "model" if args.method == "full" else "adapter"
     return Report({**values, saved: args.checkpoint_dir, **own}, silent=report.rank > 0)

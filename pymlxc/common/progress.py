@@ -1,14 +1,17 @@
-"""Progress bars on stderr, drawn by tqdm when it is installed."""
+"""Progress on stderr: tqdm's bars in a terminal, and plain lines anywhere else."""
 
 import importlib
+import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-# A log file keeps every redraw, so it gets few of them.
-_TERMINAL_INTERVAL = 0.1
-_LOG_INTERVAL = 10.0
+# A log keeps every line, so they thin out as the work goes on.
+_LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_ELAPSED = 10.0, 60.0, 0.05
+_BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
+_drawn: list[Any] = []  # the open bars, which a line of text has to go above
 
 
 class Unfailing:
@@ -39,16 +42,67 @@ class Unfailing:
 class ProgressBar:
     """What `progress_bar` yields. It does nothing when the bar is off."""
 
-    def __init__(self, bar: Any = None) -> None:
+    was_shown = False  # the last update, as they may come too fast for each to be
+
+    def update(self, n: int = 1, left: float | None = None, **figures: object) -> None:
+        """Advance by `n` units, and show `figures` as `name=value` pairs.
+
+        `left` is the seconds to go, from a caller who knows better than the pace so far.
+        """
+
+
+class _Bar(ProgressBar):
+    def __init__(self, bar: Any) -> None:
         self._bar = bar
 
-    def update(self, n: int = 1, **postfix: object) -> None:
-        """Advance by `n` units and show `postfix` as `name=value` pairs after the bar."""
-        if self._bar is None:
-            return
-        if postfix:
-            self._bar.set_postfix(list(postfix.items()), refresh=False)
-        self._bar.update(n)
+    def update(self, n: int = 1, left: float | None = None, **figures: object) -> None:
+        if left is not None:
+            self._bar.bar_format = _BAR.replace("{remaining}", clock_time(left))
+        if figures:
+            self._bar.set_postfix(list(figures.items()), refresh=False)
+        self.was_shown = bool(self._bar.update(n))
+
+
+class _Lines(ProgressBar):
+    def __init__(
+        self, total: int | None, description: str, unit: str, initial: int, transient: bool
+    ) -> None:
+        self._total, self._description, self._unit = total, description, unit
+        self._done = self._initial = initial
+        self._began = self._shown_at = time.monotonic()
+        self._transient = transient
+        self._unshown = ""
+
+    def update(self, n: int = 1, left: float | None = None, **figures: object) -> None:
+        is_first_news = bool(figures) and self._done == self._initial
+        self._done += n
+        now = time.monotonic()
+        elapsed = now - self._began
+        if left is None and self._total and self._done > self._initial:
+            left = elapsed * (self._total - self._done) / (self._done - self._initial)
+        times = {"elapsed": elapsed, "left": left}
+        figures |= {name: clock_time(each) for name, each in times.items() if each is not None}
+        self._unshown = f"{self._description}: {self._count()}  {pairs(figures)}"
+        gap = min(max(_LEAST_SECONDS, _SHARE_OF_ELAPSED * elapsed), _MOST_SECONDS)
+        is_last = self._done == self._total and not self._transient
+        self.was_shown = is_first_news or is_last or now - self._shown_at >= gap
+        if self.was_shown:
+            self._shown_at = now
+            self._show()
+
+    def finish(self) -> None:
+        if self._unshown and not self._transient:
+            self._show()
+
+    def _show(self) -> None:
+        say(self._unshown)
+        self._unshown = ""
+
+    def _count(self) -> str:
+        counts = [self._done, self._total] if self._total else [self._done]
+        if self._unit == "B":
+            return "/".join(f"{count / 1e6:.1f}" for count in counts) + " MB"
+        return f"{self._unit} " + "/".join(map(str, counts))
 
 
 @contextmanager
@@ -58,24 +112,61 @@ def progress_bar(
     unit: str = "it",
     enabled: bool = True,
     initial: int = 0,
+    transient: bool = False,
 ) -> Iterator[ProgressBar]:
-    """Show progress towards `total` units (None if unknown), `initial` of them already done."""
-    tqdm = _find_tqdm() if enabled else None
-    if tqdm is None:
+    """Show progress towards `total` units (None if unknown), `initial` of them already done.
+
+    A `transient` bar leaves no last line, as its caller has a result to print.
+    """
+    stream = Unfailing(sys.stderr)
+    if not enabled:
         yield ProgressBar()
+    elif stream.isatty() and os.environ.get("TERM") != "dumb" and (tqdm := _find_tqdm()):
+        with tqdm(
+            total=total,
+            initial=initial,
+            desc=description,
+            unit=unit,
+            unit_scale=unit == "B",
+            bar_format=_BAR if total and unit != "B" else None,
+            leave=not transient,
+            file=stream,
+            dynamic_ncols=True,
+            miniters=1,
+        ) as bar:
+            _drawn.append(bar)
+            try:
+                yield _Bar(bar)
+            finally:
+                _drawn.remove(bar)
+    else:
+        lines = _Lines(total, description, unit, initial, transient)
+        try:
+            yield lines
+        finally:
+            lines.finish()
+
+
+def say(text: str) -> None:
+    """Print a line on stderr, above any bars. If stderr is closed, the line is dropped."""
+    for bar in _drawn[:1]:
+        bar.write(text, file=bar.fp)
         return
     stream = Unfailing(sys.stderr)
-    with tqdm(
-        total=total,
-        initial=initial,
-        desc=description,
-        unit=unit,
-        unit_scale=unit == "B",
-        file=stream,
-        dynamic_ncols=True,
-        mininterval=_TERMINAL_INTERVAL if stream.isatty() else _LOG_INTERVAL,
-    ) as bar:
-        yield ProgressBar(bar)
+    stream.write(f"{text}\n")
+    stream.flush()
+
+
+def pairs(figures: dict[str, object]) -> str:
+    """Figures as a plain line has them."""
+    return "  ".join(f"{name}={value}" for name, value in figures.items())
+
+
+def clock_time(seconds: float) -> str:
+    """A duration as `03:20` or `1:03:20`."""
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes:02}:{rest:02}"
 
 
 def _find_tqdm() -> Any:

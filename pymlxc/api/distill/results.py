@@ -97,7 +97,7 @@ class DistillEvalResult:
 class DistillResult:
     """A finished or `stopped` run. The fields after that one come from the model runner alone.
 
-    `valid_before` is the held-out loss at the start of a fresh run, and `valid_after` that of the
+    `valid_before` is the held-out loss before the run's first step, and `valid_after` that of the
     adapter that was kept.
     """
 

@@ -101,10 +101,6 @@ def train_student(
         batch = DistillBatch(report.steps, report.epochs, temperature=config.temperature)
         return describe_checkpoint(runner, result, batch, loss, folder, path)
 
-    def validate_first(event: TrainingEvent) -> None:
-        if valid_tokens and trainer.step == 0:
-            result.valid_before = as_loss(trainer.validate(), valid_tokens)
-
     def evaluate(event: TrainingEvent) -> None:
         if config.eval_every and result.run.steps % config.eval_every == 0:
             record_evaluation(runner, result)
@@ -114,7 +110,7 @@ def train_student(
         lambda _: DistillObjective(teacher, student, config),
         feed.data,
         config,
-        replace(hooks, events=[{"start": validate_first}, *hooks.events]),
+        hooks,
         result,
         summarise,
         METADATA_FILE,
@@ -123,5 +119,7 @@ def train_student(
     )
     steps = trainer.on("batchEnd", evaluate).run().report.history
     result.losses = [as_loss({"loss": step.loss, **step.metrics}, step.weight) for step in steps]
+    if baseline := result.run.baseline:
+        result.valid_before = as_loss(baseline.metrics, valid_tokens)
     if (kept := result.run.kept_validation(config.keep_best)) and not result.stopped:
         result.valid_after = as_loss(kept.metrics, valid_tokens)

@@ -84,23 +84,18 @@ def train_sft(
         feed.data.identity["loss"] = function_name(cfg.loss)
     result = SFTResult(data=feed.report, valid_data=feed.valid_report)
 
-    baseline: list[SFTValLoss] = []
-
     def summarise(report: RunReport) -> None:
         result.steps, result.optimizer_steps = report.steps, report.updates
         result.epochs, result.samples = report.epochs, report.samples
         result.last_loss = report.last_loss
-        curve = [SFTValLoss(each.step, each.metrics["loss"]) for each in report.validations]
-        result.val_losses = baseline + curve
+        first = [report.baseline] if report.baseline and cfg.valid_data is not None else []
+        curve = [*first, *report.validations]
+        result.val_losses = [SFTValLoss(each.step, each.metrics["loss"]) for each in curve]
         result.last_val_loss = result.val_losses[-1].loss if result.val_losses else 0.0
-
-    def validate_first(event: TrainingEvent) -> None:
-        if cfg.valid_data is not None and event.process.step == 0:
-            baseline[:] = [SFTValLoss(0, event.process.validate()["loss"])]
 
     # Saving is a handler, because Ctrl-C, SIGTERM and `cancel` take their course within the run.
     save = partial(_save, cfg, result)
-    own: Handlers = {"start": validate_first, "end": save, "stop": save}
+    own: Handlers = {"end": save, "stop": save}
     continue_prompts = partial(_continue_prompts, decoder, cfg, result, prompts)
     adapter_trainer(
         decoder,

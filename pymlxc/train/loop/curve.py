@@ -35,7 +35,7 @@ def draw_curves(entries: Iterable[Mapping[str, Any]], names: Sequence[str]) -> s
 
 
 def _panel(name: str, series: Mapping[str, list[Point]]) -> list[str]:
-    lines = {kind: _thin(points) for kind, points in series.items()}
+    lines = {kind: _thin(series[kind]) for kind in _COLOURS if kind in series}
     everything = [point for points in lines.values() for point in points] or [(1.0, 0.0)]
     steps = _ticks(0, max(x for x, _ in everything), smallest=1)
     values = _ticks(min(y for _, y in everything), max(y for _, y in everything), smallest=1e-9)

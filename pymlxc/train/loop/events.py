@@ -21,6 +21,7 @@ PROCESS_EVENTS = (
     "stop",
     "error",
 )
+RUN_EVENTS = (*PROCESS_EVENTS, "validation")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class TrainingEvent:
     """What a handler receives. Fields that do not apply to the event are None.
 
     `epoch` and `batch` count from 0, and `step` counts batches from 0 across epochs.
+    At `stop` and `validation`, `step` is the number of steps that have been trained.
     """
 
     name: str

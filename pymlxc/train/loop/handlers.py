@@ -125,4 +125,4 @@ def by_event(handlers: Handlers) -> Iterator[tuple[Any, Any]]:
 def _own_name(handler: object) -> str | None:
     """The event that a function such as `batchEnd` or `on_batch_end` is named after."""
     own = getattr(handler, "__name__", "").replace("_", "").lower().removeprefix("on")
-    return next((name for name in (*_PROPOSED, "stop") if name.lower() == own), None)
+    return next((name for name in (*_PROPOSED, "stop", "validation") if name.lower() == own), None)

@@ -2,13 +2,16 @@
 
 import fcntl
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pymlxc.common.records import plain
 from pymlxc.train.loop.folder import METRICS_FILE
+
+# The baseline is keys of the first step's line, so that the log has the lines that it always had.
+BASELINE = "baseline_"
 
 
 class Journal:
@@ -37,6 +40,16 @@ class Journal:
             self.entries.append(entry)
             end += len(line)
         self._stream.truncate(end)
+
+
+def with_baseline_apart(entries: Iterable[Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """The lines of a log, with the baseline as a validation of step 0."""
+    for entry in entries:
+        keys = [key for key in entry if key.startswith(BASELINE)]
+        if keys:
+            baseline = {key.removeprefix(BASELINE): entry[key] for key in keys}
+            yield {"kind": "validation", "step": 0, "epoch": 0, **baseline}
+        yield {key: value for key, value in entry.items() if key not in keys}
 
 
 def _parsed(line: bytes) -> dict[str, Any]:

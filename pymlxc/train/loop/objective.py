@@ -50,6 +50,8 @@ class Objective(ABC, Generic[Item]):
     #: The validation figure that keep-best and early stopping follow, and its direction.
     monitor: str = "loss"
     maximise: bool = False
+    #: More figures that a validation's line shows, after that one and the loss.
+    shown: tuple[str, ...] = ()
     #: What `Trainable.reference()` gives: "base" switches any adapter off, and "start" is the
     #: model as the run began, also after a resume.
     reference: Reference = ""

@@ -11,7 +11,7 @@ from pymlxc.common.records import StrPath
 from pymlxc.core import Array
 from pymlxc.train.loop import folder as run_folder
 from pymlxc.train.loop.curve import draw_curves
-from pymlxc.train.loop.journal import Journal, open_journal
+from pymlxc.train.loop.journal import BASELINE, Journal, open_journal, with_baseline_apart
 from pymlxc.train.loop.memory import memory_figures
 from pymlxc.train.loop.process import CheckpointHook
 from pymlxc.train.loop.report import RunReport, StepRecord, Validation
@@ -53,12 +53,15 @@ class RunOutputs:
         report.peak_memory = memory["peak_memory"]
         values: dict[str, Any] = {**vars(record), **record.metrics, **memory}
         del values["metrics"]
+        if record.step == 1 and report.baseline is not None:
+            values |= {BASELINE + name: mean for name, mean in report.baseline.metrics.items()}
         self._log("train", values)
 
     def log_validation(self, validation: Validation) -> None:
         """Log one validation."""
         place = {"step": validation.step, "epoch": validation.epoch}
-        self._log("validation", place | validation.metrics)
+        if validation.step:
+            self._log("validation", place | validation.metrics)
 
     def write_checkpoint(
         self, step: int, trainable: Trainable, state: SavedState, keep: int
@@ -81,7 +84,8 @@ class RunOutputs:
             trainable.save(self.folder)
         curve = self.folder / run_folder.CURVE_FILE
         with self._dispensable(curve.name), atomic_file(curve) as stream:
-            stream.write(draw_curves(self._journal.entries, self._curves).encode())
+            entries = with_baseline_apart(self._journal.entries)
+            stream.write(draw_curves(entries, self._curves).encode())
 
     def _log(self, kind: str, values: dict[str, Any]) -> None:
         if self._journal is not None:

@@ -59,6 +59,8 @@ class Process(ABC, Generic[Batch]):
     `position` names the next. `max_steps` above 0 takes the place of `epochs`.
     """
 
+    _event_names: Sequence[str] = PROCESS_EVENTS
+
     def __init__(self, epochs: int, max_steps: int, hooks: Hooks) -> None:
         self.epochs = None if max_steps else epochs
         self.max_steps = max_steps or None
@@ -71,7 +73,7 @@ class Process(ABC, Generic[Batch]):
         self._cancel = hooks.cancel
         self._progress = hooks.progress
         self._bar = ProgressBar()
-        self._emitter = Emitter(PROCESS_EVENTS)
+        self._emitter = Emitter(self._event_names)
         for handlers in hooks.events:
             self.on_all(handlers)
         self._stop_wanted = self._resume_wanted = self._signalled = False
@@ -97,9 +99,13 @@ class Process(ABC, Generic[Batch]):
     def _after_step(self, result: StepResult) -> None:
         """Record a step, once `position` has moved past it and before the handlers run."""
 
-    def _bar_figures(self, result: StepResult) -> dict[str, str]:
-        """What to show beside the progress bar."""
-        return {} if result.loss is None else {"loss": f"{result.loss:.4g}"}
+    def _open_bar(self) -> AbstractContextManager[ProgressBar]:
+        return progress_bar(self.total_steps or None, "train", "step", self._progress, self.step)
+
+    def _show_step(self, result: StepResult) -> None:
+        """Move the progress bar, before the validation or saving that may follow a step."""
+        figures = {} if result.loss is None else {"loss": f"{result.loss:.4g}"}
+        self._bar.update(1, None, **figures)
 
     def _on_pause(self) -> None:
         """Save what a stop must not lose, before the `stop` handlers run."""
@@ -181,9 +187,8 @@ class Process(ABC, Generic[Batch]):
 
     def _run_with_events(self) -> None:
         self.stopped = False
-        bar = progress_bar(self.total_steps or None, "train", "step", self._progress, self.step)
         try:
-            with self._session(), bar as self._bar:
+            with self._session(), self._open_bar() as self._bar:
                 self._emit("start")
                 if self._run_or_save():
                     self._on_finish()
@@ -241,8 +246,8 @@ class Process(ABC, Generic[Batch]):
             result = self._train(self._drawn[0])
             self.position = at.advanced()
             self._drawn.clear()
+            self._show_step(result)
             self._after_step(result)
-            self._bar.update(1, **self._bar_figures(result))
             self._emit(
                 "batchEnd",
                 epoch=at.epoch,

@@ -59,7 +59,7 @@ class StepRecord:
 
 @dataclass
 class Validation:
-    """The means over the validation data after `step` steps, in `epoch` (from 1)."""
+    """The means over the validation data after `step` steps, in `epoch` (from 1, or 0 before)."""
 
     step: int
     epoch: int
@@ -82,6 +82,9 @@ class RunReport:
     validations: list[Validation] = field(default_factory=list)
     best: Validation | None = None
     precision: str = "float32"  # of a CPU's products, which earlier releases did not record
+    baseline: Validation | None = None  # before the first step; not one of `validations`
+    baseline_size: list[int] = field(default_factory=list)  # its samples and its loss's weight
+    owes_validation: bool = False  # one was interrupted, so a resume begins with it
     stopped: bool = field(default=False, metadata=SKIP)  # by a handler, a signal or `cancel`
     stopped_early: bool = field(default=False, metadata=SKIP)
     rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run

@@ -5,12 +5,13 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Generic
 
 from pymlxc import core as mx
 from pymlxc.common.changes import check_same_run
 from pymlxc.common.moved import forwarder
+from pymlxc.common.progress import ProgressBar
 from pymlxc.common.records import from_json
 from pymlxc.common.settings import without_zeros
 from pymlxc.core import Array
@@ -18,6 +19,8 @@ from pymlxc.models.identity import model_identity
 from pymlxc.nn.adamw import Moments
 from pymlxc.nn.joined import Masters, join, part
 from pymlxc.nn.optim import global_norm
+from pymlxc.train.loop.display import RunDisplay
+from pymlxc.train.loop.events import RUN_EVENTS
 from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, MicroBatch, Objective, TrainingData
@@ -31,6 +34,7 @@ from pymlxc.train.loop.resume import find_start, run_identity
 from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.statefile import SavedState
+from pymlxc.train.loop.validation import Validator
 from pymlxc.tuning.step import Step
 from pymlxc.tuning.trainable import Trainable
 
@@ -56,6 +60,8 @@ def fit(
 class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
     """A run, as its handlers see it. A step is one window of accumulated micro-batches."""
 
+    _event_names = RUN_EVENTS
+
     def __init__(
         self,
         trainable: Trainable,
@@ -74,7 +80,6 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self._ranks = Ranks(settings.distributed, settings.distributed_timeout)
         self.is_leader = self._ranks.rank == 0
         super().__init__(settings.epochs, settings.max_steps, hooks)
-        self._progress = hooks.progress and self.is_leader
         self.trainable, self.settings, self.report = trainable, settings, RunReport()
         self.adapter = trainable  # its released name
         self._objective, self._data = objective, data
@@ -87,18 +92,20 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self._steps_in_epoch = 0
         self._saved_step: int | None = None
         self.total_steps = settings.max_steps or self._count_steps(settings.epochs)
-        self._curves = list(dict.fromkeys([objective.monitor, "loss"]))
+        curves = list(dict.fromkeys([objective.monitor, "loss"]))
         folder = settings.checkpoint_dir if self.is_leader else ""
-        self._outputs = RunOutputs(folder, self._curves, hooks.on_checkpoint)
+        self._outputs = RunOutputs(folder, curves, hooks.on_checkpoint)
+        self._display = RunDisplay(hooks.progress and self.is_leader, curves, self._on_gpu)
+        self._validator = Validator(
+            data.validation, objective, settings, self._ranks, self._display
+        )
         with mx.using_device(self._device):
             self._start()
 
     def validate(self) -> dict[str, float]:
         """The objective's means over the validation data, with the weights as they are now."""
         with mx.using_device(self._device), mx.cpu_precision(self.report.precision):
-            prepared = self._prepare(self._data.validation, self._keys(VALIDATE), training=False)
-            totals = self._ranks.sum_totals(self._gradients.measure(prepared))
-        return {name: mean for name, mean in totals.means().items() if totals.counts[name]}
+            return self._validator.means(self._measure)
 
     def _start(self) -> None:
         self._identity = {
@@ -163,6 +170,24 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             yield
             mx.eval(*self.trainable.values())  # Lazy roundings would keep their masters alive.
 
+    def _open_bar(self) -> AbstractContextManager[ProgressBar]:
+        return self._display.opened(self.step, self.total_steps, lambda: self.interrupted)
+
+    def _run_epochs(self) -> bool:
+        report = self.report
+        if self._validator.wants_baseline(report):
+            self._announce(self._validator.take_baseline(report, self._measure, self._should_stop))
+        if report.owes_validation and self._data.validation:
+            if not self._record_validation():
+                return False
+            self._save()
+        if not super()._run_epochs():
+            return False
+        if report.updates == 0:
+            raise NonFiniteError("every step had a non-finite loss or gradient")
+        is_validated = self.step in (each.step for each in report.validations)
+        return is_validated or not self._data.validation or self._record_validation()
+
     def _windows(self, epoch: int) -> list[Sequence[Sequence[Item]]]:
         micro_batches = self._data.epoch(epoch)
         size = self.settings.gradient_accumulation_steps
@@ -193,6 +218,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     def _train(self, batch: Sequence[Sequence[Item]]) -> StepResult:
         began = time.perf_counter()
+        self._display.begin_step()
         rate = learning_rate_at(self.settings, self.step - self.report.skipped, self.total_steps)
         prepared: Iterable[MicroBatch] = self._prepare(
             batch, self._keys(PREPARE, self.step), training=True
@@ -227,19 +253,16 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         settings, record = self.settings, self.report.history[-1]
         self._count_epochs()
         self._outputs.log_step(record, self.report)
-        if self._validation_is_due():
+        if self._validator.is_due(self.step, self.position.batch == self._steps_in_epoch):
             self._record_validation()
         if settings.checkpoint_every and self.step % settings.checkpoint_every == 0:
             self._save()
             if self.report.last_checkpoint is not None:
                 self.report.checkpoints.append(self.report.last_checkpoint)
 
-    def _bar_figures(self, result: StepResult) -> dict[str, str]:
-        values = result.metrics | {"loss": result.loss}
-        return {name: f"{values[name]:.4g}" for name in self._curves} | {
-            "tok/s": f"{self.report.tokens_per_second:.0f}",
-            "mem": f"{self.report.peak_memory / 1e9:.2f}GB",
-        }
+    def _show_step(self, result: StepResult) -> None:
+        validations = self._validator.count_left(self.step, self.total_steps, self._steps_in_epoch)
+        self._display.end_step(self.report.history[-1], self.total_steps - self.step, validations)
 
     def _on_pause(self) -> None:
         self.report.stopped = True
@@ -247,12 +270,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._save()
 
     def _on_finish(self) -> None:
-        report = self.report
-        if report.updates == 0:
-            raise NonFiniteError("every step had a non-finite loss or gradient")
-        report.stopped_early = self.step < self.total_steps
-        if self._data.validation and self.step not in (v.step for v in report.validations):
-            self._record_validation()
+        self.report.stopped_early = self.step < self.total_steps
         self._save()
         if self._best_params:
             self.trainable.assign(self._best_params)
@@ -335,23 +353,27 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
 
     # Validation and saving
 
-    def _validation_is_due(self) -> bool:
-        settings = self.settings
-        if not self._data.validation:
-            return False
-        if settings.eval_every:
-            return self.step % settings.eval_every == 0
-        watched = settings.keep_best or settings.patience > 0
-        return watched and self.position.batch == self._steps_in_epoch
+    def _measure(self, batches: Iterable[Sequence[Item]]) -> Totals:
+        return self._gradients.measure(self._prepare(batches, self._keys(VALIDATE), training=False))
 
-    def _record_validation(self) -> None:
-        validation = Validation(self.step, self.report.epochs, self.validate())
-        self.report.add_validation(validation, self._objective.monitor, self._objective.maximise)
-        if self.settings.keep_best and self.report.best is validation:
+    def _record_validation(self) -> bool:
+        """Return False if a signal or `cancel` cut it short."""
+        validation = self._validator.take(
+            self.report, self._measure, lambda: self._ranks.any(self.interrupted)
+        )
+        self._saved_step = None
+        if self.settings.keep_best and validation and self.report.best is validation:
             self._best_params = self.trainable.values()
             mx.eval(*self._best_params)
-        self._outputs.log_validation(validation)
-        self._saved_step = None
+        self._announce(validation)
+        return validation is not None
+
+    def _announce(self, validation: Validation | None) -> None:
+        if validation is not None:
+            self._outputs.log_validation(validation)
+            metrics = dict(validation.metrics)
+            place = {"epoch": self.epoch, "step": self.step}
+            self._emit("validation", **place, loss=metrics.pop("loss", None), metrics=metrics)
 
     def _save(self) -> None:
         if self._outputs.folder is None or self._saved_step == self.step:

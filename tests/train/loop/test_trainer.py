@@ -240,11 +240,11 @@ def test_outputs_of_a_run(model, tmp_path, capsys):
     assert {"active_memory", "cache_memory", "peak_memory"} <= logged(tmp_path)[0].keys()
     lines = ElementTree.parse(tmp_path / "loss.svg").findall(".//{*}polyline")
     train, valid = ([point.split(",") for point in line.get("points").split()] for line in lines)
-    assert (len(train), len(valid)) == (7, 3)
+    assert (len(train), len(valid)) == (7, 4)
     assert np.corrcoef([float(y) for _, y in train], losses)[0, 1] < -0.999
     shown = capsys.readouterr()
     assert not shown.out
-    assert all(part in shown.err for part in ("7/7", "loss=", "tok/s=", "mem=", "<00:00"))
+    assert all(part in shown.err for part in ("7/7", "loss=", "tok/s=", "mem=", "left=00:00"))
 
 
 @pytest.mark.usefixtures("layout")

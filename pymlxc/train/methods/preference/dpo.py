@@ -40,6 +40,7 @@ class DPOObjective(PreferenceObjective):
     """The sum of the pairs' losses. An example's rows are its chosen and its rejected one."""
 
     method = "DPO"
+    shown = ("rewards/accuracies",)
 
     def __init__(
         self, trainable: Trainable, settings: DPOSettings, data: TrainingData[Example]
