@@ -60,6 +60,11 @@ class ModelSession:
         if count >= len(self._tokens):
             raise ValueError(f"cannot rewind {count} of {len(self._tokens)} tokens; one must stay")
         tokens = self._tokens[: len(self._tokens) - count]
+        if len(tokens) <= decoder.positions.switch < len(self._tokens):
+            raise ValueError(
+                f"cannot rewind {count} tokens: this model has other rotary positions in rows of "
+                f"up to {decoder.positions.switch:,} tokens; prefill the shorter text"
+            )
         try:
             for cache in caches:
                 cache.trim(count + 1)  # the last token is read again for its logits

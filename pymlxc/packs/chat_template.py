@@ -155,6 +155,11 @@ class ChatTemplate:
         named = {Path(name).stem: files[name] for name in files if name.startswith(EXTRA_TEMPLATES)}
         return cls({**named, "default": files[CHAT_TEMPLATE_FILE]}, origin)
 
+    def unread(self, variables: Iterable[str]) -> list[str]:
+        """Those of these names that the template does not mention."""
+        source = "\n".join(self.sources.values())
+        return [name for name in variables if not re.search(rf"\b{re.escape(name)}\b", source)]
+
     def tested_strings(self) -> tuple[set[str], set[str]]:
         """The strings that the default template may look for in a text, and compare a text to."""
         parts, wholes = _sandbox().tested_strings(self.text)

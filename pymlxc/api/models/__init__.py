@@ -6,6 +6,7 @@ from pymlxc.api.models.adapter import (
 )
 from pymlxc.api.models.base_model import training_model as training_model
 from pymlxc.api.models.batch import Batch as Batch
+from pymlxc.api.models.conversation import ChatReply as ChatReply, Conversation as Conversation
 from pymlxc.api.models.discovery import (
     DiscoveredModel as DiscoveredModel,
     discover_models as discover_models,

@@ -84,10 +84,8 @@ class ReplyFinder:
             yield turn._replace(notices=tuple(notices))
 
     def _unread(self, variables: Mapping[str, Any]) -> Iterator[str]:
-        source = "\n".join(self.template.sources.values())
-        for name in variables:
-            if not re.search(rf"\b{re.escape(name)}\b", source):
-                yield f"set {name!r}, which the chat template does not read"
+        for name in self.template.unread(variables):
+            yield f"set {name!r}, which the chat template does not read"
 
     def _render(
         self, tools: Any, variables: Mapping[str, Any], messages: list[ChatMessage], cue: bool
