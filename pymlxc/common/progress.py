@@ -43,21 +43,19 @@ class ProgressBar:
     """What `progress_bar` yields. It does nothing when the bar is off."""
 
     was_shown = False  # the last update, as they may come too fast for each to be
+    seconds_left: float | None = None  # from a caller who knows better than the pace so far
 
-    def update(self, n: int = 1, left: float | None = None, **figures: object) -> None:
-        """Advance by `n` units, and show `figures` as `name=value` pairs.
-
-        `left` is the seconds to go, from a caller who knows better than the pace so far.
-        """
+    def update(self, n: int = 1, **figures: object) -> None:
+        """Advance by `n` units, and show `figures` as `name=value` pairs."""
 
 
 class _Bar(ProgressBar):
     def __init__(self, bar: Any) -> None:
         self._bar = bar
 
-    def update(self, n: int = 1, left: float | None = None, **figures: object) -> None:
-        if left is not None:
-            self._bar.bar_format = _BAR.replace("{remaining}", clock_time(left))
+    def update(self, n: int = 1, **figures: object) -> None:
+        if self.seconds_left is not None:
+            self._bar.bar_format = _BAR.replace("{remaining}", clock_time(self.seconds_left))
         if figures:
             self._bar.set_postfix(list(figures.items()), refresh=False)
         self.was_shown = bool(self._bar.update(n))
@@ -73,11 +71,11 @@ class _Lines(ProgressBar):
         self._transient = transient
         self._unshown = ""
 
-    def update(self, n: int = 1, left: float | None = None, **figures: object) -> None:
+    def update(self, n: int = 1, **figures: object) -> None:
         is_first_news = bool(figures) and self._done == self._initial
         self._done += n
         now = time.monotonic()
-        elapsed = now - self._began
+        elapsed, left = now - self._began, self.seconds_left
         if left is None and self._total and self._done > self._initial:
             left = elapsed * (self._total - self._done) / (self._done - self._initial)
         times = {"elapsed": elapsed, "left": left}

@@ -76,10 +76,9 @@ class RunDisplay:
             "tok/s": f"{sum(each.tokens for each in self._recent) / seconds:.0f}",
             "mem": f"{mx.get_peak_memory() / 1e9:.2f}GB",
         }
-        left = (
-            steps_left * seconds / len(self._recent) + validations_left * self._validation_seconds
-        )
-        self._bar.update(1, left, **figures)
+        validating = validations_left * self._validation_seconds
+        self._bar.seconds_left = steps_left * seconds / len(self._recent) + validating
+        self._bar.update(1, **figures)
         if self._bar.was_shown:
             self._unshown.clear()
 

@@ -105,7 +105,7 @@ class Process(ABC, Generic[Batch]):
     def _show_step(self, result: StepResult) -> None:
         """Move the progress bar, before the validation or saving that may follow a step."""
         figures = {} if result.loss is None else {"loss": f"{result.loss:.4g}"}
-        self._bar.update(1, None, **figures)
+        self._bar.update(1, **figures)
 
     def _on_pause(self) -> None:
         """Save what a stop must not lose, before the `stop` handlers run."""
