@@ -3,8 +3,8 @@
 import copy
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, ClassVar, TypeVar
 
 from pymlxc.api.models.lora_config import LoRAConfig, implied_config
 from pymlxc.common.checks import check_type
@@ -14,6 +14,7 @@ from pymlxc.common.records import SKIP
 from pymlxc.common.settings import Setting, declared
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.methods.presets import preset_values
 from pymlxc.tuning.settings import LoRASettings
 
 _Config = TypeVar("_Config", bound="RunConfig")
@@ -51,11 +52,11 @@ def _shortcuts(holder: str, names: Mapping[str, str]) -> Callable[[_Class], _Cla
 
 
 batch_shortcuts = _shortcuts("batch", {f.name: f.name for f in fields(DatasetBatchConfig)})
+_LORA_KEYWORDS = {
+    it.flag[2:].replace("-", "_"): name for _, name, it in declared(LoRASettings) if it.flag
+}
 #: Each dataclass that extends `RunConfig` needs this, to take keywords that are named like flags.
-lora_shortcuts = _shortcuts(
-    "lora",
-    {it.flag[2:].replace("-", "_"): name for _, name, it in declared(LoRASettings) if it.flag},
-)
+lora_shortcuts = _shortcuts("lora", _LORA_KEYWORDS)
 
 
 @lora_shortcuts
@@ -63,6 +64,7 @@ lora_shortcuts = _shortcuts(
 class RunConfig(RunSettings):
     """`RunSettings`, with the adapter to train and a probe."""
 
+    command: ClassVar[str] = "train"
     lora: LoRAConfig = field(default_factory=implied_config, metadata=SKIP)
     learning_rate: float = Setting(0.0).means("above 0, takes the place of `adamw.learning_rate`")
     probe_sink: ProbeSink | None = field(default=None, metadata=SKIP)
@@ -79,8 +81,23 @@ class RunConfig(RunSettings):
             raise TypeError("probe_sink needs emit_probe(event); wrap a function in ProbeSinkFunc")
 
 
+def _preset_keywords(kind: type[RunConfig], name: str, keywords: dict[str, Any]) -> dict[str, Any]:
+    """What a preset adds to the keywords. A nested config among them is taken whole."""
+    given = {_LORA_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+    for nested in ("lora", "adamw", "batch"):
+        given = vars(keywords[nested]) | given if is_dataclass(keywords.get(nested)) else given
+    keyword_of = {name: key for key, name in _LORA_KEYWORDS.items()}
+    added = preset_values(name, kind.command, given)
+    return {keyword_of.get(key, key): value for key, value in added.items()}
+
+
 def checked(kind: type[_Config], given: _Config | None, keywords: dict[str, Any]) -> _Config:
     """A checked copy of the caller's config, or of the default one, changed by `keywords`."""
+    if (preset := keywords.get("preset")) is not None and given is not None:
+        raise TypeError("a config has every setting already; give the preset with keywords alone")
+    keywords = {name: value for name, value in keywords.items() if name != "preset"}
+    if preset is not None:
+        keywords = _preset_keywords(kind, preset, keywords) | keywords
     config = configured(kind, given, keywords)
     config.check()
     return config

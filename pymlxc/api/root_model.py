@@ -166,11 +166,12 @@ class Model(BaseModel):
         return run_ssd(runner, dataset, cfg, **keywords)
 
 
-def load_model(model_path: StrPath, *opts: LoadOption, **settings: Any) -> Model:
+def load_model(model_path: StrPath = "", *opts: LoadOption, **settings: Any) -> Model:
     """Load a model to generate with, evaluate or train.
 
     Args:
         model_path: A folder, a GGUF file, or a Hugging Face name, which is downloaded once.
+            Without it, the model is the one that the adapter at `adapter_path` names.
         *opts: go-mlx's form of the settings, such as `with_adapter_path("adapter")`.
         **settings: The fields of `LoadConfig`. `adapter_path` applies a saved adapter, `device`
             is "cpu" or "gpu", and `dtype` is that of the activations.

@@ -66,7 +66,7 @@ def _form(setting: Setting, text: str) -> dict[str, Any]:
         "choices": kind.choices,
         "default": default if setting.unit == 1 else default // setting.unit,
         "required": setting.required,
-        "help": text,
+        "help": text.replace("%", "%%"),
     }
 
 
@@ -95,11 +95,12 @@ def path(text: str) -> str:
     return os.path.expanduser(text)
 
 
-def add_source_model(group: argparse._ActionsContainer) -> None:
-    """Add the required `--model`."""
-    group.add_argument(
-        "--model", required=True, metavar="M", help="a folder, GGUF file or Hugging Face name"
-    )
+def add_source_model(group: argparse._ActionsContainer, implied: bool = True) -> None:
+    """Add `--model`. If it is `implied`, `recipe.complete` takes it from `--adapter`."""
+    text = "a folder, GGUF file or Hugging Face name"
+    text += " (default: the one that --adapter names)" if implied else ""
+    group.add_argument("--model", required=not implied, metavar="M", help=text)
+    group.set_defaults(model_is_implied=implied)
 
 
 def add_model_flags(

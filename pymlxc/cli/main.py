@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import metadata
 
+from pymlxc.cli import recipe
 from pymlxc.cli.command import (
     EXIT_BAD_INPUT,
     EXIT_FAILED,
@@ -62,13 +63,15 @@ def build_parser() -> Parser:
             formatter_class=HelpPage,
             allow_abbrev=False,
         )
-        own.set_defaults(run=command.run)
+        own.set_defaults(run=command.run, command=name)
         output = own.add_argument_group("output")
         output.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         output.add_argument(
             "--quiet", dest="progress", action="store_false", help="show no progress on stderr"
         )
         command.add_flags(own)
+        if own.get_default("resume") is not None:
+            recipe.add_flags(own)
     return parser
 
 
@@ -103,6 +106,7 @@ def _run(argv: Sequence[str] | None) -> int:
     keep_stdout_clean = contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout)
     with warnings.catch_warnings(), keep_stdout_clean:
         warnings.showwarning = lambda message, *_, **__: note(f"pymlxc: warning: {message}")
+        recipe.complete(args)
         report: Report = args.run(args)
     if text := report.render(args.json):
         print(text)

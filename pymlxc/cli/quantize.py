@@ -11,7 +11,7 @@ EXAMPLE = "pymlxc quantize --model base --bits 4 --out base-4bit"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_source_model(parser)
+    add_source_model(parser, implied=False)
     parser.add_argument("--bits", type=int, choices=[4, 8], default=4, help="bits for each weight")
     parser.add_argument(
         "--group-size", type=int, choices=[32, 64, 128], default=64, help="weights for each scale"

@@ -1,6 +1,5 @@
 """From a folder, a GGUF file or a Hub name to a decoder."""
 
-import os
 import warnings
 from typing import TypeVar
 
@@ -12,6 +11,7 @@ from pymlxc.models.decoder import Decoder
 from pymlxc.models.weights import WeightReader, float_dtype
 from pymlxc.packs.config import load_config
 from pymlxc.packs.hub import resolve_model
+from pymlxc.packs.references import model_reference
 from pymlxc.packs.weights import PackWeights
 
 _Decoder = TypeVar("_Decoder", bound=Decoder)
@@ -40,7 +40,7 @@ def load_decoder(
     with mx.using_device(device), errors_about(root):
         kernels.choices().prepare()
         decoder = kind(root, config, WeightReader(pack, config, dtype), context_limit)
-    decoder.name = os.fspath(path)
+    decoder.name = model_reference(root)
     return decoder
 
 

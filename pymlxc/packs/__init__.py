@@ -9,6 +9,7 @@ from pymlxc.packs.adapter_ops import (
     convert_lora_adapter as convert_lora_adapter,
     merge_lora_adapters as merge_lora_adapters,
 )
+from pymlxc.packs.base_model import adapter_base as adapter_base
 from pymlxc.packs.chat_template import format_gemma_prompt as format_gemma_prompt
 from pymlxc.packs.compare import (
     CompareOptions as CompareOptions,

@@ -70,6 +70,12 @@ def read_adapter_config(path: Path) -> AdapterConfig:
     with errors_about(path):
         if settings.get("format") == PYMLXC:
             return _pymlxc(settings, path)
+        if {"token_ids", "head_follows"} <= settings.values.keys():
+            raise ValueError(
+                f"the adapter is in pymlxc's format, but its format key is "
+                f"{settings.get('format')!r}; set that back to {PYMLXC!r}, and change formats "
+                "with pymlxc convert"
+            )
         if "peft_type" in settings.values or ("r" in settings.values and not settings.get("rank")):
             return _peft(settings)
         if "lora_parameters" in settings.values or "fine_tune_type" in settings.values:
@@ -94,6 +100,7 @@ def _go_mlx(settings: Settings, path: Path) -> AdapterConfig:
         alpha=scale * rank or alpha or 2.0 * rank,
         dropout=_dropout(settings, "dropout"),
         targets=next(filter(None, map(_names, listings)), []),
+        base_model=str(settings.get("base_model", "")),
         rank_stabilised=settings.flag("rslora"),
     )
 
@@ -105,7 +112,6 @@ def _pymlxc(settings: Settings, path: Path) -> AdapterConfig:
     return replace(
         _go_mlx(settings, path),
         format=PYMLXC,
-        base_model=str(settings.get("base_model", "")),
         dora=settings.flag("dora"),
         token_ids=_token_ids(settings, "token_ids", settings.section("token_ids").values),
         vocab_size=settings.integer("vocab_size", 0, minimum=0),
@@ -133,7 +139,7 @@ def _mlx_lm(settings: Settings) -> AdapterConfig:
         alpha=scale * rank,
         dropout=_dropout(lora, "dropout"),
         targets=_names(lora.get("keys")),
-        base_model=str(settings.get("model", "")),
+        base_model=_base(settings, "model"),
         dora=kind == "dora" or settings.flag("use_dora"),
         head_follows=True,
     )
@@ -158,7 +164,7 @@ def _peft(settings: Settings) -> AdapterConfig:
         alpha=settings.number("lora_alpha", 8.0) * (math.sqrt(rank) if stabilised else 1),
         dropout=_dropout(settings, "lora_dropout"),
         targets=_names(settings.get("target_modules")),
-        base_model=str(settings.get("base_model_name_or_path", "")),
+        base_model=_base(settings, "base_model_name_or_path"),
         parameters=_names(settings.get("target_parameters")),
         rank_stabilised=stabilised,
         rank_pattern={pattern: ranks.integer(pattern) for pattern in ranks.values},
@@ -167,6 +173,11 @@ def _peft(settings: Settings) -> AdapterConfig:
         token_ids=some | _token_ids(settings, "modules_to_save", whole),
         head_follows=TABLE in some and some.get(HEAD, some[TABLE]) == some[TABLE],
     )
+
+
+def _base(settings: Settings, key: str) -> str:
+    name, revision = str(settings.get(key, "")), settings.get("revision")
+    return f"{name}@{revision}" if name and revision and not Path(name).exists() else name
 
 
 def _token_ids(

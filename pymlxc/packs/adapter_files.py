@@ -58,7 +58,7 @@ class LoRAAdapterInfo:
 
 def inspect_lora_adapter(path: StrPath) -> LoRAAdapterInfo:
     """Describe an adapter, given as a folder or a `.safetensors` file, without loading it."""
-    config_path, config, files = _locate(path)
+    config_path, config, files = locate(path)
     digests = "\n".join(file_sha256(file) for file in (config_path, *files))
     return LoRAAdapterInfo(
         name=Path(os.path.abspath(path)).name,
@@ -77,7 +77,7 @@ def read_adapter(path: StrPath) -> AdapterWeights:
 
     Whatever would make it act differently from how it was trained raises ValueError.
     """
-    config_path, config, files = _locate(path)
+    config_path, config, files = locate(path)
     with errors_about(f"cannot use the adapter at {path}"):
         weights = read_weights(config, files)
         return replace(weights, carried=read_carried(config_path.parent))
@@ -180,7 +180,8 @@ def _warn_of_shared_config(file: Path, format: str, weights: AdapterWeights) -> 
         )
 
 
-def _locate(path: StrPath) -> tuple[Path, AdapterConfig, list[Path]]:
+def locate(path: StrPath) -> tuple[Path, AdapterConfig, list[Path]]:
+    """An adapter's config file, what that says, and its weight files."""
     given = Path(path).expanduser()
     if not os.fspath(path) or not given.exists():
         raise FileNotFoundError(f"there is no adapter at {os.fspath(path)!r}")

@@ -12,8 +12,10 @@ from pymlxc.packs.adapter_files import (
 )
 from pymlxc.packs.adapter_tables import BaseTables, fitted
 from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.merge import ModelMergeSource, source_weights
 from pymlxc.packs.output import check_output
+from pymlxc.packs.references import model_reference
 from pymlxc.packs.source import SourceModel
 from pymlxc.packs.tokenizer_files import carried_by_all
 
@@ -69,7 +71,8 @@ def _write(
     model = SourceModel(model_path)
     tables, depth = BaseTables.of(model), model.pack.num_layers
     weights = fitted(weights, tables, model.layer_shapes())
-    write_adapter(target, weights, format, depth, model.multimodal, str(model_path), tables)
+    name = model_reference(resolve_model(model_path))
+    write_adapter(target, weights, format, depth, model.multimodal, name, tables)
 
 
 def _concatenated(adapters: list[AdapterWeights], weights: list[float]) -> AdapterWeights:

@@ -19,6 +19,7 @@ from pymlxc.packs.adapter_experts import (
 from pymlxc.packs.adapter_tables import BaseTables, whole_table
 from pymlxc.packs.adapter_weights import AdapterWeights
 from pymlxc.packs.layout import HEAD, LAYER_KEY, TABLE, TABLES, layer_paths
+from pymlxc.packs.references import name_and_revision
 
 Tensors = dict[str, mx.Array]
 Config = dict[str, Any]
@@ -69,7 +70,11 @@ def _as_go_mlx(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
         "num_layers": max(_layer_indices(weights.pairs), default=-1) + 1,
         "lora_layers": layer_paths(weights.pairs),
     }
-    optional = {"dropout": weights.dropout, "rslora": weights.rank_stabilised}
+    optional = {
+        "dropout": weights.dropout,
+        "rslora": weights.rank_stabilised,
+        "base_model": weights.base_model,
+    }
     return tensors, config | {name: value for name, value in optional.items() if value}
 
 
@@ -118,7 +123,8 @@ def _as_mlx_lm(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
             "keys": [prefix + k if k in TABLES else k for k in layer_paths(weights.pairs)],
         },
     }
-    return tensors, config | ({"model": weights.base_model} if weights.base_model else {})
+    named = zip(("model", "revision"), name_and_revision(weights.base_model), strict=True)
+    return tensors, config | {key: value for key, value in named if value}
 
 
 def _beyond_peft(weights: AdapterWeights) -> str:
@@ -169,10 +175,12 @@ def _as_peft(weights: AdapterWeights, base: Base) -> tuple[Tensors, Config]:
     is_grid = len(layers) == len(paths) * len(indices)
     is_grid = is_grid and not (weights.multimodal or weights.changes_tables or parameters)
     short, long = [p.rpartition(".")[2] for p in paths], sorted(map(module_of, layers))
+    base_name, revision = name_and_revision(weights.base_model)
     config |= {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": weights.base_model or None,
+        "base_model_name_or_path": base_name or None,
+        "revision": revision,
         "r": weights.rank,
         "lora_alpha": _peft_alpha(weights),
         "lora_dropout": weights.dropout,

@@ -72,6 +72,11 @@ def resolve_model(name_or_path: StrPath) -> Path:
         raise
 
 
+def is_hub_name(text: str) -> bool:
+    """Whether `text` has the form of a model's name on the Hub."""
+    return _HUB_NAME.fullmatch(text) is not None
+
+
 def _hub() -> Any:
     return require("huggingface_hub", "llm")
 

@@ -25,12 +25,14 @@ class FullTuning(Trainable):
     def __init__(self, model: Decoder, settings: LoRASettings) -> None:
         if any(site.scales is not None for site in model.sites().values()):
             raise ValueError(
-                f"{model.name} is quantised, and full fine-tuning needs dense weights; use the "
-                "model that it was made from and quantise the result, or --method lora or dora"
+                f"{model.name or model.root} is quantised, and full fine-tuning needs dense "
+                "weights; use the model that it was made from and quantise the result, or "
+                "--method lora or dora"
             )
         defaults = vars(LoRASettings())
         changed = [name for name, value in vars(settings).items() if value != defaults[name]]
         refuse_adapter_settings(changed + ["target_keys"] * are_given(settings.target_keys))
+        self._model_name = model.name
         self.model, self._names = model, trained_tensors(model, settings)
         frozen = {f"{name}.weight" for name in TABLES} & model.parameters().keys() - {*self._names}
         if settings.add_tokens and frozen:
@@ -52,11 +54,12 @@ class FullTuning(Trainable):
 
     def _install(self, params: Mapping[str, Array]) -> None:
         self.model.assign(params)
+        self.model.name = ""  # No file holds these weights.
 
     def unload(self) -> None:
         """Take back the added tokens of a run that was refused."""
         tables, carried = self._before
-        self.model.merged_carried = carried
+        self.model.merged_carried, self.model.name = carried, self._model_name
         self.model.use_carried(carried)
         if tables:
             self.model.set_tables(*tables)

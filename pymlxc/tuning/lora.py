@@ -130,6 +130,7 @@ class LoRA(Trainable):
         self._switch(False)
         if self._base_tables:
             self.model.merged_carried = self.carried
+            self.model.name = ""  # No file holds these weights.
             if TABLE in updates or HEAD in updates:
                 self.model.set_tables(self.model.embedding, None if follows else self.model.head)
         self.layers.clear()

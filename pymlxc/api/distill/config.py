@@ -20,6 +20,8 @@ class DistillConfig(DistillSettings, RunConfig):
     `hard_label_weight` and `T` the temperature.
     """
 
+    command = "distill"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         # Go's zero values stand for its defaults.

@@ -12,6 +12,8 @@ from pymlxc.train.methods.grpo.types import GRPOSample
 class GRPOConfig(GRPOSettings, RunConfig):
     """The settings of a run, with how completions are sampled, rewarded and learnt from."""
 
+    command = "grpo"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         # Go's zero values stand for its defaults.

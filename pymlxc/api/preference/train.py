@@ -33,6 +33,8 @@ class DPOConfig(DPOSettings, RunConfig):
     `loss` may also be a function from the chosen and the rejected `Replies` to each pair's loss.
     """
 
+    command = "dpo"
+
 
 @lora_shortcuts
 @batch_shortcuts
@@ -40,6 +42,7 @@ class DPOConfig(DPOSettings, RunConfig):
 class KTOConfig(KTOSettings, RunConfig):
     """The settings of a run and of its batches, which hold 4 replies unless you say otherwise."""
 
+    command = "kto"
     batch: DatasetBatchConfig = field(default_factory=lambda: DatasetBatchConfig(4))
 
 

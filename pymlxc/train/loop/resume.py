@@ -21,6 +21,7 @@ from pymlxc.train.loop.folder import (
 from pymlxc.train.loop.objective import Migration
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.shares import steps_of
 from pymlxc.train.loop.statefile import DamagedStateError, SavedState, read_state
 from pymlxc.tuning.trainable import Trainable
 
@@ -33,6 +34,7 @@ def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) 
     """Everything but the data and the objective that decides what the next step does."""
     identity = trainable.identity() | resume_identity(settings)
     identity["learning_rate"] = settings.peak_learning_rate()
+    identity["warmup_steps"] = steps_of(settings.warmup_steps, total_steps)
     # A constant rate does not depend on the run's length, so such a run may be extended.
     if settings.schedule != "constant":
         identity["the schedule's length"] = total_steps
@@ -124,6 +126,8 @@ def _load(
         identity = {key: v for key, v in identity.items() if not key.startswith(_MODEL_KEYS)}
     for migrate in migrations:
         saved = saved | migrate(saved, identity)
+    if saved.get("LoRA targets") != identity.get("LoRA targets") and "model" in identity:
+        saved = saved | {"model": identity["model"]}  # which samples the targets' weights
     check_same_run(as_declared_now(saved, settings), identity, source)
     return state
 

@@ -3,6 +3,7 @@
 import math
 
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.shares import steps_of
 
 
 def learning_rate_at(settings: RunSettings, step: int, total_steps: int) -> float:
@@ -11,11 +12,11 @@ def learning_rate_at(settings: RunSettings, step: int, total_steps: int) -> floa
     Warm-up reaches the peak on its last step, so no step is wasted on a rate of 0. Decay starts
     from the peak and would reach `final_lr_ratio` of it one step after the end.
     """
-    peak = settings.peak_learning_rate()
-    if step < settings.warmup_steps:
-        return peak * (step + 1) / settings.warmup_steps
+    peak, warmup = settings.peak_learning_rate(), steps_of(settings.warmup_steps, total_steps)
+    if step < warmup:
+        return peak * (step + 1) / warmup
     if settings.schedule == "constant":
         return peak
-    done = (step - settings.warmup_steps) / max(total_steps - settings.warmup_steps, 1)
+    done = (step - warmup) / max(total_steps - warmup, 1)
     left = 1 - done if settings.schedule == "linear" else (1 + math.cos(math.pi * done)) / 2
     return peak * (settings.final_lr_ratio + (1 - settings.final_lr_ratio) * left)

@@ -8,6 +8,7 @@ from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, Kind
 from pymlxc.common.precisions import PRECISIONS
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
+from pymlxc.train.loop.shares import STEPS_OR_SHARE
 from pymlxc.train.loop.trackers.names import TRACKERS, check_trackers
 
 _NAME = Kind("a name", str, parse=str, metavar="NAME")
@@ -42,8 +43,8 @@ class RunSettings:
     schedule: str = Setting(
         "constant", one_of("constant", "linear", "cosine"), flag="--schedule", resume=True
     ).means("how the rate falls after warm-up")
-    warmup_steps: int = Setting(0, flag="--warmup", resume=True).means(
-        "steps in which the rate rises to its peak"
+    warmup_steps: int | float = Setting(0, STEPS_OR_SHARE, flag="--warmup", resume=True).means(
+        "steps in which the rate rises to its peak, or a share of the run, such as 0.1 or 10%"
     )
     final_lr_ratio: float = Setting(0.0, FRACTION, flag="--final-lr-ratio").means(
         "where a falling rate ends, as a share of the peak"
