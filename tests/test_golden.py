@@ -39,7 +39,7 @@ def assert_trained_like_go(adapter, golden, folder):
     for name, values in expected.items():
         np.testing.assert_allclose(saved[name], values, atol=TOLERANCE, rtol=0)
     configs = [json.loads((path / "adapter_config.json").read_text()) for path in (folder, theirs)]
-    assert configs[0] == configs[1]
+    assert configs[0] == configs[1] | {"base_model": str(golden / "model")}
 
 
 def test_the_hand_written_loop_follows_go(model, run, golden, tmp_path):

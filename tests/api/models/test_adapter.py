@@ -239,11 +239,11 @@ def test_targets_may_come_from_a_generator():
     assert mlx.LoRAConfig(target_keys=(name for name in SEVEN)).target_keys == SEVEN
 
 
-def test_a_peft_adapter_names_the_model_as_it_was_loaded(pack, tmp_path, monkeypatch):
+def test_a_peft_adapter_names_the_model_by_its_whole_path(pack, tmp_path, monkeypatch):
     monkeypatch.chdir(pack().parent)
     mlx.new_lora(mlx.load_model(pack().name)).save(tmp_path, format="peft")
     config = packs.read_json(tmp_path / "adapter_config.json")
-    assert config["base_model_name_or_path"] == pack().name
+    assert config["base_model_name_or_path"] == str(pack())
 
 
 def test_pairs_on_projections_that_a_sharing_layer_never_runs_are_passed_over(pack, tmp_path):
