@@ -11,8 +11,9 @@ from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.frame import Turn
 from pymlxc.train.data.marks import LOST_THOUGHT, MARK, TEXT_KINDS, mark
 from pymlxc.train.data.masking import ReplyFinder, with_thought
-from pymlxc.train.data.messages import ChatMessage
+from pymlxc.train.data.messages import ChatMessage, is_reply
 from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.spans import DETAIL, cut_reply
 
 # Text that a template would not leave alone if it escaped, shortened or rewrote what it is given.
 _AWKWARD = "1. A \"b\" 'c' \\ <d> & {e} 5%  f\tg\r\nh\n\n\n é 日本 🙂 " + "Long. " * 2000 + "End"
@@ -60,7 +61,7 @@ class ChatWriter:
         if filled := self._filled(sample):
             return filled
         turns = self._finder.turns(sample.messages, sample.tools, sample.chat_template_kwargs)
-        return self._joined(self._within(turns, limit))
+        return self._joined(self._within(turns, limit), sample.messages)
 
     def _within(self, turns: Iterable[Turn], limit: int) -> Iterator[Turn]:
         for turn in turns:
@@ -68,16 +69,18 @@ class ChatWriter:
             if len(self._tokenizer.start_of(turn.prompt, limit)) < len(turn.prompt):
                 return
 
-    def _joined(self, turns: Iterable[Turn]) -> ChatRows:
+    def _joined(self, turns: Iterable[Turn], messages: list[ChatMessage]) -> ChatRows:
         rows: list[TextRow] = []
         notices: list[str] = []
         so_far = ""
-        for turn in turns:
-            eos = not (turn.stops or self._no_eos)
+        for turn, message in zip(turns, filter(is_reply, messages), strict=False):
+            eos, reply = not (turn.stops or self._no_eos), [turn.reply]
+            if DETAIL in message:
+                reply = cut_reply(self._tokenizer, turn.reply, message["content"], message[DETAIL])
             if rows and not rows[-1].eos and turn.prompt.startswith(so_far):
-                rows[-1] = TextRow([*rows[-1].pieces, turn.prompt[len(so_far) :], turn.reply], eos)
+                rows[-1] = TextRow([*rows[-1].pieces, turn.prompt[len(so_far) :], *reply], eos)
             else:
-                rows.append(TextRow([turn.prompt, turn.reply], eos))
+                rows.append(TextRow([turn.prompt, *reply], eos))
             so_far = turn.prompt + turn.reply
             notices += turn.notices
         return ChatRows(rows, tuple(dict.fromkeys(notices)))
@@ -130,7 +133,7 @@ class ChatWriter:
             ]
             for (place, key), text in zip(places, texts, strict=True):
                 chat[place][key] = text
-            return self._joined(self._finder.turns(chat, [], dict(variables)))
+            return self._joined(self._finder.turns(chat, [], dict(variables)), chat)
 
         def as_format(text: str) -> str:
             escaped = text.replace("{", "{{").replace("}", "}}")

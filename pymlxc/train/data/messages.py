@@ -1,7 +1,8 @@
 """Chat messages, brought to the one form that the rest of training knows.
 
 A message has `role` and `content`. Where they apply, it also has `reasoning_content`, `tool_calls`,
-`name`, `tool_call_id`, and a `weight` of 0. A tool's result is always a message of its own.
+`name`, `tool_call_id`, and a `weight` of 0 or a `train_detail`. A tool's result is always a message
+of its own.
 """
 
 import re
@@ -10,6 +11,7 @@ from typing import Any
 from pymlxc.train.data.keys import REASONING_KEYS
 from pymlxc.train.data.record import DataError, normal_fields, normal_key
 from pymlxc.train.data.row import Row
+from pymlxc.train.data.spans import DETAIL, read_spans
 from pymlxc.train.data.tools import RESULT_KEYS, read_calls, result_text
 from pymlxc.train.data.values import (
     TEXT_KEYS,
@@ -39,6 +41,7 @@ _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "refusal")
 _CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 _FLAG_KEYS = ("weight", "loss_weight", "train", "training", "trainable", "loss")
+_DETAIL_KEYS = (DETAIL, "training_detail")
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
 _CALL_PARTS = ("tool_call", "tool_use", "function_call")
 _RESULT_PARTS = ("tool_result", "tool_response")
@@ -112,6 +115,8 @@ def _turns(entry: Any, chat: list[Any], unused: list[str]) -> list[ChatMessage]:
         raise DataError(f"the {message['role']} message has no 'content'")
     if _is_context(given, message["role"]):
         message["weight"] = 0
+    if key := given.first(_DETAIL_KEYS):
+        _add_detail(message, given, key)
     for key in REASONING_KEYS:  # some servers send a thought under two names
         if given.left.get(key) == message.get("reasoning_content"):
             given.take(key)
@@ -174,9 +179,20 @@ def _around_results(message: ChatMessage, results: list[ChatMessage]) -> list[Ch
         said = message["content"] or "reasoning_content" in message
         return [*results, message] if said else results
     answer: ChatMessage = {
-        key: message[key] for key in ("role", "content", "weight") if key in message
+        key: message[key] for key in ("role", "content", "weight", DETAIL) if key in message
     }
+    message.pop(DETAIL, None)
     return [message | {"content": ""}, *results, *([answer] if answer["content"] else [])]
+
+
+def _add_detail(message: ChatMessage, given: Row, key: str) -> None:
+    """Spans that ask to train another turn than the assistant's stay unused."""
+    spans = read_spans(given.left[key], message["content"])
+    trains = any(span["train"] for span in spans)
+    if message["role"] == "assistant" and spans and "weight" not in message:
+        message |= {DETAIL: spans} if trains else {"weight": 0}
+    if message["role"] == "assistant" or not trains:
+        given.take(key)
 
 
 def _is_context(given: Row, role: str) -> bool:

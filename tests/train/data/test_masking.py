@@ -147,6 +147,39 @@ def test_a_turn_of_weight_zero_is_context_only(tmp_path):
     assert trained(make_tokenizer(tmp_path), row) == ["right<|im_end|>"]
 
 
+def detailed(reply, *spans):
+    row = chat("a", reply, "b", "right")
+    keys = ("begin_offset", "end_offset", "train")
+    row["messages"][1]["train_detail"] = [dict(zip(keys, span, strict=True)) for span in spans]
+    return row
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(
+    ("spans", "expected"),
+    [
+        ([(0, 7, False), (8, 13, True), (14, 22, False)], ["is on", "<|im_end|>"]),
+        ([(4, 99, True), (8, 9, False)], ["cat", "on the barn<|im_end|>"]),
+        ([(0, 22, False)], []),
+    ],
+)
+def test_train_detail_chooses_characters_and_changes_no_token(tmp_path, name, spans, expected):
+    tokenizer, reply = make_tokenizer(tmp_path, TEMPLATES[name]), "the cat is on the barn"
+    row = detailed(reply, *spans)
+    assert [run.strip() for run in trained(tokenizer, row)] == [*expected, "right<|im_end|>"]
+    if expected:
+        found, plain = (
+            [r.ids.tolist() for r in encode(tokenizer, it)] for it in (row, detailed(reply))
+        )
+        assert found == plain
+
+
+@pytest.mark.parametrize("span", [(2, 1, True), (9, 12, True), (-1, 1, True), (0, 1, "maybe")])
+def test_a_train_detail_that_fits_no_text_is_refused(span):
+    with pytest.raises(DataError, match=r"message 2: .*'train_detail'"):
+        list(load_dataset([detailed("short", span)]))
+
+
 def test_a_chat_may_open_with_the_assistant(tmp_path):
     row = {"messages": chat("", "hello", "a", "b")["messages"][1:]}
     assert trained(make_tokenizer(tmp_path), row) == ["hello<|im_end|>", "b<|im_end|>"]
