@@ -116,8 +116,9 @@ def scaled_dot_product_attention(
     *,
     sinks: Array | None = None,
 ) -> Array:
-    """`softmax(scale * query @ key.T) @ value`; see `check_heads` for the shapes.
+    """`softmax(scale * query @ key.T) @ value`.
 
+    `query` is [B, H, L, D], `key` is [B, Hkv, S, D] and `value` is [B, Hkv, S, Dv].
     With `causal`, the queries are the last L of the S positions and see no later one.
     `sinks` [H] gives each head one more score, which joins the softmax and has no value.
     """

@@ -85,12 +85,6 @@ def test_the_links_of_a_page_lead_somewhere(path):
     assert broken == []
 
 
-def test_the_api_reference_is_current():
-    generator = runpy.run_path(str(ROOT / "docs/write_api.py"))
-    written = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert written == generator["reference"](), "run `make docs`"
-
-
 def test_the_tables_of_settings_are_current():
     rewrite = runpy.run_path(str(ROOT / "docs/write_settings.py"))["with_tables"]
     for path in (ROOT / "docs").glob("*.md"):

@@ -8,6 +8,7 @@ from pymlxc.api.preference.train import (
     train_kto as train_kto,
 )
 from pymlxc.common.exports import publish as _publish
+from pymlxc.train.methods.preference.feed import PreferenceDataReport as PreferenceDataReport
 from pymlxc.train.methods.preference.losses import Replies as Replies
 
 _publish(globals())

@@ -31,6 +31,11 @@ from pymlxc.api.sft.ssd import (
 )
 from pymlxc.api.sft.train import train_sft as train_sft
 from pymlxc.common.exports import publish as _publish
+from pymlxc.train.loop.report import (
+    RunReport as RunReport,
+    StepRecord as StepRecord,
+    Validation as Validation,
+)
 from pymlxc.train.loop.trainer import NonFiniteError as NonFiniteError
 
 _publish(globals())
