@@ -1,8 +1,10 @@
 """Derivatives: `value_and_grad`, `vjp` and `jvp`. They nest, in any order."""
 
+import inspect
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from pymlxc.core import random, trace, trees
@@ -75,9 +77,18 @@ class GradFn:
 
     def __call__(self, *inputs: Any, **keywords: Any) -> tuple[Any, Any]:
         """`apply` if given only Arrays, and otherwise the form for trees; see `value_and_grad`."""
-        if not keywords and all(type(item) is Array for item in inputs):
+        only_arrays = not keywords and all(type(item) is Array for item in inputs)
+        if only_arrays and (len(inputs) < 2 or self._takes_one_list):
             return self.apply(*inputs)
         return over_trees(self._function(), self._argnums, inputs, keywords)
+
+    @cached_property
+    def _takes_one_list(self) -> bool:
+        try:
+            inspect.signature(self._function(), follow_wrapped=False).bind([])
+        except (TypeError, ValueError) as error:
+            return isinstance(error, ValueError)  # which means that there is no signature
+        return True
 
     def _function(self) -> ArrayFunction:
         if self._fn is None:
@@ -161,8 +172,8 @@ def value_and_grad(
 
     Called with arrays alone, it follows go-mlx: `fn` gets them as one list and returns a list, and
     the call returns that list and a list of gradients. Called with anything else, such as a dict
-    of parameters, it follows mlx.core: `fn` gets the arguments as they were given, and the call
-    returns `fn`'s own result and a gradient in the form of the parameters.
+    of parameters, or if `fn` needs several arguments, it follows mlx.core: `fn` gets the arguments
+    as they were given, and the call returns its result and a gradient in the parameters' form.
 
     Args:
         fn: The function. Its result, or the first of its results, must be a scalar.

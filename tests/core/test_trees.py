@@ -92,3 +92,12 @@ def test_the_loss_is_not_guessed_from_a_nested_result(wrap):
 def test_integer_gradients_are_not_clipped_to_zero():
     with pytest.raises(TypeError, match="int32"):
         mlx.clip_grad_norm({"a": mlx.array([3, 4])}, 1.0)
+
+
+def test_a_function_of_several_arrays_gets_them_apart():
+    w, x = mlx.array([1.0, 2.0]), mlx.array([3.0, 4.0])
+    value, slope = mlx.value_and_grad(lambda w, x: (w * x).sum())(w, x)
+    assert (value.item(), slope.tolist()) == (11, [3, 4])
+    # One that can take a single list keeps go-mlx's form.
+    (value,), (slope,) = mlx.value_and_grad(lambda a, k=2: [k * (a[0] * a[1]).sum()])(w, x)
+    assert (value.item(), slope.tolist()) == (22, [6, 8])
