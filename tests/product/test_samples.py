@@ -41,7 +41,10 @@ def test_an_example_runs_and_writes_its_output(path, folder, monkeypatch, capfd)
 
 
 @over([page for page in PAGES if manual.blocks(page)])
-def test_the_python_and_shell_samples_of_a_page_run_in_order(path, folder):
+def test_the_python_and_shell_samples_of_a_page_run_in_order(path, folder, monkeypatch):
+    if path.name == "embedding.md":  # which promises to need no extra
+        for name in ("tokenizers", "jinja2", "huggingface_hub", "tqdm", "yaml", "gguf", "pyarrow"):
+            monkeypatch.setitem(sys.modules, name, None)
     manual.follow(path)
 
 
