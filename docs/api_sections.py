@@ -43,7 +43,13 @@ SECTIONS = [
         "train_dpo train_kto",
         "api.preference train.methods.preference",
     ),
-    Section("Train on rewards", "grpo.md", "train_grpo GRPOConfig", "api.grpo train.methods.grpo", "GRPORewardFunc"),
+    Section(
+        "Train on rewards",
+        "grpo.md",
+        "train_grpo GRPOConfig",
+        "api.grpo train.methods.grpo",
+        "GRPORewardFunc",
+    ),
     Section(
         "Distil",
         "distillation.md",

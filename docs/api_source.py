@@ -8,6 +8,7 @@ import copy
 import functools
 import importlib
 import inspect
+import json
 import re
 import sys
 from collections.abc import Iterator
@@ -32,12 +33,12 @@ KNOWN_AS = {
     "AdaptableDecoder": "InternalModel",
     "BaseModel": "Model",
     "Decoder": "InternalModel",
-    "DistillSettings": "DistillConfig",
     "Update": "LoRALinear",
     "_Config": "CudaKernelConfig | MetalKernelConfig",
     "_Item": "Any",
     "_Self": "Self",
     "Self": "Self",
+    "AbstractContextManager": "ContextManager",
     "_Held": "Handle",
 }
 
@@ -146,6 +147,8 @@ class _Publisher(ast.NodeTransformer):
             return _expression(KNOWN_AS[node.id])
         if node.id in SHORTHANDS or node.id in public():
             return node
+        if isinstance(value, int | float | str):  # a default
+            return _expression(json.dumps(value).replace('"', "'"))
         if isinstance(value, type) and value.__module__ == "threading":
             return _expression(f"threading.{node.id}")
         return _expression(alias(node.id, self.module) or node.id)
@@ -164,7 +167,9 @@ def _assignment(name: str, module: str) -> tuple[ast.expr, str] | None:
         match node:
             case ast.Assign(targets=[ast.Name(id=target)]) if target == name:
                 return node.value, module
-            case ast.AnnAssign(target=ast.Name(id=target), value=ast.expr() as value) if target == name:
+            case ast.AnnAssign(target=ast.Name(id=target), value=ast.expr() as value) if (
+                target == name
+            ):
                 return value, module
             case ast.ImportFrom(module=str(source)):
                 for each in node.names:
@@ -187,7 +192,7 @@ def _functions(module: str) -> dict[int, ast.FunctionDef]:
     top = _tree(module).body
     nodes = [*top, *(inner for node in top for inner in ast.iter_child_nodes(node))]
     found = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    return {min(each.lineno for each in (node, *node.decorator_list)): node for node in found}
+    return {min([node.lineno, *(d.lineno for d in node.decorator_list)]): node for node in found}
 
 
 @functools.cache

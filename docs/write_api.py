@@ -13,6 +13,8 @@ from typing import Any
 import api_source as source
 from api_sections import SECTIONS, Section, section_of
 
+import pymlxc
+
 INTRODUCTION = """\
 # API reference
 
@@ -110,7 +112,7 @@ def _section(section: Section, names: list[str], described: dict[int, str]) -> I
 
 def _alias(name: str) -> str:
     *module, key = name.split(".")
-    layers = module or vars(source.pymlxc)["_LAYERS"]
+    layers = module or pymlxc._LAYERS
     return next(filter(None, (source.alias(key, f"pymlxc.{layer}") for layer in layers)))
 
 
@@ -148,7 +150,9 @@ def _entries(name: str, value: Any, described: dict[int, str]) -> list[Entry]:
 def _member(key: str, member: Any, doc: str) -> Entry | None:
     if isinstance(member, property | functools.cached_property):
         getter: Any = member.fget if isinstance(member, property) else member.func
-        return None if getter.__name__ == "<lambda>" else Entry(key, doc, None, source.result(getter))
+        return (
+            None if getter.__name__ == "<lambda>" else Entry(key, doc, None, source.result(getter))
+        )
     function = getattr(member, "__func__", member)
     if inspect.isfunction(function) and source.is_ours(function):
         return Entry(key, doc, source.parameters(function), source.result(function))

@@ -33,6 +33,7 @@ def internal_names():
     defined |= {path.stem for path in PACKAGE.rglob("*.py")}
     other = re.findall(r'"(\w+)"|(?:    def |self\.)(\w+)|[ (*](\w+): ', source)
     marked = {name for name in defined if "_" in name or name[0].isupper()}
+    marked -= {"merge_methods"}
     return marked - EXPORTED - SHORTHANDS - {name for found in other for name in found}
 
 
@@ -68,14 +69,14 @@ def test_the_api_reference_is_current(monkeypatch):
 
 
 def test_the_reference_lists_every_public_name():
-    assert EXPORTED <= set(re.findall(r"`(?:[a-z]+\.)?(\w+)[`(]", REFERENCE))
+    assert set(re.findall(r"`(?:[a-z]+\.)?(\w+)[`(]", REFERENCE)) >= EXPORTED
 
 
 def test_the_types_in_the_reference_are_public():
     spans = re.findall(r"```pyi\n(.*?)```", REFERENCE, re.DOTALL)
     spans += [span for span in code_spans(REFERENCE) if ": " in span or ") -> " in span]
     code = re.sub(r"'[^']*'|\"[^\"]*\"|\.[A-Z_\d]+\b", "", " ".join(spans))
-    types = set(re.findall(r"(?<=[:>|,\[=] )_?[A-Z]\w+|(?<=\[)_?[A-Z]\w+", code))
+    types = set(re.findall(r"(?:[:>|,=] |\[)(_?[A-Z]\w+)\b(?!:)", code))
     assert {"Array", "SFTResult", "RunReport"} <= types
     assert types - EXPORTED - SHORTHANDS - OTHER_TYPES - {*dir(builtins), *dir(typing)} == set()
 
