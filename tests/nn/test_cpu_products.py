@@ -63,6 +63,14 @@ def test_products_and_their_gradients(precision, form, rows, inner, outer):
     assert error(dx, operand(exact(seed), precision) @ operand(weight, precision)) < 1e-5
 
 
+@pytest.mark.parametrize("form", ["float32", "bfloat16", (4, 32), (8, 32), "mxfp4"], ids=str)
+def test_a_gradient_that_is_summed_in_slices(precision, form):
+    layer, seed = layer_of(form, 16411, 32), rand(3, 16411)
+    (dx,) = mx.vjp(lambda xs: [layer.forward(xs[0])], [rand(3, 32)], [seed])[1]
+    weight = operand(exact(layer.dense_weight()), precision)
+    assert error(dx, operand(exact(seed), precision) @ weight) < 1e-5
+
+
 @pytest.mark.parametrize(("rows", "inner", "outer"), [(1, 3, 2), (709, 53, 101)])
 def test_the_gradients_of_a_weight_and_a_bias(precision, rows, inner, outer):
     x, seed = rand(rows, inner), rand(rows, outer, seed=1)
