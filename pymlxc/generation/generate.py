@@ -16,6 +16,7 @@ from pymlxc.generation.sampling import TokenChooser
 from pymlxc.models.batch import checked_ids
 from pymlxc.models.decoder import Decoder
 from pymlxc.models.mixer import State
+from pymlxc.models.step import TokenStep
 
 __all__ = ["Context", "GenerateConfig", "checked_prompt", "decode", "prefill", "sample_batch"]
 
@@ -31,6 +32,7 @@ class Context:
     caches: list[State]
     logits: Array
     starts: Array | None = None  # int32 [rows, 1]: where each row begins after its left padding
+    step: TokenStep | None = None  # It holds the weights, so it lives no longer than the context.
 
     @property
     def length(self) -> int:
@@ -39,7 +41,8 @@ class Context:
 
     def advance(self, ids: Array) -> None:
         """Read one more token [rows, 1] in each row. Nothing is evaluated."""
-        self.logits = self.decoder.next_logits(ids, self.caches, self.starts)
+        self.step = self.step or TokenStep(self.decoder)
+        self.logits = self.step.next_logits(ids, self.caches, self.starts)
 
     @contextmanager
     def whole_step(self) -> Iterator[None]:
@@ -66,7 +69,7 @@ class Context:
 
     def copy(self) -> "Context":
         """An independent context that shares memory with this one until either advances."""
-        return replace(self, caches=[cache.copy() for cache in self.caches])
+        return replace(self, caches=[cache.copy() for cache in self.caches], step=None)
 
 
 def checked_prompt(decoder: Decoder, ids: Sequence[int], held: int = 0) -> list[int]:

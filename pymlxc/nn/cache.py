@@ -3,7 +3,7 @@
 import copy
 import operator
 import weakref
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 from pymlxc import core as mx
 from pymlxc.core import Array
@@ -38,7 +38,9 @@ class Cache(Protocol):
 
 
 class _Buffers:
-    """Key and value buffers whose first `_held` positions are the latest of `_offset` in all."""
+    """Key and value buffers whose `_held` positions from `_start` are the latest of `_offset`."""
+
+    _start = 0
 
     def __init__(self) -> None:
         self._lent: list[weakref.ref[Array]] = []
@@ -61,7 +63,7 @@ class _Buffers:
     def reset(self) -> None:
         mx.free(*(ref() for ref in self._lent))
         self._buffers: list[Array] = []
-        self._offset = self._held = 0
+        self._offset = self._held = self._start = 0
 
     def detach(self) -> None:
         mx.detach(*self._buffers)
@@ -70,7 +72,8 @@ class _Buffers:
         """The held keys and values, in time order."""
         if not self._buffers:
             raise ValueError("the cache is empty")
-        keys, values = (mx.slice_axis(buffer, _TIME, 0, self._held) for buffer in self._buffers)
+        ends = self._start, self._start + self._held
+        keys, values = (mx.slice_axis(buffer, _TIME, *ends) for buffer in self._buffers)
         return keys, values
 
     def restore(self, k: Array, v: Array, offset: int) -> None:
@@ -79,7 +82,7 @@ class _Buffers:
         if k.dim(_TIME) < self._needed(offset) or k.dim(_TIME) > offset:
             raise ValueError(f"{k.dim(_TIME)} positions cannot restore a cache at offset {offset}")
         self._offset, self._held = offset, min(k.dim(_TIME), self._capacity(offset))
-        self._buffers = [_latest(array, self._held) for array in (k, v)]
+        self._buffers, self._start = [_latest(array, self._held) for array in (k, v)], 0
 
     def trim(self, count: int) -> None:
         """Forget the latest `count` positions."""
@@ -100,6 +103,21 @@ class _Buffers:
         twin = copy.copy(self)
         twin._buffers = [buffer.clone() for buffer in self._buffers]
         return twin
+
+    def _room(self) -> tuple[list[Array], int, int]:
+        """For a kernel that writes the next position itself, and then calls `_filled`.
+
+        Returns the buffers, the place in them to write, and how many positions that one sees.
+        """
+        if self._start + self._held == self._buffers[0].shape[_TIME]:
+            spare = [(0, 0), (0, 0), (0, _BLOCK), (0, 0)]
+            self._buffers, self._start = [mx.pad(held, spare) for held in self.contents()], 0
+        return self._buffers, self._start + self._held, self._needed(self._offset) + 1
+
+    def _filled(self, buffers: list[Array]) -> None:
+        end, offset = self._start + self._held + 1, self._offset + 1
+        held = min(self._held + 1, self._capacity(offset))
+        self._buffers, self._start, self._held, self._offset = buffers, end - held, held, offset
 
     def _capacity(self, offset: int) -> int:
         return offset
@@ -168,14 +186,24 @@ class RotatingKVCache(_Buffers):
             k, v = (mx.concatenate([_latest(old, earlier), new], _TIME) for old, new in pairs)
         self._offset += seq_len
         self._held = min(earlier + seq_len, self.max_size)
-        self._buffers = [_latest(k, self._held), _latest(v, self._held)]
+        self._buffers, self._start = [_latest(k, self._held), _latest(v, self._held)], 0
         return k, v
+
+    def state(self) -> list[Array]:
+        if self._buffers and self._buffers[0].dim(_TIME) > self._held:
+            self._buffers, self._start = list(self.contents()), 0
+        return super().state()
 
     def _capacity(self, offset: int) -> int:
         return self.max_size
 
     def _needed(self, offset: int) -> int:
         return min(offset, self.max_size - 1)
+
+
+def is_writable(cache: Any) -> bool:
+    """Whether a kernel may use its `_room`. A subclass may do more in `update`."""
+    return type(cache) in (KVCache, RotatingKVCache) and bool(cache._buffers)
 
 
 def new_kv_cache() -> KVCache:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType
+from pymlxc.core import Array, DType, kernels
 from pymlxc.core.arrays import identity
 
 # Arrays are joined into runs of up to this many elements.
@@ -34,7 +34,12 @@ def join(arrays: Sequence[Array]) -> list[Array]:
 
 def flattened(arrays: Sequence[Array]) -> list[Array]:
     """`join` in the arrays' own dtype."""
-    return [mx.concatenate(arrays[run], None) for run in _runs([array.shape for array in arrays])]
+    return [_end_to_end(arrays[run]) for run in _runs([array.shape for array in arrays])]
+
+
+@kernels.op("join")
+def _end_to_end(arrays: Sequence[Array], /) -> Array:
+    return mx.concatenate(arrays, None)
 
 
 def part(runs: Sequence[Array], shapes: Shapes) -> list[Array]:

@@ -158,7 +158,8 @@ class Embedding(Site):
     def _updated(self, ids: Array, dtype: DType | None) -> Array:
         return self._rows(ids, dtype) if self.lora is None else self.lora.apply(self, ids, dtype)
 
-    def _rows(self, ids: Array, dtype: DType | None) -> Array:
+    @kernels.op("table_rows")
+    def _rows(self, ids: Array, dtype: DType | None, /) -> Array:
         if self.scales is None:
             rows = indexing.take_rows(self.weight, ids)
             return rows if dtype is None else rows.astype(dtype)

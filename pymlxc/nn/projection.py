@@ -2,12 +2,35 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pymlxc import core as mx
 from pymlxc.core import Array, kernels
 from pymlxc.core.arrays import identity
 from pymlxc.nn.linear import Linear
-from pymlxc.nn.lora import Factored, LoRALinear, adapted, kept_share, working_dtype
+from pymlxc.nn.lora import LoRALinear, adapted, kept_share, working_dtype
+
+
+class Factors(NamedTuple):
+    """A base, and any adapter's A, B, scale and the share that its dropout keeps."""
+
+    base: Linear
+    a: Array | None = None
+    b: Array | None = None
+    scale: float = 1.0
+    keep: float = 1.0
+
+
+def plain_factors(layer: Linear) -> Factors | None:
+    """The layer as a kernel takes it, unless a subclass or its update makes it more than LoRA."""
+    lora = layer.lora
+    if type(layer) is not Linear:
+        return None
+    if lora is None:
+        return Factors(layer)
+    if type(lora) is LoRALinear and lora.base is layer:
+        return Factors(layer, lora.a, lora.b, lora.scale, kept_share(lora))
+    return None
 
 
 class Projections:
@@ -36,19 +59,11 @@ class Projections:
 
     def _together(self, x: Array) -> list[Array] | None:
         """The outputs from one op, if the updates are plain LoRA with the same settings."""
-        layers: list[Factored] = []
-        settings = set()
-        for layer in self.layers:
-            lora = layer.lora
-            if type(layer) is not Linear:
-                return None
-            if lora is None:
-                layers.append((layer, None, None))
-            elif type(lora) is LoRALinear and lora.base is layer:
-                layers.append((layer, lora.a, lora.b))
-                settings.add((lora.scale, kept_share(lora)))
-            else:
-                return None
+        found = [each for each in map(plain_factors, self.layers) if each]
+        if len(found) < len(self.layers):
+            return None
+        layers = [(each.base, each.a, each.b) for each in found]
+        settings = {(each.scale, each.keep) for each in found if each.a is not None}
         return None if len(settings) > 1 else adapted(x, layers, *min(settings, default=(1.0, 1.0)))
 
     def stacked(self, x: Array) -> Array | None:

@@ -61,8 +61,8 @@ def test_a_bad_prompt_fails_alone(model):
 def test_sampled_groups_share_a_prefill_and_follow_their_key(model, monkeypatch):
     net, config = mlx.training_model(model), mlx.GenerateConfig(max_tokens=5, temperature=1.0)
     prompts = [PROMPTS[0], PROMPTS[1], PROMPTS[0], PROMPTS[0]]
-    shapes, forward = [], net.next_logits
-    monkeypatch.setattr(net, "next_logits", lambda *a: shapes.append(a[0].shape) or forward(*a))
+    shapes, forward = [], net.span
+    monkeypatch.setattr(net, "span", lambda *a: shapes.append(a[0].shape) or forward(*a))
     first, again, other = (
         generate.sample_batch(net, prompts, config, mlx.random_key(seed)) for seed in (1, 1, 2)
     )

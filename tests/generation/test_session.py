@@ -117,10 +117,10 @@ def test_ctrl_c_within_a_forward_pass_loses_nothing(pack, architecture, monkeypa
     model = mlx.load_model(pack(architecture))
     session = started(model)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        # The first layer's cache has the token by then, and the second layer's does not.
-        patch.setattr(
-            model.internal().layers[0].feed_forward, "forward", Mock(side_effect=KeyboardInterrupt)
-        )
+        # Layer by layer, only the first cache has the token by then. After a fused step, all do.
+        decoder, interrupt = model.internal(), Mock(side_effect=KeyboardInterrupt)
+        patch.setattr(decoder.layers[0].feed_forward, "forward", interrupt)
+        patch.setattr(decoder, "logits", interrupt)
         session.generate()
     expected = greedy_by_full_passes(model, PROMPT, 3)
     for survivor in (model.new_session_from_kv(session.capture_kv()), session):

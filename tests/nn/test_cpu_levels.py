@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import pymlxc as mlx
 from pymlxc import core as mx
+from support import tiny
 from support.arrays import output_of
 
 LEVELS = ["amx_emulated", "baseline", "avx2", "avx512", "avx512_bf16", "amx"]
@@ -22,7 +24,8 @@ def test_the_other_levels(level):
     best = output_of(script, PYMLXC_CPU_LEVEL="")
     if LEVELS.index(level) > LEVELS.index(best):
         pytest.skip(f"this CPU's level is {best}")
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("cpu_products", "kernels")]
+    names = "cpu_products", "cpu_decoding", "kernels"
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     # The others differ from another level in their bfloat16 products alone.
     chosen = "not environment" if level in ("baseline", "avx2") else "cpu_products and bfloat16"
     command = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *files]
@@ -32,10 +35,12 @@ def test_the_other_levels(level):
 
 
 @functools.cache
-def digest_of_gradients(threads):
+def digest_of_results(threads, model):
     script = """
-        import hashlib
+        import hashlib, os
         from pymlxc import core as mx, nn
+        from pymlxc.api.models.loading import load_internal
+        from pymlxc.generation.generate import prefill
         from pymlxc.core.kernels.precision import PRECISIONS, cpu_precision
         from pymlxc.nn.activation import gated
         from pymlxc.nn.attention import attention
@@ -61,11 +66,32 @@ def digest_of_gradients(threads):
                     array = nn.new_adamw(0.1).step([array], [array])[0] + array
                     assert mx.any(mx.abs(array) > 0).item()
                     digest.update(array.numpy().tobytes())
+
+        head = nn.Linear(mx.random_normal(0, 0.1, (16411, 50)))
+        slope = mx.vjp(lambda xs: [head.forward(xs[0])], [head.weight[:40]], [head.weight.T[:40]])
+        digest.update(slope[1][0].numpy().tobytes())
+
+        context = prefill(load_internal(os.environ["MODEL"]), [[*range(3, 200)], [7, 8], [9]])
+        for precision in "float32", "int8":
+            with cpu_precision(precision):
+                context.advance(mx.array([[3], [4], [5]]))
+            digest.update(context.logits.numpy().tobytes())
         print(digest.hexdigest())
     """
-    return output_of(script, PYMLXC_NUM_THREADS=str(threads))
+    return output_of(script, PYMLXC_NUM_THREADS=str(threads), MODEL=str(model))
+
+
+@pytest.fixture(scope="module")
+def quantised(tmp_path_factory):
+    folder, sizes = (
+        tmp_path_factory.mktemp("levels"),
+        {"hidden_size": 256, "intermediate_size": 448},
+    )
+    dense = tiny.make_model(folder / "dense", tokenizer=False, **sizes)
+    mlx.quantize_model_pack(model_path=dense, output_path=folder / "4-bit", bits=4)
+    return folder / "4-bit"
 
 
 @pytest.mark.parametrize("threads", [2, 13])
-def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads):
-    assert digest_of_gradients(threads) == digest_of_gradients(1)
+def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads, quantised):
+    assert digest_of_results(threads, quantised) == digest_of_results(1, quantised)

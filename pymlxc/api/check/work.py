@@ -14,6 +14,7 @@ from pymlxc.api.sft import SFTConfig, train_sft
 from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenRow
+from pymlxc.models.step import TokenStep
 from pymlxc.nn.adamw import Moments, advance, norm_of
 from pymlxc.tuning.full import FullTuning
 from pymlxc.tuning.settings import ALL_LINEAR, LoRASettings
@@ -54,9 +55,9 @@ def one_step(path: Path, case: Case, dtype: str | None) -> Results:
     start = _random_like(params[:1])
     updated, moments = advance(start, Moments.of(start), _random_like(start), 0.1, AdamWConfig())
     found |= {"the update": updated[0], "the moments": moments.v[0], "the norm": norm_of(params)}
-    caches = model.generation_cache()
+    caches, step = model.generation_cache(), TokenStep(model)
     for name, tokens in {"a prompt": _IDS[:1, :-1], "a token": _IDS[:1, -1:]}.items():
-        found[f"the logits of {name}"] = model.next_logits(mx.from_numpy(tokens), caches, None)
+        found[f"the logits of {name}"] = step.next_logits(mx.from_numpy(tokens), caches, None)
     return {name: array.astype(mx.DTYPE_FLOAT32).numpy() for name, array in found.items()}
 
 

@@ -1,7 +1,7 @@
 """The fast paths: one table of ops, and a module for each backend with its kernels and choices."""
 
 from pymlxc.core import device
-from pymlxc.core.kernels import cpu, cuda, delta_rule, gpu, metal  # noqa: F401
+from pymlxc.core.kernels import cpu, cpu_step, cuda, delta_rule, gpu, metal  # noqa: F401
 from pymlxc.core.kernels.table import Choices, op, suit, training
 
 __all__ = ["choices", "op", "suit", "training"]

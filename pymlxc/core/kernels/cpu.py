@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,13 @@ from pymlxc.core import device, indexing, loader, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import table
-from pymlxc.core.kernels.precision import narrow
+from pymlxc.core.kernels.precision import current, is_narrow
 from pymlxc.core.kernels.table import Choices, are_constant, kernel, suit
 from pymlxc.core.native import BUILD, ints, lib, text, version
 from pymlxc.core.random import next_key
 from pymlxc.core.shaping import broadcast_to, stack
 
+_BY_BYTES = 256  # As kByBytes in vendor/cpu/cpu.h.
 _BUILT = hasattr(lib, "pymlxc_linear")
 # MLX sends only dense float32 and float64 products to BLAS.
 CHOICES = Choices(
@@ -41,7 +43,8 @@ if _BUILT:
     _start()
 
 
-def _takes(*arrays: Array | None) -> bool:
+def takes(*arrays: Array | None) -> bool:
+    """Whether the kernels can run on these arrays now."""
     return _BUILT and device.on_cpu() and suit(*arrays)
 
 
@@ -53,47 +56,67 @@ def _reads(w: Array, scales: Any, biases: Any, bits: int) -> bool:
     return bits in (4, 8) and scales.dtype is biases.dtype and suit(scales)
 
 
+def _form(bits: int) -> int:
+    """The bits of codes, as the kernels take them in the present precision."""
+    return bits | _BY_BYTES if current.get() == "int8" and not trace.is_differentiating() else bits
+
+
 def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any) -> bool:
-    return _takes(x) and _reads(w, scales, biases, bits)
+    return takes(x) and _reads(w, scales, biases, bits)
 
 
-@kernel("linear", lambda x, w: _takes(live(x), live(w)) and w.shape[1:] == x.shape[-1:], (0, 1))
+@kernel("linear", lambda x, w: takes(live(x), live(w)) and w.shape[1:] == x.shape[-1:], (0, 1))
 def _linear(x: Array, w: Array) -> Array:
-    return list_ops.pymlxc_project(x, [w], *ints([0, 0, 0]), 1.0, 1.0, narrow.get())[0]
+    return list_ops.pymlxc_project(x, [w], *ints([0, 0, 0]), 1.0, 1.0, is_narrow())[0]
 
 
-def _reads_layer(base: Any, a: Array | None, b: Array | None) -> bool:
-    shape, scales, bias = live(base.weight).shape, base.scales, base.bias
-    if len(shape) != 2 or not _reads(base.weight, scales, base.biases, base.bits):
-        return False
-    if not suit(bias, a, b) or (bias is not None and bias.shape != shape[:1]):
+def _reads_matrix(site: Any) -> bool:
+    shape, scales = live(site.weight).shape, site.scales
+    if len(shape) != 2 or not _reads(site.weight, scales, site.biases, site.bits):
         return False
     return scales is None or (
-        scales.shape[-1] * base.group_size == shape[1] * 32 // base.bits
-        and (not trace.is_differentiating() or are_constant(scales, base.biases))
+        scales.shape[-1] * site.group_size == shape[1] * 32 // site.bits
+        and (not trace.is_differentiating() or are_constant(scales, site.biases))
     )
 
 
+def reads_layer(base: Any, a: Array | None, b: Array | None) -> bool:
+    """Whether the kernels can read a Linear and its adapter's factors."""
+    if not (_reads_matrix(base) and suit(base.bias, a, b)):
+        return False
+    return base.bias is None or base.bias.shape == base.weight.shape[:1]
+
+
+def describe_layer(
+    base: Any, a: Array | None, b: Array | None, parts: list[Array], forms: list[int]
+) -> None:
+    """Add a layer to `parts` and `forms`, as vendor/cpu/cpu.h has them."""
+    codes = () if base.scales is None else (base.scales, base.biases)
+    parts += [part for part in (base.weight, *codes, base.bias, a, b) if part is not None]
+    bits = _form(base.bits) if codes else 0
+    forms += [bits, base.bias is not None, 0 if a is None else a.shape[0]]
+
+
 def _takes_layers(x: Array, layers: Any, *_: Any) -> bool:
-    return _takes(live(x)) and all(_reads_layer(*layer) for layer in layers)
+    return takes(live(x)) and all(reads_layer(*layer) for layer in layers)
 
 
 @kernel("adapted", _takes_layers, (0,))
 def _adapted(x: Array, layers: Any, scale: float, keep: float) -> list[Array]:
-    parts, forms = [], []
+    parts: list[Array] = []
+    forms: list[int] = []
     for base, a, b in layers:
-        key = next_key() if a is not None and keep < 1 else None
-        codes = () if base.scales is None else (base.scales, base.biases)
-        parts += [part for part in (base.weight, *codes, base.bias, a, b, key) if part is not None]
-        forms += [base.bits if codes else 0, base.bias is not None, 0 if a is None else a.shape[0]]
-    return list_ops.pymlxc_project(x, parts, *ints(forms), scale, keep, narrow.get())
+        describe_layer(base, a, b, parts, forms)
+        if a is not None and keep < 1:
+            parts.append(next_key())
+    return list_ops.pymlxc_project(x, parts, *ints(forms), scale, keep, is_narrow())
 
 
 @kernel("quantized", lambda x, w, *rest: w.ndim == 2 and _takes_weight(x, w, *rest), (0,))
 def _quantized(
     x: Array, w: Array, scales: Any, biases: Any, bits: int, _: int, transpose: bool, __: str
 ) -> Array:
-    return ops.pymlxc_linear(x, w, scales, biases, None, transpose, bits, narrow.get())
+    return ops.pymlxc_linear(x, w, scales, biases, None, transpose, _form(bits), is_narrow())
 
 
 def _takes_experts(
@@ -111,11 +134,29 @@ def _experts(
     shape = np.broadcast_shapes(chosen.shape, x.shape[:-2])
     rows = broadcast_to(x, (*shape, *x.shape[-2:]))
     chosen = broadcast_to(indexing.in_range(chosen, w.dim(0), negative=False), shape)
-    return ops.pymlxc_linear(rows, w, scales, biases, chosen, True, bits, narrow.get())
+    return ops.pymlxc_linear(rows, w, scales, biases, chosen, True, _form(bits), is_narrow())
+
+
+def _takes_table(table: Any, ids: Array, dtype: DType | None) -> bool:
+    if not (dtype is DType.FLOAT32 and takes() and ids.ndim and ids.size):
+        return False
+    return _reads_matrix(table) and (not trace.is_differentiating() or are_constant(table.weight))
+
+
+@kernel("table_rows", _takes_table, ())
+def _table_rows(table: Any, ids: Array, _: DType) -> Array:
+    return ops.pymlxc_table_rows(ids, table.weight, table.scales, table.biases, table.bits)
+
+
+def _takes_parts(arrays: Sequence[Array]) -> bool:
+    # A lone array needs no copy.
+    if len(arrays) < 2 or trace.is_differentiating() or not takes(*arrays):
+        return False
+    return all(array.dtype is DType.FLOAT32 for array in arrays)
 
 
 def _takes_gate(gate: Array, up: Array, activation: str) -> bool:
-    return _takes(gate, up) and gate.shape == up.shape and activation in ("silu", "gelu_tanh")
+    return takes(gate, up) and gate.shape == up.shape and activation in ("silu", "gelu_tanh")
 
 
 @kernel("gated", _takes_gate, (0, 1))
@@ -123,33 +164,34 @@ def _gated(gate: Array, up: Array, activation: str) -> Array:
     return ops.pymlxc_gated(gate, up, activation == "gelu_tanh")
 
 
-@kernel("rotate", lambda _, x: _takes(x), (1,))
+@kernel("rotate", lambda _, x: takes(x), (1,))
 def _rotate(rotation: Any, x: Array) -> Array:
     return ops.pymlxc_rotate(x, *rotation.tables)
 
 
-@kernel("attention", lambda q, k, v, mask, *_: mask is None and _takes(q, k, v), (0, 1, 2))
+@kernel("attention", lambda q, k, v, mask, *_: mask is None and takes(q, k, v), (0, 1, 2))
 def _attention(q: Array, k: Array, v: Array, _: None, sinks: Any, __: Any, options: Any) -> Array:
-    return ops.pymlxc_attention(q, k, v, sinks, *options, narrow.get())
+    return ops.pymlxc_attention(q, k, v, sinks, *options, is_narrow())
 
 
-@kernel("causal", lambda q, k, v, _: q.dim(2) <= k.dim(2) and _takes(q, k, v), (0, 1, 2))
+@kernel("causal", lambda q, k, v, _: q.dim(2) <= k.dim(2) and takes(q, k, v), (0, 1, 2))
 def _causal(q: Array, k: Array, v: Array, scale: float) -> Array:
-    return ops.pymlxc_attention(q, k, v, None, None, scale, 0, 0.0, narrow.get())
+    return ops.pymlxc_attention(q, k, v, None, None, scale, 0, 0.0, is_narrow())
 
 
-@kernel("adamw", lambda p, *_: _takes(p), ())
+@kernel("adamw", lambda p, *_: takes(p), ())
 def _adamw(p: Array, m: Array, v: Array, g: Array, *terms: Array) -> list[Array]:
     return list_ops.pymlxc_adamw(p, m, v, g, stack(terms))
 
 
 if _BUILT:  # These take the op's inputs as they are.
-    kernel("rms_norm", lambda x, weight, _: _takes(x, weight), (0, 1))(ops.pymlxc_rms_norm)
-    kernel("kept_and_normed", lambda x, w, _: _takes(x, w), (0, 1))(ops.pymlxc_kept_and_normed)
-    kernel("residual_sum", lambda a, b: _takes(a, b) and a.shape == b.shape, (0, 1))(ops.pymlxc_add)
-    kernel("square_sum", _takes, ())(ops.pymlxc_square_sum)
-    kernel("take_tokens", lambda x, _: _takes(x), (0,))(ops.pymlxc_take_tokens)
-    kernel("cross_entropy", lambda logits, _: _takes(logits), (0,))(ops.pymlxc_cross_entropy)
+    kernel("rms_norm", lambda x, weight, _: takes(x, weight), (0, 1))(ops.pymlxc_rms_norm)
+    kernel("kept_and_normed", lambda x, w, _: takes(x, w), (0, 1))(ops.pymlxc_kept_and_normed)
+    kernel("residual_sum", lambda a, b: takes(a, b) and a.shape == b.shape, (0, 1))(ops.pymlxc_add)
+    kernel("join", _takes_parts, ())(ops.pymlxc_join)
+    kernel("square_sum", takes, ())(ops.pymlxc_square_sum)
+    kernel("take_tokens", lambda x, _: takes(x), (0,))(ops.pymlxc_take_tokens)
+    kernel("cross_entropy", lambda logits, _: takes(logits), (0,))(ops.pymlxc_cross_entropy)
 
 
 def in_use() -> bool:

@@ -6,7 +6,13 @@ from collections.abc import Iterator
 
 from pymlxc.common.precisions import PRECISIONS
 
-narrow = contextvars.ContextVar("narrow", default=False)
+_NAMES = (*PRECISIONS, "int8")
+current = contextvars.ContextVar("precision", default="float32")
+
+
+def is_narrow() -> bool:
+    """Whether products of many rows round to bfloat16 now."""
+    return current.get() == "bfloat16"
 
 
 @contextlib.contextmanager
@@ -15,11 +21,14 @@ def cpu_precision(name: str) -> Iterator[None]:
 
     "bfloat16" rounds both sides of a product and sums in float32. It is the faster where
     `provider_info()["fastest_precision"]` says so. The trainers follow their `precision` instead.
+
+    "int8" is for decoding with 4-bit weights. It rounds the activations of products of at most
+    12 rows to 8 bits, which is faster and changes the logits a little. All else stays float32.
     """
-    if name not in PRECISIONS:
-        raise ValueError(f"the precision must be {' or '.join(PRECISIONS)}, got {name!r}")
-    token = narrow.set(name == "bfloat16")
+    if name not in _NAMES:
+        raise ValueError(f"the precision must be {', '.join(PRECISIONS)} or int8, got {name!r}")
+    token = current.set(name)
     try:
         yield
     finally:
-        narrow.reset(token)
+        current.reset(token)
