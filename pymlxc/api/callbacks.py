@@ -23,6 +23,11 @@ class CallbackProcess(Process[Batch]):
         self, batches: Sequence[Batch], hooks: Hooks, result: Any, file: MetadataFile[Any]
     ) -> None:
         settings: RunConfig = result.config
+        if settings.dry_run or settings.memory_limit or settings.micro_batch_tokens:
+            raise ValueError(
+                "dry_run, memory_limit and micro_batch_tokens need a runner that was made from a "
+                "model; this one's own callbacks do the training"
+            )
         super().__init__(settings.epochs or 1, settings.max_steps, hooks)
         self._settings, self._result, self._file = settings, result, file
         self._all_batches = batches

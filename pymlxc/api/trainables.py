@@ -21,10 +21,16 @@ from pymlxc.tuning.tokens import trained_ids, with_tokens
 
 @contextmanager
 def trainable_for(model: AdaptableDecoder, config: RunConfig) -> Iterator[LoRAAdapter | FullTuning]:
-    """Yield what to train. What is new to the model leaves it again if the start is refused."""
-    if model.adapter is not None:
-        _check_same_adapter(config.lora, model.adapter)
-        yield model.adapter
+    """Yield what to train. What is new to the model leaves it after a refusal or a dry run."""
+    if (adapter := model.adapter) is not None:
+        _check_same_adapter(config.lora, adapter)
+        carried, origin = adapter.carried, adapter.origin
+        try:
+            yield adapter
+        finally:
+            if config.dry_run:
+                adapter.carry(carried)
+                adapter.origin = origin
         return
     trainable = _new_trainable(model, config)
     try:
@@ -32,6 +38,8 @@ def trainable_for(model: AdaptableDecoder, config: RunConfig) -> Iterator[LoRAAd
     except BaseException:
         trainable.unload()
         raise
+    if config.dry_run:
+        trainable.unload()
 
 
 @contextmanager

@@ -35,7 +35,9 @@ class Report:
         if self.text is not None:
             return self.text
         shown = {
-            key: f"{value / 1e9:.2f} GB" if key == "peak_memory" else value
+            key: f"{value / 1e9:.2f} GB"
+            if key == "peak_memory" and isinstance(value, int)
+            else value
             for key, value in self.values.items()
             if value is not None
         }

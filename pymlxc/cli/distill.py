@@ -2,7 +2,7 @@
 
 import argparse
 
-from pymlxc.cli import datasets, flags, training
+from pymlxc.cli import datasets, flags, sizing, training
 from pymlxc.cli.command import Report
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
@@ -34,16 +34,18 @@ def run(args: argparse.Namespace) -> Report:
 
     config = DistillConfig(**training.run_config(args, DistillSettings))
     train, valid = datasets.load_splits(args)
-    student = flags.load_model_from(args)
+    student = sizing.load_model_for(args, config)
     teacher = flags.open_model(args.teacher, args.teacher_adapter, args.device)
     runner = new_model_distill_runner(teacher, student)
     with training.stop_message(args):
         result = run_distillation(runner, train, config, valid=valid, progress=args.progress)
+    counts = datasets.data_values(result.data) if result.data else {}
+    if config.dry_run:
+        return sizing.estimate_report(result.run, counts)
     values = {
         "kl": result.run.last_metrics["kl"],
         "valid_kl_before": result.valid_before.kl if result.valid_before else None,
         "teacher_cache_hits": result.metrics.teacher_cache_hits,
         "teacher_cache_misses": result.metrics.teacher_cache_misses,
     }
-    counts = datasets.data_values(result.data) if result.data else {}
     return training.run_report(result.run, args, values | counts)

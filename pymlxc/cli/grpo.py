@@ -2,7 +2,7 @@
 
 import argparse
 
-from pymlxc.cli import datasets, flags, training
+from pymlxc.cli import datasets, flags, sizing, training
 from pymlxc.cli.command import Report
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.methods.grpo.settings import GRPOSettings
@@ -46,8 +46,10 @@ def run(args: argparse.Namespace) -> Report:
     prompts = read_prompts(Places(args.data), reading)
     if isinstance(valid, list):
         valid = read_prompts(Places(valid), reading, split="valid")
-    model = flags.load_model_from(args)
+    model = sizing.load_model_for(args, config)
     with training.stop_message(args):
         report = train_grpo(model, prompts, config, valid=valid, progress=args.progress).run
+    if config.dry_run:
+        return sizing.estimate_report(report, {})
     last = {name: report.last_metrics[name] for name in _LAST_STEP_FIGURES}
     return training.run_report(report, args, last)

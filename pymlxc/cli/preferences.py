@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from pymlxc.cli import datasets, flags, training
+from pymlxc.cli import datasets, flags, sizing, training
 from pymlxc.cli.command import Report
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
@@ -26,7 +26,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
 def run(args: argparse.Namespace, train: Callable[..., Any], config: RunSettings) -> Report:
     config.check()
     reading, valid = datasets.dataset_config(args), datasets.valid_source(args)
-    model = flags.load_model_from(args)
+    model = sizing.load_model_for(args, config)
     with training.stop_message(args):
         result = train(
             model, args.data, config, valid=valid, dataset_config=reading, progress=args.progress
@@ -36,4 +36,6 @@ def run(args: argparse.Namespace, train: Callable[..., Any], config: RunSettings
         "equal": result.data.equal,
         "empty": result.data.empty,
     }
+    if config.dry_run:
+        return sizing.estimate_report(result.run, counts)
     return training.run_report(result.run, args, last | counts)

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pymlxc.cli import datasets, flags, training
+from pymlxc.cli import datasets, flags, sizing, training
 from pymlxc.cli.command import Report
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.settings import RunSettings
@@ -26,7 +26,9 @@ def run(args: argparse.Namespace) -> Report:
         **training.run_config(args, RunSettings), **flags.values(args, DatasetBatchConfig)
     )
     train, valid = datasets.load_splits(args)
-    model = flags.load_model_from(args)
+    model = sizing.load_model_for(args, config)
     with training.stop_message(args):
         result = train_sft(model, train, config, valid=valid, progress=args.progress)
+    if config.dry_run:
+        return sizing.estimate_report(result.run, datasets.data_values(result.data))
     return training.run_report(result.run, args, datasets.data_values(result.data))

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
-from pymlxc.cli import flags
+from pymlxc.cli import flags, sizing
 from pymlxc.cli.command import Report, note
 from pymlxc.common.progress import Unfailing
 from pymlxc.train.loop.settings import RunSettings
@@ -81,6 +81,7 @@ def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, An
         "skipped_steps": report.skipped,
         "stopped_early": report.stopped_early,
         "peak_memory": report.peak_memory,
+        **sizing.choice_values(report),
     }
     if kept := report.kept_validation(args.keep_best):
         values["valid_step"] = kept.step

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 from collections.abc import Iterator
 
 from pymlxc.core.native import Handle, handles, lib, query, text
@@ -127,22 +128,30 @@ class DeviceInfo:
     name: str = ""
 
 
+def _has(info: Handle, key: bytes) -> bool:
+    return bool(query("bool", lib.mlx_device_info_has_key, info, key))
+
+
+def _size(info: Handle, key: bytes) -> int:
+    return int(query("size_t", lib.mlx_device_info_get_size, info, key)) if _has(info, key) else 0
+
+
+def free_device_memory() -> int:
+    """The bytes that no process holds on the default device. Only CUDA tells; otherwise 0."""
+    return _size(lib.mlx_device_info_get(_native(default_device())), b"free_memory")
+
+
 def get_device_info() -> DeviceInfo:
     """Describe the default device."""
     info = lib.mlx_device_info_get(_native(default_device()))
-
-    def has(key: bytes) -> bool:
-        return bool(query("bool", lib.mlx_device_info_has_key, info, key))
+    size = functools.partial(_size, info)
 
     def string(key: bytes) -> str:
         return (
             text(query("char const*", lib.mlx_device_info_get_string, info, key))
-            if has(key)
+            if _has(info, key)
             else ""
         )
-
-    def size(key: bytes) -> int:
-        return int(query("size_t", lib.mlx_device_info_get_size, info, key)) if has(key) else 0
 
     return DeviceInfo(
         string(b"architecture"),

@@ -75,6 +75,33 @@ class Layout(enum.Enum):
         return self is not Layout.JOINED
 
 
+class Arrangement(NamedTuple):
+    """The shape of a batch's `tokens`, and where each row starts in their flat order."""
+
+    shape: tuple[int, int]
+    starts: list[int]
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+
+def arranged(lengths: Sequence[int], pack_length: int, layout: Layout) -> Arrangement:
+    """Where rows of these lengths lie in a batch."""
+    limit = pack_length if layout is Layout.PACKED else 0
+    filled: list[int] = []  # of each sequence
+    places = []
+    for length in lengths:
+        if not filled or (layout.pads and filled[-1] + length > limit):
+            filled.append(0)
+        places.append((len(filled) - 1, filled[-1]))
+        filled[-1] += length
+    if 1 < len(filled) < len(lengths) and kernels.choices().splits_rows:
+        return arranged(lengths, sum(lengths), layout)  # Attention can then part it again.
+    width = bucket(max(filled)) if layout.pads else filled[0]
+    return Arrangement((len(filled), width), [index * width + start for index, start in places])
+
+
 def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:
     """Lay out rows for next-token prediction on the default device.
 
@@ -118,12 +145,8 @@ def make_shifted_batch(
     if not inputs:
         raise ValueError("the batch has no token in the loss")
 
-    limit = pack_length if layout is Layout.PACKED else 0
-    sequences = _packed(inputs, limit) if layout.pads else [inputs]
-    if len(sequences) < len(inputs) and kernels.choices().splits_rows:
-        sequences = [inputs]  # Attention can then part it again.
-    longest = max(sum(map(len, sequence)) for sequence in sequences)
-    tokens, first, starts = _laid_out(sequences, bucket(longest) if layout.pads else longest)
+    shape, starts = arranged(list(map(len, inputs)), pack_length, layout)
+    tokens, first = _laid_out(inputs, shape, starts)
     positions = np.concatenate([start + place for start, place in zip(starts, places, strict=True)])
     filler = (0, bucket(len(positions)) - len(positions) if layout.pads else 0)
     # Handing an array to a GPU costs the same whatever its size, so these go as one.
@@ -175,25 +198,11 @@ def _shared_beginnings(rows: list[_Ids], starts: list[int]) -> tuple[Array | Non
     return mx.array(distinct, mx.DTYPE_INT32), mx.array(sources, mx.DTYPE_INT32)
 
 
-def _packed(rows: list[_Ids], limit: int) -> list[list[_Ids]]:
-    sequences: list[list[_Ids]] = []
-    for row in rows:
-        if sequences and sum(map(len, sequences[-1])) + len(row) <= limit:
-            sequences[-1].append(row)
-        else:
-            sequences.append([row])
-    return sequences
-
-
-def _laid_out(sequences: list[list[_Ids]], length: int) -> tuple[_Ids, _Ids, list[int]]:
-    """`tokens`, `first`, and each row's flat start. Causal attention never sees right padding."""
-    tokens, first = np.zeros((2, len(sequences), length), np.int32)
-    starts = []
-    for index, rows in enumerate(sequences):
-        start = 0
-        for row in rows:
-            tokens[index, start : start + len(row)] = row
-            first[index, start:] = start
-            starts.append(index * length + start)
-            start += len(row)
-    return tokens, first, starts
+def _laid_out(rows: list[_Ids], shape: tuple[int, int], starts: list[int]) -> tuple[_Ids, _Ids]:
+    """`tokens` and `first`. Causal attention never sees right padding."""
+    tokens, first = np.zeros((2, *shape), np.int32)
+    for row, flat in zip(rows, starts, strict=True):
+        index, start = divmod(flat, shape[1])
+        tokens[index, start : start + len(row)] = row
+        first[index, start:] = start
+    return tokens, first

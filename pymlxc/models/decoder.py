@@ -181,7 +181,7 @@ class Decoder:
             tokens, positions = batch.tokens, batch.positions
             long = self.positions.long_in_batch(tokens, batch.first, positions)
             span = self.span(tokens, None, batch.first, long)
-            shares = long is False and not self._is_random()
+            shares = long is False and not self.is_random()
             if batch.distinct is not None and batch.sources is not None and shares:
                 span.distinct, span.sources = batch.distinct, batch.sources
                 tokens = mx.take(tokens, batch.distinct, 1)
@@ -282,10 +282,14 @@ class Decoder:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.root, self.carried)
 
-    def _is_random(self) -> bool:
+    def is_random(self) -> bool:
         """Whether equal tokens may come to differ. An update that does not say is taken to."""
-        updates = (site.lora for site in self._sites.values() if site.lora is not None)
-        return any(getattr(update, "is_random", True) for update in updates)
+        return any(map(_draws, self._sites.values()))
+
+    def draws_by_batch(self) -> bool:
+        """Whether some dropout sees tokens in another order than the batch's, or only some."""
+        others = self._sites.keys() - self.projections.keys()
+        return any(_draws(self._sites[n]) for n in others if self._sites[n] is not self.embedding)
 
     def _states(self, limit: int) -> list[State]:
         return [layer.mixer.new_state(limit) for layer in self.layers if layer.has_state]
@@ -313,6 +317,10 @@ class Decoder:
         expected = sum(layer.has_state for layer in self.layers)
         if caches and len(caches) not in (expected, self.config.num_layers):
             raise ValueError(f"the model needs {expected} caches, got {len(caches)}")
+
+
+def _draws(site: Site) -> bool:
+    return site.lora is not None and getattr(site.lora, "is_random", True)
 
 
 def _same_dense_weights(a: Linear, b: Linear) -> bool:

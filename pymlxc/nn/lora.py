@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
+from pymlxc.core.dropout import is_part, kept
 from pymlxc.nn.linear import Linear
 
 Factored = tuple[Linear, Array | None, Array | None]  # A base, and its adapter's A and B if any.
@@ -32,7 +33,7 @@ def working_dtype(activations: DType) -> DType:
 
 def dropped(x: Array, keep: float) -> Array:
     """Dropout that keeps that share of the elements."""
-    return mx.where(mx.random_bernoulli(keep, x.shape), x / keep, 0.0) if keep < 1 else x
+    return mx.where(kept(keep, x.shape), x / keep, 0.0) if keep < 1 else x
 
 
 def _adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /) -> list[Array]:
@@ -49,7 +50,12 @@ def _adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /)
     return [output(*layer) for layer in layers]
 
 
-adapted = kernels.op("adapted")(_adapted)  # A kernel reads the bases' arrays, so takes no subclass.
+_by_kernel = kernels.op("adapted")(_adapted)  # It reads the bases' arrays, so takes no subclass.
+
+
+def adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /) -> list[Array]:
+    """A kernel draws its own dropout, and only for a whole batch."""
+    return (_adapted if keep < 1 and is_part() else _by_kernel)(x, layers, scale, keep)
 
 
 def kept_share(lora: "LoRALinear") -> float:

@@ -109,7 +109,7 @@ def train_sft(
         lambda _, path: new_sft_artifact_metadata(path, decoder.model_type(), cfg, result),
     ).run()
     result.losses = [record.loss for record in result.run.history]
-    if cfg.merge and result.adapter is not None and not result.stopped:
+    if cfg.merge and result.adapter is not None and not (result.stopped or cfg.dry_run):
         result.adapter.merge()
     return result
 

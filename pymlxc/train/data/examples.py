@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from pymlxc.common.settings import resume_identity, without_zeros
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.order import Lengths, select
 from pymlxc.train.data.rows import input_length
 from pymlxc.train.data.settings import DatasetBatchConfig
-from pymlxc.train.loop.objective import MicroBatch, TrainingData
+from pymlxc.train.loop.objective import Extent, MicroBatch, TrainingData
 from pymlxc.train.loop.settings import RunSettings
 
 
@@ -39,11 +41,15 @@ def plan_examples(
     pads = decoder.layout.pads
     ordering = batching.ordering(pads=pads, shuffle=settings.shuffle, seed=settings.seed)
     sizes = list(map(_length, train)) if lengths is None else lengths
+    checked = list(map(_length, valid))
+    width = max(int(np.max(sizes, initial=0)), *checked, ordering.pack_length)
+    rows = len(_rows(train[0])) if len(train) else 1
     return TrainingData(
         lambda epoch: select(ordering.plan(sizes, epoch), train),
         resume_identity(without_zeros(batching)) | {"group_by_length": ordering.group_by_length},
-        select(batching.ordering(pads=pads).plan(list(map(_length, valid))), valid),
+        select(batching.ordering(pads=pads).plan(checked), valid),
         epochs_alike=not (ordering.pack_length and ordering.shuffle),
+        extent=Extent(ordering.batch_size * rows, width),
     )
 
 

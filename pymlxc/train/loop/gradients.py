@@ -6,6 +6,7 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.core import Array, kernels
+from pymlxc.core.dropout import drawn_at
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
 from pymlxc.train.loop.objective import MicroBatch, Objective
@@ -49,7 +50,10 @@ class Gradients:
             wait()  # One micro-batch at a time, or their activations would all be alive at once.
             values: list[Array] = []
             if micro.batch is not None:
-                outputs = self._call(micro.batch, runs, next_key(), micro.extras)
+                if not micro.continues:
+                    key = next_key()
+                draws = key if micro.places is None else mx.concatenate([key, micro.places])
+                outputs = self._call(micro.batch, runs, draws, micro.extras)
                 values, grads = outputs[: -len(runs)], outputs[-len(runs) :]
                 summed = list(map(_add_wide, summed, grads)) if summed else grads
                 # Last layers first. Taken together, weights' gradients would all come at the end,
@@ -113,6 +117,7 @@ def _gradient_call(
     """`[*runs, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
 
     There are `count` runs. `presence` says which of the batch's optional arrays are present.
+    The key of a part of a batch is followed by the part's `places`.
     """
     shapes = [param.shape for param in trainable.values()]
     loss = partial(_loss, trainable, objective, presence, len(shapes))
@@ -126,7 +131,10 @@ def _gradient_call(
         with trainable.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
             # One cast for all the weights, in place of one in each layer.
             runs = [run.astype(dtype) for run in arrays[:count]]
-            values, grads = grad.apply(*part(runs, shapes), *arrays[count:])
+            key, *others = arrays[count:]
+            key, places = mx.split(key, [2]) if key.size > 2 else (key, None)
+            with drawn_at(places):
+                values, grads = grad.apply(*part(runs, shapes), key, *others)
         return [*values, *flattened(grads)]
 
     return call

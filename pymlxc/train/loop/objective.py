@@ -1,13 +1,15 @@
 """What a method of training supplies to the trainer: a loss, and the data to take it over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenBatch
 from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.loop.splitting import Group, Splitter
 from pymlxc.tuning.trainable import Reference
 
 Item = TypeVar("Item")
@@ -24,6 +26,7 @@ class MicroBatch:
     for each of the objective's `tallies`. With `batch=None` only the counts are taken.
     `counts` has the divisor of each of the objective's `metrics` that is not over the weight.
     `observe` receives any arrays that `loss` returns after its sums, once they are evaluated.
+    A later part of a split batch `continues` it, and under dropout each part has its `places`.
     """
 
     batch: TokenBatch | None
@@ -34,6 +37,8 @@ class MicroBatch:
     tallies: dict[str, tuple[float, float]] = field(default_factory=dict)
     observe: Callable[[list[Array]], object] | None = None
     counts: dict[str, float] = field(default_factory=dict)
+    continues: bool = False
+    places: Array | None = None
 
 
 class Objective(ABC, Generic[Item]):
@@ -55,6 +60,14 @@ class Objective(ABC, Generic[Item]):
     #: What `Trainable.reference()` gives: "base" switches any adapter off, and "start" is the
     #: model as the run began, also after a resume.
     reference: Reference = ""
+    #: Whether `loss` recomputes its layers, and how batches are split. A memory limit sets both.
+    checkpoint: bool = False
+    splitter = Splitter()
+    #: The length up to which `prepare` packs rows, and the flags that would shorten them.
+    pack_length: int = 0
+    length_flags: str = "--max-seq-len"
+    #: Whether an item is quicker to prepare the second time.
+    remembers: bool = False
 
     def share(self, items: Sequence[Item], training: bool, ranks: Ranks) -> Sequence[Item]:
         """This rank's part of a micro-batch, for `prepare`.
@@ -78,6 +91,41 @@ class Objective(ABC, Generic[Item]):
         that changes between calls has to arrive in `batch` or `extras`.
         """
 
+    # For dry runs and memory limits, which need the first two.
+
+    def groups(self, item: Item, training: bool) -> Sequence[Group]:
+        """The rows that `prepare` makes of an item, or the longest that it could make."""
+        return ()
+
+    def stand_in(self, groups: Sequence[Group], training: bool) -> MicroBatch:
+        """What takes as much memory as `prepare` would for these rows, and leaves no trace."""
+        raise NotImplementedError
+
+    def micro_batches(self, items: Sequence[Item], training: bool) -> Iterable[MicroBatch]:
+        """`prepare`, in parts if the splitter asks. Only draws made in this call are seeded."""
+        groups_of = partial(self.groups, training=training)
+        return self.splitter.split(items, groups_of, partial(self.prepare, training=training))
+
+    def tokens_in(self, items: Sequence[Item]) -> int:
+        """The `tokens` of these items' micro-batch."""
+        groups = (group for item in items for group in self.groups(item, True))
+        return sum(len(row.ids) - 1 for group in groups for row in group)
+
+    def device_memory(self, items: Sequence[Item], training: bool) -> int:
+        """The bytes of arrays that preparing a batch takes, beyond those of `stand_in`."""
+        return 0
+
+    def host_memory(self, targets: int, validation_targets: int) -> int:
+        """The bytes that it comes to keep outside MLX for so many targets."""
+        return 0
+
+
+class Extent(NamedTuple):
+    """No batch is larger than so many sequences of this length. Zeros say that it is not known."""
+
+    rows: int = 0
+    length: int = 0
+
 
 @dataclass
 class TrainingData(Generic[Item]):
@@ -96,6 +144,7 @@ class TrainingData(Generic[Item]):
     epochs_alike: bool = False
     chat_formats: Sequence[str] = ()
     migrations: list[Migration] = field(default_factory=list)
+    extent: Extent = field(default_factory=Extent)
 
 
 def function_name(function: object) -> str:

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pymlxc.common.records import SKIP
+from pymlxc.common.records import OMITEMPTY, SKIP
+from pymlxc.train.loop.sized import MemoryChoice, RunEstimate
 
 
 @dataclass
@@ -85,6 +86,8 @@ class RunReport:
     baseline: Validation | None = None  # before the first step; not one of `validations`
     baseline_size: list[int] = field(default_factory=list)  # its samples and its loss's weight
     owes_validation: bool = False  # one was interrupted, so a resume begins with it
+    memory_choice: MemoryChoice | None = field(default=None, metadata=OMITEMPTY)
+    estimate: RunEstimate | None = field(default=None, metadata=SKIP)  # of a dry run
     stopped: bool = field(default=False, metadata=SKIP)  # by a handler, a signal or `cancel`
     stopped_early: bool = field(default=False, metadata=SKIP)
     rank: int = field(default=0, metadata=SKIP)  # of this process, in a data-parallel run

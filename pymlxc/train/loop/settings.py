@@ -8,6 +8,7 @@ from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, Kind
 from pymlxc.common.precisions import PRECISIONS
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
+from pymlxc.common.sizes import SIZE
 from pymlxc.train.loop.shares import STEPS_OR_SHARE
 from pymlxc.train.loop.trackers.names import TRACKERS, check_trackers
 
@@ -29,6 +30,15 @@ class RunSettings:
     ).means("batches in one optimiser step")
     gradient_checkpointing: bool = Setting(False, flag="--grad-checkpoint").means(
         "compute each layer again in the backward pass, to use less memory"
+    )
+    micro_batch_tokens: int = Setting(0, tags=OMITEMPTY, flag="--micro-batch-tokens").means(
+        "compute a batch in parts of up to this many tokens, to use less memory; 0 does not split"
+    )
+    memory_limit: int | str = Setting(0, SIZE, tags=OMITEMPTY, flag="--memory-limit").means(
+        "a size such as 12GB; split batches and recompute layers as far as needed to stay within it"
+    )
+    dry_run: bool = Setting(False, tags=OMITEMPTY, flag="--dry-run").means(
+        "measure the run's memory and time, and train and write nothing"
     )
     precision: str = Setting("auto", one_of("auto", *PRECISIONS), flag="--precision").means(
         "of a CPU's products; `auto` is bfloat16 where that is faster, unless the model is float32"

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Generic
 
 from pymlxc import core as mx
+from pymlxc.common.cancel import check_cancel
 from pymlxc.common.changes import check_same_run
 from pymlxc.common.moved import forwarder
 from pymlxc.common.progress import ProgressBar
@@ -33,6 +34,11 @@ from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
 from pymlxc.train.loop.resume import find_start, run_identity
 from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.sizing.room import held_to
+from pymlxc.train.loop.sizing.run import Run
+from pymlxc.train.loop.sizing.start import size_up
+from pymlxc.train.loop.sizing.survey import Remaining
+from pymlxc.train.loop.sizing.weights import check_state_fits
 from pymlxc.train.loop.statefile import SavedState
 from pymlxc.train.loop.validation import Validator
 from pymlxc.tuning.step import Step
@@ -100,7 +106,11 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             data.validation, objective, settings, self._ranks, self._display
         )
         with mx.using_device(self._device):
+            check_state_fits(trainable, settings.memory_limit)
             self._start()
+        with self._on_device():
+            self._size_up()
+        self.finished = settings.dry_run
 
     def validate(self) -> dict[str, float]:
         """The objective's means over the validation data, with the weights as they are now."""
@@ -119,6 +129,10 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self.settings, self._identity, self.trainable, self._ranks, self._data.migrations
         )
         values, arrays = saved.values, saved.arrays
+        if self.settings.dry_run:  # It goes on from the saved place, with the model's own weights.
+            own = self.trainable.values()
+            origin = self.trainable.origin_for(self._objective.reference)
+            arrays = {"params": own, "best": [], "origin": origin}
         if values:
             self.report = from_json(RunReport, values["report"])
             self._seek(at := from_json(Position, values["position"]))
@@ -146,6 +160,26 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         masters, params = Masters.parted(runs, self.trainable.values())
         self._take(masters, params, Moments.of(runs, report.updates, m, v))
 
+    def _size_up(self) -> None:
+        settings, steps = self.settings, self.total_steps - self.step
+        run = Run(
+            self.trainable,
+            self._objective,
+            self._data,
+            settings,
+            self._ranks,
+            self._gradients,
+            Remaining(self._data, self.position, steps, settings.gradient_accumulation_steps),
+            is_loaded=self.step > 0 and not settings.dry_run,
+            prepare=lambda batches, training: self._prepare(batches, self._keys(PREPARE), training),
+            check_cancel=lambda: check_cancel(self._cancel),
+        )
+        size_up(run, self.report, self._count_validations, self._display.say)
+
+    def _count_validations(self) -> int:
+        left = self._validator.count_left(self.step + 1, self.total_steps, len(self._windows(0)))
+        return left + self._validator.wants_baseline(self.report)
+
     def _precision(self, resumes: bool) -> str:
         saved = self.report.precision if resumes else None
         chosen = precision_for(self.settings.precision, self.trainable.model, saved)
@@ -159,12 +193,20 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
     # The loop's parts
 
     @contextmanager
-    def _session(self) -> Iterator[None]:
-        self.report.stopped = False
+    def _on_device(self) -> Iterator[None]:
         with (
             mx.using_device(self._device),
             mx.cpu_precision(self.report.precision),
             bounded_cache(self.settings.cache_limit, self._on_gpu),
+            held_to(self.settings.memory_limit),
+        ):
+            yield
+
+    @contextmanager
+    def _session(self) -> Iterator[None]:
+        self.report.stopped = False
+        with (
+            self._on_device(),
             self._outputs.opened(self.step),
         ):
             yield
@@ -287,9 +329,8 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         for items in micro_batches:
             with mx.random_stream(next_key()):
                 share = self._objective.share(items, training, self._ranks)
-                micro = self._objective.prepare(share, training) if len(share) else None
-            if micro is not None:
-                yield micro
+                parts = self._objective.micro_batches(share, training) if len(share) else ()
+            yield from parts
 
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from pymlxc.train.data.examples import micro_batch
 from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.splitting import Group
 
 
 class NextTokenObjective(Objective[TokenRow]):
@@ -23,17 +24,23 @@ class NextTokenObjective(Objective[TokenRow]):
         token_loss: TokenLoss | None = None,
     ) -> None:
         self._decoder, self._token_loss = decoder, token_loss
-        self._checkpoint = settings.gradient_checkpointing
-        self._pack_length = batching.pack_length()
+        self.checkpoint = settings.gradient_checkpointing
+        self.pack_length = batching.pack_length()
+
+    def groups(self, item: TokenRow, training: bool) -> Sequence[Group]:
+        return [[item]]
+
+    def stand_in(self, groups: Sequence[Group], training: bool) -> MicroBatch:
+        return self.prepare([row for (row,) in groups], training)
 
     def prepare(self, items: Sequence[TokenRow], training: bool) -> MicroBatch:
-        return micro_batch(self._decoder, items, self._pack_length)
+        return micro_batch(self._decoder, items, self.pack_length)
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
         decoder = self._decoder
         if self._token_loss is None:
-            return [decoder.loss_sum(batch, self._checkpoint)]
-        hidden = decoder.hidden_states(batch, self._checkpoint)
+            return [decoder.loss_sum(batch, self.checkpoint)]
+        hidden = decoder.hidden_states(batch, self.checkpoint)
         losses = linear_token_loss(
             self._token_loss, hidden, decoder.head, batch.targets, decoder.logit_softcap
         )

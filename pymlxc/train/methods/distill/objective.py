@@ -10,6 +10,7 @@ from pymlxc.nn.chunked import chunked_rows
 from pymlxc.nn.loss import token_cross_entropy
 from pymlxc.train.data.examples import micro_batch
 from pymlxc.train.loop.objective import MicroBatch, Objective
+from pymlxc.train.loop.splitting import Group
 from pymlxc.train.methods.distill.settings import DistillLossKind, DistillSettings
 from pymlxc.train.methods.distill.soft_loss import kl_and_entropy, log_probabilities, lumped
 from pymlxc.train.methods.distill.teacher import Teacher
@@ -27,21 +28,33 @@ class DistillObjective(Objective[TokenRow]):
     method = "distillation"
     metrics = ("kl", "soft_cross_entropy", "teacher_entropy")
     tallies = (CACHE_HITS,)
+    remembers = True
 
     def __init__(self, teacher: Teacher, student: Decoder, config: DistillSettings) -> None:
         self._teacher, self._student, self._config = teacher, student, config
+        self.checkpoint = config.gradient_checkpointing
+        self.pack_length = config.batch.pack_length()
 
-    def prepare(self, items: Sequence[TokenRow], training: bool) -> MicroBatch:
-        micro = micro_batch(self._student, items, self._config.batch.pack_length())
+    def groups(self, item: TokenRow, training: bool) -> Sequence[Group]:
+        return [[item]]
+
+    def stand_in(self, groups: Sequence[Group], training: bool) -> MicroBatch:
+        return self.prepare([row for (row,) in groups], training, cached=False)
+
+    def host_memory(self, targets: int, validation_targets: int) -> int:
+        return self._teacher.cache_size(targets, validation_targets)
+
+    def prepare(self, items: Sequence[TokenRow], training: bool, cached: bool = True) -> MicroBatch:
+        micro = micro_batch(self._student, items, self.pack_length)
         assert micro.batch is not None
         size = micro.batch.positions.shape[0]
-        micro.extras, hits = self._teacher.targets(items, size, exact=not training)
+        micro.extras, hits = self._teacher.targets(items, size, not training, cached)
         if training:
             micro.tallies[CACHE_HITS] = (hits, len(items))
         return micro
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
-        hidden = self._student.hidden_states(batch, self._config.gradient_checkpointing)
+        hidden = self._student.hidden_states(batch, self.checkpoint)
         terms = chunked_rows(
             self._terms, [hidden, batch.targets, *extras], self._teacher.chunk_rows
         )

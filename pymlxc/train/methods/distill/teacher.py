@@ -71,21 +71,29 @@ class Teacher:
         values = _GPU_CHUNK_VALUES if student.device == mx.DEVICE_GPU else _CPU_CHUNK_VALUES
         self.chunk_rows = max(1, values // self.vocab)
 
-    def targets(self, rows: Sequence[TokenRow], size: int, exact: bool) -> tuple[list[Array], int]:
+    def targets(
+        self, rows: Sequence[TokenRow], size: int, exact: bool, cached: bool = True
+    ) -> tuple[list[Array], int]:
         """The rows' targets, padded to `size` positions, and how many rows the cache held."""
-        top_k = 0 if exact else self._top_k
+        top_k, cache = 0 if exact else self._top_k, self.cache if cached else ArrayStore(0)
         found, hits = [], 0
         for row in rows:
             key = (top_k, hashlib.sha256(row.ids.tobytes() + row.weights.tobytes()).digest())
-            arrays = self.cache.get(key)
+            arrays = cache.get(key)
             hits += arrays is not None
             if arrays is None:
                 arrays = self._ask(row, top_k)
-                self.cache.put(key, arrays)
+                cache.put(key, arrays)
             found.append(arrays)
         joined = [np.concatenate(parts) for parts in zip(*found, strict=True)]
         padded = [np.pad(part, ((0, size - len(part)), (0, 0)), "edge") for part in joined]
         return [mx.from_numpy(part) for part in padded], hits
+
+    def cache_size(self, targets: int, exact_targets: int) -> int:
+        """The bytes that the cache comes to hold for so many targets."""
+        whole = self.decoder.config.hidden_size
+        values = targets * (2 * self._top_k + 1 if self._top_k else whole) + exact_targets * whole
+        return min(4 * values, self.cache.max_bytes)
 
     def log_probabilities(self, hidden: Array) -> Array:
         """hidden [n, H] -> [n, vocab] at the temperature."""

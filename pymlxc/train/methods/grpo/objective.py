@@ -1,16 +1,19 @@
 """GRPO as an objective: sample, score, then learn from the advantages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pymlxc import core as mx
 from pymlxc.core import Array
+from pymlxc.generation.footprint import sampling_memory
 from pymlxc.models.batch import TokenBatch, TokenRow
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.loop.splitting import Group, Splitter
 from pymlxc.train.methods.grpo.loss import batch_log_probs, token_terms
 from pymlxc.train.methods.grpo.rewards import describe, score_group
 from pymlxc.train.methods.grpo.sampler import Prompt, Sampler
@@ -51,6 +54,7 @@ class GRPOObjective(Objective[Prompt]):
     monitor = "reward"
     maximise = True
     reference = "base"
+    length_flags = "--max-tokens or --group-size"
 
     def __init__(
         self,
@@ -59,7 +63,7 @@ class GRPOObjective(Objective[Prompt]):
         rollouts: Callable[[GRPOSample], Sequence[GRPORollout]] | None = None,
         on_groups: Callable[[list[GRPOUpdate]], object] = lambda groups: None,
     ) -> None:
-        self.passes = config.updates_per_step
+        self.passes, self.checkpoint = config.updates_per_step, config.gradient_checkpointing
         self._trainable, self._decoder, self._config = trainable, trainable.model, config
         self._sampler = Sampler(trainable.model, config)
         self._rollouts, self._on_groups = rollouts, on_groups
@@ -69,7 +73,37 @@ class GRPOObjective(Objective[Prompt]):
             return self._sampler.share(items, ranks)
         return ranks.share_of(items)
 
+    def groups(self, item: Prompt, training: bool) -> Sequence[Group]:
+        """Completions are not known yet, so these have the full length, and all differ."""
+        vocab, length = self._decoder.config.vocab_size, self._config.max_tokens
+        rollouts = (
+            GRPORollout(token_ids=[member % vocab] * length)
+            for member in range(self._config.group_size if training else 0)
+        )
+        return [[_Completion(item.ids, [rollout]).row()] for rollout in rollouts]
+
+    def stand_in(self, groups: Sequence[Group], training: bool) -> MicroBatch:
+        batch = self._decoder.make_batch([row for (row,) in groups])
+        return MicroBatch(batch, 1.0, 0, 0, self._constants(batch, np.zeros(0)))
+
+    def device_memory(self, items: Sequence[Prompt], training: bool) -> int:
+        if training and self._rollouts is not None:
+            return 0
+        rows = len(items) * (self._config.group_size if training else 1)
+        lengths = [len(item.ids) for item in items]
+        return sampling_memory(self._decoder, lengths, rows, self._config.max_tokens)
+
     def prepare(self, items: Sequence[Prompt], training: bool) -> MicroBatch:
+        (micro,) = self._sampled(items, training, Splitter())
+        return micro
+
+    def micro_batches(self, items: Sequence[Prompt], training: bool) -> Iterable[MicroBatch]:
+        return self._sampled(items, training, self.splitter)
+
+    def _sampled(
+        self, items: Sequence[Prompt], training: bool, splitter: Splitter
+    ) -> Iterable[MicroBatch]:
+        """The batch is sampled whole, as its draws depend on that. Its completions may be split."""
         if training and self._rollouts is not None:
             groups = [score_group(p.sample, self._rollouts(p.sample), self._config) for p in items]
         else:
@@ -77,27 +111,32 @@ class GRPOObjective(Objective[Prompt]):
         tallies = tally(groups)
         if not training:
             scores = {name: tallies[name] for name in ("reward", "completion_length")}
-            return MicroBatch(None, 0.0, 0, len(items), tallies=scores)
+            return [MicroBatch(None, 0.0, 0, len(items), tallies=scores)]
         self._on_groups(groups)
         completions = [c for pair in zip(items, groups, strict=True) for c in _distinct(*pair)]
-        batch = self._decoder.make_batch([c.row() for c in completions])
-        extras = self._constants(batch, completions)
-        return MicroBatch(
-            batch,
-            weight=tallies["completion_length"][0],
-            tokens=sum((len(c.prompt) + c.length - 1) * len(c.rollouts) for c in completions),
-            samples=len(items),
-            extras=extras,
-            tallies=tallies,
-            observe=partial(_write_back, groups, completions, extras[1]),
-        )
+
+        def prepare(part: Sequence[_Completion]) -> MicroBatch:
+            batch = self._decoder.make_batch([c.row() for c in part])
+            advantages = np.repeat(
+                [c.rollouts[0].advantage for c in part], [c.length for c in part]
+            )
+            extras, is_first = self._constants(batch, advantages), part[0] is completions[0]
+            return MicroBatch(
+                batch,
+                weight=sum(c.length * len(c.rollouts) for c in part),
+                tokens=sum((len(c.prompt) + c.length - 1) * len(c.rollouts) for c in part),
+                samples=len(items) if is_first else 0,
+                extras=extras,
+                tallies=tallies if is_first else {},
+                observe=partial(_write_back, groups, part, extras[1]),
+            )
+
+        return splitter.split(completions, lambda completion: [[completion.row()]], prepare)
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
         config = self._config
         advantages, reference, *at_sampling = extras
-        log_probs = batch_log_probs(
-            self._decoder, batch, config.temperature, config.gradient_checkpointing
-        )
+        log_probs = batch_log_probs(self._decoder, batch, config.temperature, self.checkpoint)
         # With one update for each step, the policy that sampled is this one: the ratio is 1.
         old = at_sampling[0] if at_sampling else mx.stop_gradient(log_probs)
         terms = token_terms(
@@ -106,12 +145,9 @@ class GRPOObjective(Objective[Prompt]):
         sums = [(term * batch.weights).sum() for term in terms]
         return [*sums, log_probs, terms.kl, terms.loss]
 
-    def _constants(self, batch: TokenBatch, completions: list[_Completion]) -> list[Array]:
+    def _constants(self, batch: TokenBatch, filled: NDArray[np.float64]) -> list[Array]:
         """Each [N]: advantages, the reference's log-probabilities, and ours if updates repeat."""
         advantages = np.zeros(batch.targets.shape[0], np.float32)
-        filled = np.repeat(
-            [c.rollouts[0].advantage for c in completions], [c.length for c in completions]
-        )
         advantages[: len(filled)] = filled
         log_probs = partial(batch_log_probs, self._decoder, batch, self._config.temperature)
         with self._trainable.reference():
@@ -145,7 +181,10 @@ def _distinct(prompt: Prompt, group: GRPOUpdate) -> list[_Completion]:
 
 
 def _write_back(
-    groups: list[GRPOUpdate], completions: list[_Completion], reference: Array, arrays: list[Array]
+    groups: list[GRPOUpdate],
+    completions: Sequence[_Completion],
+    reference: Array,
+    arrays: list[Array],
 ) -> None:
     """Give each rollout and group its part of the per-token figures."""
     columns = np.stack([array.numpy() for array in (reference, *arrays)]).astype(np.float64)

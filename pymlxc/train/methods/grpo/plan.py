@@ -7,7 +7,7 @@ from functools import partial
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.identity import TRAINING_DATA, VALIDATION_DATA, identify, tokenizer_identity
 from pymlxc.train.data.order import Ordering, select
-from pymlxc.train.loop.objective import TrainingData
+from pymlxc.train.loop.objective import Extent, TrainingData
 from pymlxc.train.methods.grpo.former import former_samples, hashed_form
 from pymlxc.train.methods.grpo.rewards import check_answers, reward_name, weighted_rewards
 from pymlxc.train.methods.grpo.sampler import Prompt, Sampler
@@ -41,6 +41,7 @@ def plan_prompts(
         identity,
         [held_out[start : start + size] for start in range(0, len(held_out), size)],
         epochs_alike=True,
+        extent=Extent(size, max(len(p.ids) for p in prompts + held_out) + config.max_tokens),
         chat_formats=[""] if any(s.messages or (config.chat and s.prompt) for s in samples) else [],
     )
     identify(data, TRAINING_DATA, _fingerprint(samples), partial(former_samples, samples))

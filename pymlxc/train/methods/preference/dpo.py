@@ -11,6 +11,7 @@ from pymlxc.nn.loss import checked_losses
 from pymlxc.train.data.examples import Example, micro_batch
 from pymlxc.train.loop.objective import MicroBatch, TrainingData, function_name
 from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.loop.splitting import Group
 from pymlxc.train.methods.preference.losses import (
     LOSSES,
     Replies,
@@ -20,6 +21,7 @@ from pymlxc.train.methods.preference.losses import (
     mean_log_prob,
 )
 from pymlxc.train.methods.preference.scoring import (
+    Label,
     PreferenceObjective,
     first_batches,
     reply_length,
@@ -65,13 +67,23 @@ class DPOObjective(PreferenceObjective):
             item.label.of_batch = sum(map(reply_length, rows)) / len(items)
         return ranks.share_of(items)
 
+    def groups(self, item: Example, training: bool) -> Sequence[Group]:
+        return [[*item.rows, *self._prompt(item)]]
+
+    def stand_in(self, groups: Sequence[Group], training: bool) -> MicroBatch:
+        label = Label(reference=np.zeros(2, np.float32), of_batch=1.0)
+        return self._prepared([Example(rows[:2], label) for rows in groups], groups)
+
     def prepare(self, items: Sequence[Example], training: bool) -> MicroBatch:
-        examples = [Example([*item.rows, *self._prompt(item)]) for item in items]
-        micro = micro_batch(self._decoder, examples, self._pack_length)
+        return self._prepared(
+            items, [rows for item in items for rows in self.groups(item, training)]
+        )
+
+    def _prepared(self, items: Sequence[Example], groups: Sequence[Group]) -> MicroBatch:
+        micro = micro_batch(self._decoder, list(map(Example, groups)), self.pack_length)
         lengths = np.array([list(map(reply_length, item.rows)) for item in items], np.float32)
         reference = [item.label.reference for item in items] if self.reference else 0 * lengths
-        micro.weight = len(items)
-        micro.tokens = sum(len(row.ids) for item in items for row in item.rows)
+        micro.weight, micro.tokens = len(items), self.tokens_in(items)
         micro.extras = [
             mx.array(values, mx.DTYPE_FLOAT32)
             for values in (np.array(reference), lengths, items[0].label.of_batch)

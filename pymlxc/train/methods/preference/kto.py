@@ -11,7 +11,9 @@ from pymlxc.train.data.examples import Example, micro_batch
 from pymlxc.train.data.feed import length_limit
 from pymlxc.train.loop.objective import MicroBatch, TrainingData
 from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.loop.splitting import Group
 from pymlxc.train.methods.preference.scoring import (
+    Label,
     PreferenceObjective,
     first_batches,
     reply_length,
@@ -50,20 +52,32 @@ class KTOObjective(PreferenceObjective):
         self._look_up_reference(items, ranks)
         now = self._log_probs([item.label.compared[1:] for item in items], ranks)[:, 0]
         kl = np.mean(now - [item.label.reference[1] for item in items])
+        good = sum(item.label.good for item in items)
         for item in items:
-            item.label.of_batch = max(float(kl), 0.0)
+            item.label.of_batch, item.label.sides = max(float(kl), 0.0), (good, len(items) - good)
         return ranks.share_of(items)
 
+    def groups(self, item: Example, training: bool) -> Sequence[Group]:
+        return [item.rows]
+
+    def stand_in(self, groups: Sequence[Group], training: bool) -> MicroBatch:
+        # The reference scores twice the rows at once, which may outweigh checkpointed training.
+        rows = [row for (row,) in groups]
+        pairs = zip(rows, [rows[-1], *rows], strict=False)
+        self._scored([(row, _mismatched(row, other, 0)) for row, other in pairs], range(len(rows)))
+        label = Label(reference=np.zeros(2, np.float32))
+        return self.prepare([Example(own, label) for own in groups], training)
+
     def prepare(self, items: Sequence[Example], training: bool) -> MicroBatch:
-        micro = micro_batch(self._decoder, items, self._pack_length)
+        micro = micro_batch(self._decoder, items, self.pack_length)
         good = np.array([item.label.good for item in items])
         lengths = np.array([reply_length(item.rows[0]) for item in items])
         reference = np.array([item.label.reference[0] for item in items])
-        micro.weight, micro.tokens = len(items), micro.tokens + len(items)
-        micro.extras = [
-            mx.array(v, mx.DTYPE_FLOAT32) for v in (reference, good, items[0].label.of_batch)
-        ]
-        counts = {"entropy": lengths.sum(), "rewards/margins": 0 < good.mean() < 1}
+        micro.weight, micro.tokens = len(items), self.tokens_in(items)
+        kl, sides = items[0].label.of_batch, items[0].label.sides
+        micro.extras = [mx.array(v, mx.DTYPE_FLOAT32) for v in (reference, good, kl, sides)]
+        # The margin is that of the whole batch, to which each of its parts adds a share.
+        counts = {"entropy": lengths.sum(), "rewards/margins": all(sides) * len(items) / sum(sides)}
         for side, own in (("chosen", good), ("rejected", ~good)):
             counts |= dict.fromkeys((f"rewards/{side}", f"logps/{side}"), own.sum())
             counts[f"logits/{side}"] = lengths[own].sum()
@@ -71,7 +85,7 @@ class KTOObjective(PreferenceObjective):
         return micro
 
     def loss(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
-        (reference, good, kl), settings = extras, self._settings
+        (reference, good, kl, sides), settings = extras, self._settings
         sums, bad = self._row_sums(batch, good.size), 1 - good
         rewards = settings.beta * (sums.log_probs - reference)
         weights = good * settings.desirable_weight + bad * settings.undesirable_weight
@@ -84,8 +98,8 @@ class KTOObjective(PreferenceObjective):
         ):
             figures[f"{name}/chosen"] = (values * good).sum()
             figures[f"{name}/rejected"] = (values * bad).sum()
-        margin = figures["rewards/chosen"] / good.sum() - figures["rewards/rejected"] / bad.sum()
-        figures["rewards/margins"] = mx.where(good.sum() * bad.sum() > 0, margin, 0.0)
+        margin = figures["rewards/chosen"] / sides[0] - figures["rewards/rejected"] / sides[1]
+        figures["rewards/margins"] = mx.where(sides[0] * sides[1] > 0, margin, 0.0)
         return [loss, *(mx.stop_gradient(figures[name]) for name in self.metrics)]
 
 

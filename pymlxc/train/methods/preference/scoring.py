@@ -26,8 +26,9 @@ class Label:
     compared: Sequence[TokenRow] = ()  # the rows that the reference scores
     first_batch: Sequence[Example] = ()
     reference: NDArray[np.float32] | None = None  # for each of `compared`
-    #: A figure of the whole micro-batch that it is now in, of which a rank sees only a part.
+    #: A figure of the whole batch that it is now in, of which a micro-batch may be only a part.
     of_batch: float = 0.0
+    sides: tuple[int, int] = (1, 0)  # in KTO, the good and the bad replies in that batch
 
 
 class RowSums(NamedTuple):
@@ -52,15 +53,19 @@ class PreferenceObjective(Objective[Example]):
     """A loss on the log-probabilities of whole replies."""
 
     reference: Reference = "start"
+    remembers = True
 
     def __init__(self, trainable: Trainable, settings: PreferenceSettings) -> None:
         self._trainable, self._decoder = trainable, trainable.model
-        self._checkpoint = settings.gradient_checkpointing
-        self._pack_length = settings.batch.pack_length()
+        self.checkpoint = settings.gradient_checkpointing
+        self.pack_length = settings.batch.pack_length()
+
+    def tokens_in(self, items: Sequence[Example]) -> int:
+        return sum(len(row.ids) for item in items for row in item.rows)
 
     def _row_sums(self, batch: TokenBatch, count: int) -> RowSums:
         decoder = self._decoder
-        hidden = decoder.hidden_states(batch, self._checkpoint)
+        hidden = decoder.hidden_states(batch, self.checkpoint)
         losses, *figures = linear_token_figures(
             hidden, decoder.head, batch.targets, decoder.logit_softcap
         )
@@ -82,14 +87,20 @@ class PreferenceObjective(Objective[Example]):
 
     def _log_probs(self, rows: Sequence[Sequence[TokenRow]], ranks: Ranks) -> NDArray[np.float32]:
         """[examples, rows of each], with no gradient. Each rank computes its share."""
-        values = np.zeros((len(rows), len(rows[0])), np.float32)
-        mine = list(ranks.share_of(range(len(rows))))
-        flat = [row for at in mine for row in rows[at]]
-        if any(row.weights.any() for row in flat):
-            batch = self._decoder.make_batch(flat, self._pack_length, by_row=True)
-            found = self._decoder.row_log_probs(batch, len(flat)).numpy()
-            values[mine] = found.reshape(len(mine), -1)
+        values = self._scored(rows, list(ranks.share_of(range(len(rows)))))
         return np.array(ranks.sum_arrays([mx.from_numpy(values)])[0].numpy(), np.float32)
+
+    def _scored(
+        self, rows: Sequence[Sequence[TokenRow]], mine: Sequence[int]
+    ) -> NDArray[np.float32]:
+        values = np.zeros((len(rows), len(rows[0])), np.float32)
+        for part in self.splitter.parts(mine, lambda at: [rows[at]]):
+            flat = [row for at in part for row in rows[at]]
+            if any(row.weights.any() for row in flat):
+                batch = self._decoder.make_batch(flat, self.pack_length, by_row=True)
+                found = self._decoder.row_log_probs(batch, len(flat)).numpy()
+                values[list(part)] = found.reshape(len(part), -1)
+        return values
 
 
 def reply_length(row: TokenRow) -> float:

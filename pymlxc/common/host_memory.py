@@ -1,0 +1,71 @@
+"""How much of the computer's memory this process holds, and how much more it can get."""
+
+import os
+import re
+import resource
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+_ROOT = Path("/")
+# By the version of control groups: their folder, the files of limit and use, and the page cache.
+_GROUPS_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"
+_GROUPS_V2 = "", "memory.max", "memory.current", "{}_file"
+
+
+class HostRoom(NamedTuple):
+    """Bytes that the process can still take: `free` without swapping, and `most` with it."""
+
+    free: int
+    most: int
+
+
+def resident_memory() -> int:
+    """The bytes that the process holds. macOS tells only the most that it has held."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return _figures("proc/self/status").get("VmRSS", 0)
+
+
+def host_room() -> HostRoom:
+    """The least of what the computer, a container and `ulimit` leave."""
+    machine, status = _figures("proc/meminfo"), _figures("proc/self/status")
+    if "MemAvailable" not in machine:  # macOS, whose swap grows as it is needed
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return HostRoom(total - resident_memory(), 2 * total)
+    free = min([machine["MemAvailable"], *_group_room()])
+    left = [
+        limit - status.get(used, 0)
+        for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+    return HostRoom(min([free, *left]), min([free + machine.get("SwapFree", 0), *left]))
+
+
+def _group_room() -> Iterator[int]:
+    """What each control group around the process leaves. Its page cache can be taken back."""
+    for controllers, own in re.findall(r"^\d+:(.*?):/(.*)$", _text("proc/self/cgroup"), re.M):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit, used, cache = _GROUPS_V1 if controllers else _GROUPS_V2
+        # A container sees its own group at the top, whatever its path is.
+        for group in (PurePosixPath(own), *PurePosixPath(own).parents):
+            folder = f"sys/fs/cgroup/{mount}/{group}"
+            with suppress(ValueError):  # There is no such group, or its limit is "max".
+                room = int(_text(f"{folder}/{limit}")) - int(_text(f"{folder}/{used}"))
+                pages = _figures(f"{folder}/memory.stat")
+                yield room + sum(pages.get(cache.format(age), 0) for age in ("active", "inactive"))
+
+
+def _figures(name: str) -> dict[str, int]:
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", _text(name), re.M)
+    return {key: int(number) * (1024 if unit else 1) for key, number, unit in lines}
+
+
+def _text(name: str) -> str:
+    try:
+        return (_ROOT / name).read_text(errors="replace")
+    except OSError:
+        return ""
