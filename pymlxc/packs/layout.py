@@ -15,6 +15,9 @@ TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 WEIGHT_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+FUSE_PROVENANCE_FILE = "adapter_provenance.json"
+# In config.json and in a GGUF file, the adapters that the weights hold; see lineage.py.
+FUSED_ADAPTERS_KEY = "pymlxc_fused_adapters"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHT_FILES = {
     "go-mlx": "adapter.safetensors",

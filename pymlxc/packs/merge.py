@@ -18,6 +18,7 @@ from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import merge_methods, output
 from pymlxc.packs.hybrid_layouts import is_converted
 from pymlxc.packs.layout import WEIGHT_FILE, listed
+from pymlxc.packs.lineage import fused_adapters
 from pymlxc.packs.output import MODEL_MERGE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
@@ -27,7 +28,7 @@ from pymlxc.packs.tokenizer import load_tokenizer
 
 
 class ModelMergeMethod(str, Enum):
-    """How the models' tensors are combined; `merge_methods` has the formulas."""
+    """How the models' tensors are combined."""
 
     LINEAR = "linear"
     SLERP = "slerp"
@@ -149,7 +150,8 @@ def merge_model_packs(
         output.write_weights(
             staging, written, "merging", index=False, cancel=cancel, progress=progress
         )
-        output.write_config(staging, first, merger.config_dtype, None)
+        held = [each for m in merger.models for each in fused_adapters(m.root, m.raw_config)]
+        output.write_config(staging, first, merger.config_dtype, None, fused=held)
         write_json(staging / MODEL_MERGE_PROVENANCE_FILE, provenance)
     return ModelMergeResult(
         output_path=str(target),

@@ -22,13 +22,13 @@ from pymlxc.common.extras import MissingExtraError
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.core.tensorfile import TensorSpec, write_tensors
-from pymlxc.packs import layout
+from pymlxc.packs import layout, lineage
 from pymlxc.packs.gguf_model.text import gguf_tokenizer_files
 from pymlxc.packs.source import QUANTIZATION_KEYS, DenseTensor, Floats, SourceModel
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.packs.tokenizer_files import TokenizerFiles, write_carried
 
-LORA_FUSE_PROVENANCE_FILE = "adapter_provenance.json"
+LORA_FUSE_PROVENANCE_FILE = layout.FUSE_PROVENANCE_FILE
 MODEL_MERGE_PROVENANCE_FILE = "model_merge_provenance.json"
 QUANTIZE_PROVENANCE_FILE = "quantize_provenance.json"
 PROVENANCE_VERSION = 1
@@ -105,9 +105,15 @@ def write_config(
     dtype: mx.DType | None,
     quantization: Mapping[str, Any] | None,
     changes: Mapping[str, Any] | None = None,
+    fused: Iterable[lineage.FusedAdapter] | None = None,
 ) -> None:
-    """Make config.json state the weights' dtype, if given, their quantisation and any `changes`."""
-    config = copy.deepcopy(source.raw_config)
+    """Make config.json state the weights' dtype, if given, their quantisation and any `changes`.
+
+    `fused` are the adapters that the weights hold, if they are not just the source's.
+    """
+    if fused is None:
+        fused = lineage.fused_adapters(source.root, source.raw_config)
+    config = copy.deepcopy(source.raw_config) | lineage.as_config(fused)
     for section in filter(None, (config, config.get("text_config"))):
         for key in QUANTIZATION_KEYS:
             section.pop(key, None)
@@ -133,15 +139,17 @@ def write_quantize_provenance(
     files: list[str],
     quantization: Mapping[str, Any],
     labels: Mapping[str, str],
+    adapter: object = None,
 ) -> None:
-    """Record which model a quantised or GGUF pack came from."""
+    """Record which model, and which adapter if any, a quantised or GGUF pack came from."""
     record = {
         "version": PROVENANCE_VERSION,
         "source_model": source.pack,
         "quantization": quantization,
         "output_weights": files,
     }
-    write_json(staging / QUANTIZE_PROVENANCE_FILE, record | ({"labels": labels} if labels else {}))
+    optional = {key: value for key, value in (("labels", labels), ("adapter", adapter)) if value}
+    write_json(staging / QUANTIZE_PROVENANCE_FILE, record | optional)
 
 
 def total_bytes(pieces: Iterable[Piece]) -> int:

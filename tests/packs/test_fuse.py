@@ -114,8 +114,7 @@ def test_float32_output_keeps_it(ones, out):
 def test_the_sum_is_rounded_once(ones, out):
     # Rounded to bfloat16 first, this update would be 2**-8: a tie, which goes back to 1.0.
     update = 2**-8 + 2**-18
-    with pytest.warns(UserWarning, match="survived"):
-        result = fuse(*ones(update), out)
+    result = fuse(*ones(update), out)
     assert (packs.load_pack(out)[f"{KEY}.weight"] == 1 + 2**-7).all()
     assert result.survival == pytest.approx(1 - ((2**-7 - update) / update) ** 2)
 

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -67,29 +68,43 @@ class Server:
         return {entry["id"]: entry["logprob"] for entry in step["top_logprobs"]}
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def serving(model):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     # A float32 cache keeps rounding from deciding between two nearly equal tokens.
     flags = ["-c", "256", "-np", "1", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     command = ["llama-server", "-m", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    with running(command, server := Server(port), "health"):
+        yield server
+
+
+@contextmanager
+def running(command, server, route, environment=None):
+    """Start a server, wait until it answers at `route`, and end it with any workers of its own."""
     with tempfile.TemporaryFile() as log:
-        process, server = subprocess.Popen(command, stdout=log, stderr=log), Server(port)
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=environment, start_new_session=True
+        )
         try:
-            while not _is_ready(server):
+            while not _answers(server, route):
                 if process.poll() is not None:
                     log.seek(0)
                     pytest.fail(log.read().decode(errors="replace")[-2000:])
                 time.sleep(0.03)
-            yield server
+            yield
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
 
-def _is_ready(server):
+def _answers(server, route):
     try:
-        return server.ask("health")["status"] == "ok"
+        return bool(server.ask(route))
     except OSError:
         return False

@@ -15,10 +15,11 @@ from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.checks import check_type
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.records import StrPath
-from pymlxc.core import Array
+from pymlxc.core import Array, DType
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn import AdamW, LoRALinear
 from pymlxc.nn.optim import global_norm
+from pymlxc.packs import lineage
 from pymlxc.packs.adapter_files import LoRAAdapterInfo, inspect_lora_adapter, read_adapter
 from pymlxc.packs.layout import layer_paths
 from pymlxc.tuning.lora import LoRA, off_its_model
@@ -31,6 +32,7 @@ class AdaptableDecoder(Decoder):
     """The `InternalModel` that `training_model` returns: a decoder that knows its adapter."""
 
     adapter: LoRAAdapter | None = None
+    merged_adapters: tuple[lineage.FusedAdapter, ...] = ()  # since it was loaded
 
     def apply_lora(self, cfg: LoRAConfig | InferenceLoRAConfig | None = None) -> LoRAAdapter:
         """Attach a new adapter, which changes nothing until it is trained."""
@@ -125,6 +127,16 @@ class LoRAAdapter(LoRA):
         if getattr(self.model, "adapter", None) is self:
             self.model.adapter = None
 
+    def merge(self, dtype: DType | str = mx.DTYPE_FLOAT32) -> None:
+        record = self._as_fused() if self.layers else None
+        super().merge(dtype)
+        if record and isinstance(self.model, AdaptableDecoder):
+            self.model.merged_adapters += (record,)
+
+    def _as_fused(self) -> lineage.FusedAdapter:
+        info = self.info()
+        return lineage.FusedAdapter(info.name, info.hash, lineage.sketch(self.weights()))
+
     def step(self, batch: Batch, targets: Targets, optimizer: AdamW) -> Array:
         """Train on one batch and return its mean loss. `targets` are already shifted."""
         return self.step_accumulated([batch], [targets], optimizer)
@@ -180,6 +192,8 @@ def load_adapter(model: AdaptableDecoder, path: StrPath) -> LoRAAdapter:
             rslora=weights.rank_stabilised,
         )
         adapter = LoRAAdapter(layers, config, model, inspect_lora_adapter(path), tables=tables)
+    if held := [*lineage.fused_adapters(model.root, model.config.raw), *model.merged_adapters]:
+        lineage.warn_if_held(adapter._as_fused(), held, model.name)
     adapter.attach()
     return adapter
 

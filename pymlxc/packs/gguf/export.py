@@ -1,5 +1,6 @@
 """Export a model as a GGUF file that llama.cpp runs."""
 
+import json
 import math
 import threading
 from collections import Counter
@@ -18,18 +19,23 @@ from pymlxc.common.extras import require
 from pymlxc.common.options import choice, configured
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import OMITEMPTY, StrPath
-from pymlxc.packs import output
+from pymlxc.packs import lineage, output
+from pymlxc.packs.adapted import Adaptation, AdaptedModel, Rounding
+from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.base_model import adapter_base
 from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.gguf import architecture
 from pymlxc.packs.gguf.architecture import gguf_form
 from pymlxc.packs.gguf.kquants import encode_q4_k, encode_q6_k
+from pymlxc.packs.gguf.modelfile import modelfile_for, write_modelfile
 from pymlxc.packs.gguf.tensors import ExportedTensor, exported_tensors
 from pymlxc.packs.gguf.vocabulary import write_vocabulary
 from pymlxc.packs.gguf_info import GGUFInfo, read_gguf_info
+from pymlxc.packs.layout import TABLES
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
 from pymlxc.packs.source import Floats, SourceModel
-from pymlxc.packs.tokenizer import load_tokenizer
+from pymlxc.packs.tokenizer import Tokenizer
 
 GGUF_FILE = "model.gguf"
 
@@ -57,17 +63,26 @@ _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q5_0": "F16", "Q4_0": "F16", "Q8_
 
 @dataclass
 class QuantizeGGUFOptions:
-    """Which model to export, to which folder, in which format."""
+    """Which model to export, to which folder, in which format.
+
+    The adapter at `adapter_path` is fused in on the way, by default into the model that it names.
+    `system` is the system prompt that Ollama uses for a chat that has none.
+    """
 
     model_path: StrPath = ""
     output_path: StrPath = ""
     format: GGUFQuantizeFormat | str = field(default=GGUF_QUANTIZE_Q8_0, metadata=OMITEMPTY)
     labels: dict[str, str] = field(default_factory=dict, metadata=OMITEMPTY)
+    adapter_path: StrPath = field(default="", metadata=OMITEMPTY)
+    system: str = field(default="", metadata=OMITEMPTY)
 
 
 @dataclass
 class QuantizeGGUFResult:
-    """The exported file. `tensor_types` counts its tensors by type, such as `Q4_K`."""
+    """The exported file. `tensor_types` counts its tensors by type, such as `Q4_K`.
+
+    `adapter` and `update_kept` are as in `FuseLoRAResult`, or None without an adapter.
+    """
 
     output_path: str
     weight_path: str
@@ -80,6 +95,9 @@ class QuantizeGGUFResult:
     quantized_tensors: int
     notes: list[str] = field(metadata=OMITEMPTY)
     tensor_types: dict[str, int]
+    modelfile_path: str = ""
+    adapter: LoRAAdapterInfo | None = field(default=None, metadata=OMITEMPTY)
+    update_kept: float | None = field(default=None, metadata=OMITEMPTY)
 
 
 def quantize_model_pack_to_gguf(
@@ -89,61 +107,94 @@ def quantize_model_pack_to_gguf(
     progress: bool = False,
     **keywords: Any,
 ) -> QuantizeGGUFResult:
-    """Write `model.gguf`, with the tokenizer and chat template inside, one tensor at a time.
+    """Write `model.gguf` for llama.cpp, one tensor at a time, and a `Modelfile` for Ollama.
 
-    Options come as `opts` or as keywords. The source may be dense or MLX-quantised.
+    Options come as `opts` or as keywords. The source may be dense, MLX-quantised or a GGUF file.
+    An adapter's update is added in float32, so each weight is rounded once, to the file's type.
     """
     options = configured(QuantizeGGUFOptions, opts, keywords)
     format = choice(GGUFQuantizeFormat, options.format or GGUF_QUANTIZE_Q8_0, "GGUF format")
     gguf = require("gguf", "gguf")
-    target = output.check_output(options.output_path, options.model_path)
-    source = SourceModel(options.model_path)
-    gguf_form(source.pack.architecture)  # refuses the family before its config is read
-    architecture.check_exportable(source.config)
-    tensors = exported_tensors(source)
-    writer, notes = _describe(gguf, source, target.name, format, options.labels)
+    if options.adapter_path and not options.model_path:
+        options.model_path = adapter_base(options.adapter_path)
+    inputs = filter(None, (options.model_path, options.adapter_path))
+    target = output.check_output(options.output_path, *inputs)
+    change = Adaptation(options.model_path, options.adapter_path) if options.adapter_path else None
+    base = change.source if change else SourceModel(options.model_path)
+    gguf_form(base.pack.architecture)  # refuses the family before its config is read
+    architecture.check_exportable(base.config)
+    source, carried = (AdaptedModel(change), change.adapter.carried) if change else (base, {})
+    fused = change.fused if change else lineage.fused_adapters(base.root, base.raw_config)
+    tensors, tokenizer = exported_tensors(source), Tokenizer(base.root, carried)
+
+    writer, notes = _describe(gguf, source.config, target.name, format, options.labels, fused)
+    notes += write_vocabulary(writer, gguf, tokenizer, source.config.vocab_size, carried)
+    if format != GGUF_QUANTIZE_F16 and any(q.mode != "mxfp4" for q in base.quantized.values()):
+        notes.append("the source is already quantised, so the errors add up")
+    modelfile = modelfile_for(GGUF_FILE, tokenizer, options.system, notes)
 
     wanted = [_wanted_type(tensor, format, source.config) for tensor in tensors]
     plan = [_Planned(gguf, tensor, kind) for tensor, kind in zip(tensors, wanted, strict=True)]
     if fallen := sum(entry.kind.name != kind for entry, kind in zip(plan, wanted, strict=True)):
         notes.append(f"{fallen} tensors whose rows do not divide into blocks use a wider type")
-    with output.new_pack(target, source, sum(entry.num_bytes for entry in plan)) as staging:
+    if change:
+        _compare_with_base(plan, change)
+    with output.new_pack(target, base, sum(entry.num_bytes for entry in plan), carried) as staging:
         _write(writer, staging / GGUF_FILE, plan, cancel, progress)
-        output.write_config(staging, source, None, None)
-        settings = {"format": format.value}
-        output.write_quantize_provenance(staging, source, [GGUF_FILE], settings, options.labels)
+        changes = change.config_changes() if change else None
+        output.write_config(staging, base, None, None, changes, fused)
+        settings, adapter = {"format": format.value}, change.info if change else None
+        output.write_quantize_provenance(
+            staging, base, [GGUF_FILE], settings, options.labels, adapter
+        )
+        modelfile_name = write_modelfile(staging, target, modelfile, notes)
 
+    rounding = sum((entry.rounding for entry in plan), Rounding())
+    rounding.warn_if_lost(wider_format(format))
     types = Counter(entry.kind.name for entry in plan)
     return QuantizeGGUFResult(
         output_path=str(target),
         weight_path=str(target / GGUF_FILE),
         requested_format=format,
         format=format,
-        source_pack=source.pack,
+        source_pack=base.pack,
         pack=inspect_model_pack(target),
         info=read_gguf_info(target),
         tensor_count=len(plan),
         quantized_tensors=len(plan) - types["F32"] - types["F16"],
         notes=notes,
         tensor_types=dict(sorted(types.items())),
+        modelfile_path=str(target / modelfile_name),
+        adapter=adapter,
+        update_kept=rounding.kept if change else None,
     )
 
 
+def wider_format(format: str) -> str:
+    """The advice for an export in `format` that lost too much."""
+    if format == GGUF_QUANTIZE_F16:
+        return "fuse in float32 (pymlxc fuse --dtype float32)"
+    return f"export with --format {'f16' if format == GGUF_QUANTIZE_Q8_0 else 'q8_0 or f16'}"
+
+
 def _describe(
-    gguf: Any, source: SourceModel, name: str, format: GGUFQuantizeFormat, labels: dict[str, str]
+    gguf: Any,
+    config: DecoderConfig,
+    name: str,
+    format: GGUFQuantizeFormat,
+    labels: dict[str, str],
+    fused: list[lineage.FusedAdapter],
 ) -> tuple[Any, list[str]]:
-    """A GGUFWriter that holds all of the metadata, and notes for the user."""
-    writer = gguf.GGUFWriter(None, gguf_form(source.config.architecture).architecture)
+    """A GGUFWriter that holds all of the metadata but the tokenizer, and notes for the user."""
+    writer = gguf.GGUFWriter(None, gguf_form(config.architecture).architecture)
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{format.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    notes = architecture.write_settings(writer, gguf, source.config)
-    notes += write_vocabulary(writer, gguf, load_tokenizer(source.root), source.config.vocab_size)
+    notes = architecture.write_settings(writer, gguf, config)
     for key, value in sorted(labels.items()):
         writer.add_string(f"go_mlx.label.{key}", str(value))
-    is_recoded = any(own.mode != "mxfp4" for own in source.quantized.values())
-    if is_recoded and format != GGUF_QUANTIZE_F16:
-        notes.append("the source is already quantised, so the errors add up")
+    for key, record in lineage.as_config(fused).items():
+        writer.add_string(key, json.dumps(record))
     return writer, notes
 
 
@@ -180,11 +231,27 @@ class _Planned:
         self._encode: Callable[[Floats], Any] = _OWN_ENCODERS.get(wanted) or partial(
             gguf.quants.quantize, qtype=self.kind
         )
+        self._decode: Callable[[Any], Floats] = partial(gguf.quants.dequantize, qtype=self.kind)
+        self.base: ExportedTensor | None = None  # the same tensor without the adapter
+        self.rounding = Rounding()
 
     def encoded(self) -> Iterator[bytes]:
+        before = self.base.chunks() if self.base else None
         for chunk in self.tensor.chunks():
             output.check_range(self.tensor.name, chunk, float16=self.kind.name != "F32")
-            yield self._encode(chunk).tobytes()
+            block = self._encode(chunk)
+            if before:
+                base = next(before)
+                self.rounding.add(base, chunk - base, self._decode(block))
+            yield block.tobytes()
+
+
+def _compare_with_base(plan: list[_Planned], change: Adaptation) -> None:
+    """Have the changed layers measure their rounding. A table may have had another size."""
+    bases = {tensor.stored_name: tensor for tensor in exported_tensors(change.source)}
+    for entry in plan:
+        if change.layers.get(name := entry.tensor.stored_name) not in (None, *TABLES):
+            entry.base = bases[name]
 
 
 def _write(

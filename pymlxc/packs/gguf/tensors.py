@@ -28,6 +28,7 @@ class ExportedTensor:
     chunks: Callable[[], Iterator[Floats]]
     layer: int = 0
     is_mxfp4: bool = False  # as it is stored, which GGUF can hold exactly
+    stored_name: str = ""
 
 
 def exported_tensors(source: SourceModel) -> list[ExportedTensor]:
@@ -43,10 +44,10 @@ def exported_tensors(source: SourceModel) -> list[ExportedTensor]:
         if found != shape:
             problem = "is missing" if found is None else f"has shape {list(found)}"
             raise ValueError(f"{name} in {source.root} {problem}; its config implies {list(shape)}")
-        packed = source.quantized.get(source.stored_names[name])
+        packed = source.quantized.get(stored := source.stored_names[name])
         is_mxfp4 = packed is not None and packed.mode == "mxfp4"
         chunks = partial(_chunks, source, name)
-        tensors.append(ExportedTensor(exported, shape, chunks, layer, is_mxfp4))
+        tensors.append(ExportedTensor(exported, shape, chunks, layer, is_mxfp4, stored))
     if shapes:
         raise ValueError(f"llama.cpp has no place for the tensors {listed(sorted(shapes))}")
 

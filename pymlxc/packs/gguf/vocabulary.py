@@ -6,16 +6,20 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pymlxc.packs.gguf_model.splitters import SPLITTERS
+from pymlxc.packs.layout import TOKENIZER_FILE
 from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.packs.tokenizer_files import TokenizerFiles
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
 
 
-def write_vocabulary(writer: Any, gguf: Any, tokenizer: Tokenizer, size: int) -> list[str]:
+def write_vocabulary(
+    writer: Any, gguf: Any, tokenizer: Tokenizer, size: int, carried: TokenizerFiles
+) -> list[str]:
     """Add the tokenizer's metadata for a model of `size` ids to a GGUFWriter; return notes."""
-    description = json.loads(tokenizer.own_text())
+    description = json.loads(carried.get(TOKENIZER_FILE) or tokenizer.own_text())
     model = description["model"]
     if model.get("type", "BPE") != "BPE":
         raise ValueError(f"GGUF export reads BPE tokenizers; {tokenizer.path} is {model['type']}")

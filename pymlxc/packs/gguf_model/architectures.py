@@ -135,6 +135,11 @@ _ARCHITECTURES = {
 }
 
 
+def can_load(architecture: str) -> bool:
+    """Whether files of this architecture, by llama.cpp's name for it, load as models."""
+    return architecture in _ARCHITECTURES
+
+
 def architecture_of(model: GGUFFile) -> Architecture:
     """The row for a model under llama.cpp's names. Any other architecture is refused."""
     if (kind := model.section("general").get("type")) in ("adapter", "imatrix"):

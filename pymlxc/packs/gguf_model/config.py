@@ -1,5 +1,6 @@
 """The config.json of a GGUF model: what llama.cpp would run, in transformers' words."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from pymlxc.packs.gguf_model.names import bands, canonical_names
 from pymlxc.packs.gguf_model.rope import rope_config
 from pymlxc.packs.gguf_model.vocabulary import token_ids
 from pymlxc.packs.gguf_types import bits_and_block
-from pymlxc.packs.layout import CONFIG_FILE
+from pymlxc.packs.layout import CONFIG_FILE, FUSED_ADAPTERS_KEY
 
 _SIZES = {
     "hidden_size": "embedding_length",
@@ -34,7 +35,7 @@ def gguf_config(path: Path) -> dict[str, Any]:
             raise ValueError(
                 f"it holds only weights, and needs the model's {CONFIG_FILE} beside it"
             )
-        return config | _quantization(model)
+        return config | _quantization(model) | _lineage(model)
 
 
 def tensor_names(model: GGUFFile) -> dict[str, str]:
@@ -75,6 +76,15 @@ def _stated(model: GGUFFile) -> dict[str, Any]:
         config |= read(keys, kind.family, config)
     keys.check_all_read()
     return config
+
+
+def _lineage(model: GGUFFile) -> dict[str, Any]:
+    if (text := model.header.metadata.get(FUSED_ADAPTERS_KEY)) is None:
+        return {}
+    try:
+        return {FUSED_ADAPTERS_KEY: json.loads(text)}
+    except (TypeError, ValueError, RecursionError):
+        return {FUSED_ADAPTERS_KEY: {}}  # reported where it is needed; the model itself is sound
 
 
 def _guessing_blocks(keys: Keys) -> range:
