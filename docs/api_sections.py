@@ -59,10 +59,10 @@ SECTIONS = [
     ),
     Section(
         "Fuse, export and convert",
-        "model-operations.md",
-        "fuse_lora_into_model_pack quantize_model_pack_to_gguf quantize_model_pack",
-        "packs",
-        ".*_PROVENANCE_FILE|check_export|ExportCheck",
+        "export.md",
+        "fuse_lora_into_model_pack quantize_model_pack_to_gguf ExportChecker quantize_model_pack",
+        "packs api.export",
+        ".*_PROVENANCE_FILE",
     ),
     Section(
         "Inspect model files",

@@ -24,6 +24,7 @@ _LAYERS = (
     "api.data",
     "api.sft",
     "api.eval",
+    "api.export",
     "api.distill",
     "api.grpo",
     "api.preference",
@@ -66,6 +67,7 @@ if _typing.TYPE_CHECKING:
     from pymlxc.train.job import *  # noqa: F403
     from pymlxc.api.sft import *  # noqa: F403
     from pymlxc.api.eval import *  # noqa: F403
+    from pymlxc.api.export import *  # noqa: F403
     from pymlxc.api.distill import *  # noqa: F403
     from pymlxc.api.grpo import *  # noqa: F403
     from pymlxc.api.preference import *  # noqa: F403

@@ -32,6 +32,11 @@ def add_source_flags(group: argparse._ArgumentGroup, training: bool, split: str 
             metavar="FILE",
             help="held-out rows to validate on, or a share of --data such as 0.05",
         )
+    add_reading_flags(group)
+
+
+def add_reading_flags(group: argparse._ArgumentGroup) -> None:
+    """Add `--columns` and `--encoding`."""
     group.add_argument(
         "--columns",
         action="extend",
@@ -46,12 +51,17 @@ def add_data_flags(parser: argparse.ArgumentParser, training: bool, split: str =
     """Add the flags of `add_source_flags`, and those of `DatasetBatchConfig`."""
     group = parser.add_argument_group("data")
     add_source_flags(group, training, split)
+    add_as_chat(group)
+    flags.add_settings(group, DatasetBatchConfig)
+
+
+def add_as_chat(group: argparse._ArgumentGroup) -> None:
+    """Add `--as-chat`."""
     group.add_argument(
         "--as-chat",
         action="store_true",
         help="write prompt and response rows in the model's chat template",
     )
-    flags.add_settings(group, DatasetBatchConfig)
 
 
 def dataset_config(args: argparse.Namespace) -> DatasetConfig:

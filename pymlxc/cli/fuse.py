@@ -2,12 +2,13 @@
 
 import argparse
 
+from pymlxc.cli import export_check
 from pymlxc.cli.command import Report
 from pymlxc.cli.flags import add_source_model
 from pymlxc.cli.pack_flags import add_dtype, add_output
 
 SUMMARY = "Add a LoRA adapter to a model's weights and write the result"
-EXAMPLE = "pymlxc fuse --model base --adapter adapter --out fused"
+EXAMPLE = "pymlxc fuse --adapter adapter --out fused --check valid.jsonl"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +28,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="quantise the changed layers again, which can lose most of the update",
     )
+    export_check.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.packs.fuse import fuse_lora_into_model_pack
 
+    checker = export_check.checker_from(args)
     result = fuse_lora_into_model_pack(
         model_path=args.model,
         adapter_path=args.adapter,
@@ -46,9 +49,10 @@ def run(args: argparse.Namespace) -> Report:
         "output_path": result.output_path,
         "fused_weights": result.fused_weights,
         "survival": result.survival,
+        "update_kept": result.update_kept,
     }
     text = (
         f"fused {result.fused_weights} layers into {args.out}; "
-        f"{result.survival:.2%} of the update survived rounding"
+        f"the weights hold {result.update_kept:.1%} of the update"
     )
-    return Report(values, text)
+    return export_check.with_check(Report(values, text), checker, result.output_path, args.progress)
