@@ -2,15 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from pymlxc.api.config import RunConfig
 from pymlxc.api.metadata import MetadataFile
 from pymlxc.common.probe import ProbeTraining, emit_training
+from pymlxc.common.progress import say
 from pymlxc.common.records import StrPath
 from pymlxc.train.loop import folder as run_folder
 from pymlxc.train.loop.process import Batch, Hooks, Position, Process, StepResult
+from pymlxc.train.loop.reporting import Reporting
 
 
 class CallbackProcess(Process[Batch]):
@@ -31,6 +34,7 @@ class CallbackProcess(Process[Batch]):
         super().__init__(settings.epochs or 1, settings.max_steps, hooks)
         self._settings, self._result, self._file = settings, result, file
         self._all_batches = batches
+        self._reporting = Reporting(settings, True, say if hooks.progress else lambda _: None, dict)
         source = settings.resume_path or (settings.checkpoint_dir if settings.resume else "")
         file.note_resume(result, source)
         if result.resumed_from is not None:
@@ -59,11 +63,16 @@ class CallbackProcess(Process[Batch]):
     def _labels(self) -> dict[str, object]:
         """The method's own part of a probe event's `meta`, for the last step."""
 
+    def _session(self) -> AbstractContextManager[object]:
+        return self._reporting.opened(self.step)
+
     def _batches(self, epoch: int, start: int) -> Iterable[Batch]:
         return self._all_batches[start:]
 
     def _after_step(self, result: StepResult) -> None:
         settings, loss = self._settings, result.loss or 0.0
+        place = {"step": self.step, "epoch": self.epoch + 1}
+        self._reporting.log("train", {**place, "loss": loss, **result.metrics})
         if settings.checkpoint_every and self.step % settings.checkpoint_every == 0:
             self._save()
         if settings.eval_every and self.step % settings.eval_every == 0:

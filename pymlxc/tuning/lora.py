@@ -204,6 +204,12 @@ class LoRA(Trainable):
             "trained tokens": digest(repr(rows)) if rows else None,
         }
 
+    def facts(self) -> dict[str, object]:
+        shape = {k: v for k, v in self.identity().items() if k in ("rank", "alpha", "dropout")}
+        targets = sorted({name.rpartition(".")[2] for name in self.layers})
+        tuning = "dora" if self._magnitudes() else "lora"
+        return super().facts() | shape | {"tuning": tuning, "targets": targets}
+
     def _updates(self) -> list[tuple[str, LoRALinear | TokenRows]]:
         return [*sorted(self.layers.items()), *sorted(self._tables.rows.items())]
 

@@ -36,6 +36,11 @@ class Trainable(ABC):
     def identity(self) -> dict[str, Any]:
         """JSON values that a resume must find unchanged, the model's fingerprint among them."""
 
+    def facts(self) -> dict[str, object]:
+        """What is trained, as an experiment tracker lists it."""
+        count = sum(param.size for param in self.values())
+        return {"model": self.model.name, "trainable_parameters": count}
+
     @abstractmethod
     def save(self, path: StrPath) -> None:
         """Write the result, in the form that users load, into a folder."""

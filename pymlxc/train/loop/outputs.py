@@ -1,4 +1,4 @@
-"""Everything that a run writes: the log, checkpoints and the curve."""
+"""Everything that a run writes: the log, checkpoints, the curve, and what its trackers get."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from pymlxc.train.loop.journal import BASELINE, Journal, open_journal, with_base
 from pymlxc.train.loop.memory import memory_figures
 from pymlxc.train.loop.process import CheckpointHook
 from pymlxc.train.loop.report import RunReport, StepRecord, Validation
+from pymlxc.train.loop.reporting import Reporting
 from pymlxc.train.loop.resume import STATE_KIND
 from pymlxc.train.loop.statefile import SavedState, write_state
 from pymlxc.tuning.trainable import Trainable
@@ -23,9 +24,16 @@ from pymlxc.tuning.trainable import Trainable
 class RunOutputs:
     """The outputs of one rank. With an empty `folder` nothing is written."""
 
-    def __init__(self, folder: StrPath, curves: Sequence[str], hook: CheckpointHook | None) -> None:
+    def __init__(
+        self,
+        folder: StrPath,
+        curves: Sequence[str],
+        hook: CheckpointHook | None,
+        reporting: Reporting,
+    ) -> None:
         self.folder = Path(folder) if folder else None
-        self._curves, self._hook = curves, hook
+        self._curves, self._hook, self._reporting = curves, hook, reporting
+        self._before_steps: list[dict[str, Any]] = []  # the baseline, until a line holds it
         self._journal: Journal | None = None
         self._known = self._checkpoints()
         self._failed: set[str] = set()
@@ -34,7 +42,8 @@ class RunOutputs:
     def opened(self, step: int) -> Iterator[None]:
         """Lock the folder and hold the log open, for a run that goes on after `step`."""
         if self.folder is None:
-            yield
+            with self._reporting.opened(step, [] if step else self._before_steps):
+                yield
             return
         with open_journal(self.folder) as self._journal:
             # The folder was checked without the lock, and a stopped run does not hold it.
@@ -43,7 +52,9 @@ class RunOutputs:
             try:
                 self._journal.rewind(step)
                 run_folder.remove_leftovers(self.folder)
-                yield
+                log = with_baseline_apart(self._journal.entries) if step else self._before_steps
+                with self._reporting.opened(step, log):
+                    yield
             finally:
                 self._known = self._checkpoints()
 
@@ -53,15 +64,19 @@ class RunOutputs:
         report.peak_memory = memory["peak_memory"]
         values: dict[str, Any] = {**vars(record), **record.metrics, **memory}
         del values["metrics"]
+        self._reporting.log("train", values)
         if record.step == 1 and report.baseline is not None:
             values |= {BASELINE + name: mean for name, mean in report.baseline.metrics.items()}
         self._log("train", values)
 
     def log_validation(self, validation: Validation) -> None:
         """Log one validation."""
-        place = {"step": validation.step, "epoch": validation.epoch}
+        values = {"step": validation.step, "epoch": validation.epoch, **validation.metrics}
+        self._reporting.log("validation", values)
         if validation.step:
-            self._log("validation", place | validation.metrics)
+            self._log("validation", values)
+        else:
+            self._before_steps = [{"kind": "validation", **values}]
 
     def write_checkpoint(
         self, step: int, trainable: Trainable, state: SavedState, keep: int

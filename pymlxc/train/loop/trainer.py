@@ -31,6 +31,7 @@ from pymlxc.train.loop.process import Hooks, Position, Process, StepResult
 from pymlxc.train.loop.randomness import DROPOUT, PREPARE, VALIDATE, derive_key
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.report import RunReport, StepRecord, Totals, Validation
+from pymlxc.train.loop.reporting import Reporting
 from pymlxc.train.loop.resume import find_start, run_identity
 from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
@@ -100,8 +101,9 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self.total_steps = settings.max_steps or self._count_steps(settings.epochs)
         curves = list(dict.fromkeys([objective.monitor, "loss"]))
         folder = settings.checkpoint_dir if self.is_leader else ""
-        self._outputs = RunOutputs(folder, curves, hooks.on_checkpoint)
         self._display = RunDisplay(hooks.progress and self.is_leader, curves, self._on_gpu)
+        reporting = Reporting(settings, self.is_leader, self._display.say, self._facts)
+        self._outputs = RunOutputs(folder, curves, hooks.on_checkpoint, reporting)
         self._validator = Validator(
             data.validation, objective, settings, self._ranks, self._display
         )
@@ -179,6 +181,15 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
     def _count_validations(self) -> int:
         left = self._validator.count_left(self.step + 1, self.total_steps, len(self._windows(0)))
         return left + self._validator.wants_baseline(self.report)
+
+    def _facts(self) -> dict[str, object]:
+        """What trackers list beside the settings."""
+        return self.trainable.facts() | {
+            "method": self._objective.method,
+            "precision": self.report.precision,
+            "total_steps": self.total_steps,
+            "ranks": self._ranks.size,
+        }
 
     def _precision(self, resumes: bool) -> str:
         saved = self.report.precision if resumes else None
