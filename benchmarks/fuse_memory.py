@@ -52,6 +52,7 @@ OTHERS = {
     "merge, linear": "merge --model model --model model",
     "merge, TIES": "merge --model model --model model --method ties --base model",
     "gguf, q4_k_m": "gguf --model model --format q4_k_m",
+    "gguf, adapter": "gguf --model model --adapter adapter",
 }
 
 

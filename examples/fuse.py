@@ -30,7 +30,9 @@ def main() -> None:
     )
     with mlx.load_model(result.output_path) as fused:
         print("fused:       ", repr(fused.generate(QUESTION, max_tokens=8)))
-    print(f"{result.fused_weights} layers changed; {result.survival:.2%} of the update survived")
+    print(
+        f"{result.fused_weights} layers changed; they hold {result.update_kept:.1%} of the update"
+    )
 
     # The same adapter, for PEFT to load on the unchanged base.
     peft = mlx.convert_lora_adapter(args.out / "adapter", args.out / "adapter-peft", "peft")

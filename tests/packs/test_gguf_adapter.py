@@ -40,6 +40,16 @@ def test_one_step_equals_fusing_in_float32_and_runs_as_the_adapter(tmp_path, cas
     assert error < 0.05 * np.linalg.norm(expected[:, : before.shape[1]] - before)
 
 
+def test_a_reordered_tensor_is_written_and_measured_in_slices(
+    model, adapter, tmp_path, monkeypatch
+):
+    whole = export(model, tmp_path / "whole", adapter, "q4_0")
+    monkeypatch.setattr("pymlxc.packs.gguf.export._SLICE_VALUES", 700)
+    sliced = export(model, tmp_path / "sliced", adapter, "q4_0")
+    assert content(sliced.weight_path) == content(whole.weight_path)
+    assert sliced.update_kept == pytest.approx(whole.update_kept)
+
+
 def test_a_bfloat16_weight_is_rounded_once(model, tmp_path, out):
     weights = packs.load_pack(model) | {f"{KEY}.weight": np.ones((32, 64), np.float32)}
     tiny.save_weights(model / "model.safetensors", weights, "bfloat16")

@@ -32,15 +32,21 @@ def make(folder, case):
         base = mlx.quantize_model_pack(model_path=base, output_path=folder / "4-bit").output_path
     if case == "gguf":
         base = gguf_files.export(base, "q8_0")
+    adapter = random_adapter(base, folder / "adapter", **settings)
+    if case == "own chat format":
+        (adapter / "chat_template.jinja").write_text(OWN_FORMAT)
+    return base, adapter
+
+
+def random_adapter(base, folder, **settings):
+    """A new adapter whose every parameter has been moved a little."""
     adapter = mlx.new_lora(mlx.load_model(base), mlx.LoRAConfig(rank=4, **settings))
     rng = np.random.default_rng(0)
     adapter.set_all_params(
         [p + mlx.array(0.05 * rng.standard_normal(p.shape, np.float32)) for p in adapter.values()]
     )
-    adapter.save(folder / "adapter")
-    if case == "own chat format":
-        (folder / "adapter" / "chat_template.jinja").write_text(OWN_FORMAT)
-    return base, folder / "adapter"
+    adapter.save(folder)
+    return folder
 
 
 def with_template(folder, template):

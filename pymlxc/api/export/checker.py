@@ -112,6 +112,14 @@ class ExportChecker:
                 "export without the check, and check the output of fuse"
             )
 
+    def shared_system_prompt(self) -> str:
+        """The system prompt that every row begins with, or "" if they have no one in common."""
+        firsts = [sample.messages[0] if sample.messages else {} for sample in self._reading]
+        prompts = {
+            each.get("content", "") if each.get("role") == "system" else "" for each in firsts
+        }
+        return str(prompts.pop()) if len(prompts) == 1 else ""
+
     def check(
         self, export_path: StrPath, *, cancel: threading.Event | None = None, progress: bool = False
     ) -> ExportCheck:

@@ -56,6 +56,7 @@ GGUF_QUANTIZE_F16 = GGUFQuantizeFormat.F16
 
 # Biases, routers and convolutions.
 _ALWAYS_WIDE = (".bias", "_inp.weight", "_inp_shexp.weight", "conv1d.weight", ".conv.weight")
+_SLICE_VALUES = 1 << 18
 _OWN_ENCODERS = {"Q4_K": encode_q4_k, "Q6_K": encode_q6_k}
 # What llama.cpp writes instead when a row does not divide into a type's blocks.
 _FALLBACKS = {"Q4_K": "Q5_0", "Q6_K": "Q8_0", "Q5_0": "F16", "Q4_0": "F16", "Q8_0": "F16"}
@@ -236,14 +237,20 @@ class _Planned:
         self.rounding = Rounding()
 
     def encoded(self) -> Iterator[bytes]:
-        before = self.base.chunks() if self.base else None
-        for chunk in self.tensor.chunks():
+        before = _in_slices(self.base) if self.base else None
+        for chunk in _in_slices(self.tensor):
             output.check_range(self.tensor.name, chunk, float16=self.kind.name != "F32")
             block = self._encode(chunk)
             if before:
                 base = next(before)
                 self.rounding.add(base, chunk - base, self._decode(block))
             yield block.tobytes()
+
+
+def _in_slices(tensor: ExportedTensor) -> Iterator[Floats]:
+    """A reordered tensor comes whole, and encoding and measuring each make several copies."""
+    for chunk in tensor.chunks():
+        yield from np.array_split(chunk, min(math.ceil(chunk.size / _SLICE_VALUES), len(chunk)))
 
 
 def _compare_with_base(plan: list[_Planned], change: Adaptation) -> None:

@@ -138,6 +138,18 @@ def test_bad_rows_are_refused_before_anything_is_written(
     assert code == 2 and message in errors and not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("prompts", "flag", "is_noted"),
+    [("AA", "", True), ("AA", "--system A", False), ("AB", "", False)],
+)
+def test_a_system_prompt_that_ollama_would_lack_is_noted(run, tmp_path, prompts, flag, is_noted):
+    rows = [{"messages": adapted.chat(prompt, ["a", "b"])} for prompt in prompts]
+    chats.write_jsonl(tmp_path / "rows.jsonl", rows)
+    code, _, errors = run(f"gguf --model model --check {tmp_path}/rows.jsonl {flag}")
+    assert code == 0 and ("the system prompt 'A'" in errors) == is_noted
+    assert ('SYSTEM "A"' in (tmp_path / "out" / "Modelfile").read_text()) == bool(flag)
+
+
 def test_what_cannot_be_checked_is_refused_first(run, tmp_path):
     assert "--max-seq-len applies only with --check" in run("gguf --model model --max-seq-len 0")[2]
     errors = run(f"gguf --model {tiny.make_model(tmp_path / 'm', 'phi3')} --check rows.jsonl")[2]
