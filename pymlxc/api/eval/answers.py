@@ -112,6 +112,6 @@ def warn_of_cuts(answers: EvalAnswers) -> None:
 def _answered(decoder: Decoder, blank: EvalPrediction, ids: list[int]) -> EvalPrediction:
     words = [token for token in ids if token not in decoder.stop_ids]
     text = decoder.tokenizer().decode(words, skip_special_tokens=False)
-    thought, reply = split_thought(text, blank.prompt)
     ending = "stop" if len(words) < len(ids) else "length"
+    thought, reply = split_thought(text, blank.prompt, cut=ending != "stop")
     return replace(blank, prediction=reply, thought=thought, finish_reason=ending, skipped="")

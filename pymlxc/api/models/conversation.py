@@ -126,7 +126,7 @@ class Conversation:
             reply.finish_reason = "stop" if stop_ids(decoder, config).intersection(made) else cut
         show(stream.flush().rstrip("\N{REPLACEMENT CHARACTER}"))
         if keep and (reply.text or reply.finish_reason != "cancelled"):
-            self.messages += [asked, _as_message(reply.text, prompt)]
+            self.messages += [asked, _as_message(reply, prompt)]
         return reply
 
     def undo(self) -> str:
@@ -158,10 +158,10 @@ class Conversation:
         return wanted if decoder.context_limit else min(wanted, limit - length)
 
 
-def _as_message(text: str, prompt: str) -> dict[str, Any]:
+def _as_message(reply: ChatReply, prompt: str) -> dict[str, Any]:
     """Templates know a thought between `<think>` tags in the content. Any other goes apart."""
-    thought, reply = split_thought(text, prompt)
-    if text.lstrip().startswith("<think>"):
-        thought, reply = "", text.strip()
-    message = {"role": "assistant", "content": reply}
+    thought, content = split_thought(reply.text, prompt, cut=reply.finish_reason != "stop")
+    if reply.text.lstrip().startswith("<think>"):
+        thought, content = "", reply.text.strip()
+    message = {"role": "assistant", "content": content}
     return message | {"reasoning_content": thought} if thought else message

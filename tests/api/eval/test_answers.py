@@ -68,7 +68,6 @@ def test_the_prompt_is_the_one_that_chat_sends(template, tmp_path):
     chats.make_tokenizer(tiny.make_model(tmp_path), template)
     model, row = mlx.load_model(tmp_path), chat("one", "two", "three", "four", system="Be brief")
     row["messages"][2]["reasoning_content"] = "Hm."
-    row["messages"][4]["content"] = "</think>" * ("<think>\n" in template) + "four"
     variables = {"tools": TOOLS} if "tools" in template else {}
     row |= {**variables, "chat_template_kwargs": {"mood": "glad"}}
     (got,) = evaluate(model, [row], max_tokens=1).answers.predictions
@@ -116,6 +115,13 @@ def test_a_thought_is_not_compared(tmp_path):
 )
 def test_a_thought_is_told_from_the_reply(text, prompt, parts):
     assert split_thought(text, prompt) == parts
+
+
+def test_only_a_cut_answer_is_all_thought_when_the_prompt_opens_one(tmp_path):
+    model = saying(tmp_path, "Ab", chats.TEMPLATES["longer_cue"])
+    for limit, expected in ((6, ("", "Ab", 1)), (2, ("Ab", "", 0))):
+        (got,) = evaluate(model, [chat("?", "Ab")], max_tokens=limit).answers.predictions
+        assert (got.thought, got.prediction, got.scores["exact_match"]) == expected
 
 
 def test_a_metric_sees_what_a_reward_sees_in_grpo(says_ab):

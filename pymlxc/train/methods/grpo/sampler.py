@@ -93,7 +93,8 @@ def rollout_of(decoder: Decoder, prompt: Sequence[int], ids: list[int]) -> GRPOR
     decode = decoder.tokenizer().decode
     words = [token for token in ids if token not in decoder.stop_ids]
     # Some families mark a thought with special tokens.
-    _, reply = split_thought(decode(words, False), decode(prompt[-_CUE_TOKENS:], False))
+    cue = decode(prompt[-_CUE_TOKENS:], False)
+    _, reply = split_thought(decode(words, False), cue, cut=len(words) == len(ids))
     text = decode(words)
     return GRPORollout(text, *split_answer(text), ids, reply=reply)
 
