@@ -85,10 +85,20 @@ def fuse_lora_into_model_pack(
     progress: bool = False,
     **keywords: Any,
 ) -> FuseLoRAResult:
-    """Write a model with an adapter's update in its weights, added in float32 and rounded once.
+    """Write a model folder that has an adapter's update added into its weights.
 
-    Options come as `opts` or as keywords. One tensor is in memory at a time, and the output
-    appears whole or not at all. Warns when rounding took back much of the update.
+    The sum is taken in float32 and rounded once, with a warning if rounding takes back much of the
+    update. One tensor is in memory at a time, and the output appears whole or not at all.
+
+    Args:
+        opts: The options as one object.
+        **keywords: Its fields, such as `adapter_path`, `output_path` (a new folder) and `dtype`.
+            Without `model_path`, the model is the one that the adapter names.
+
+    Example:
+        >>> mlx.new_lora(mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")).save("adapter")
+        >>> result = mlx.fuse_lora_into_model_pack(adapter_path="adapter", output_path="fused")
+        >>> tuned = mlx.load_model("fused")
     """
     options = configured(FuseLoRAOptions, opts, keywords)
     if options.dequantize and options.requantize:

@@ -119,9 +119,20 @@ def merge_model_packs(
     progress: bool = False,
     **keywords: Any,
 ) -> ModelMergeResult:
-    """Merge two or more models in float32, rounding once. Options come as `opts` or as keywords.
+    """Write a model whose weights combine those of two or more models of one shape.
 
-    The config and tokenizer are the first source's. Quantised sources give a dense result.
+    It computes in float32 and rounds once. The config and tokenizer are the first source's, and
+    quantised sources give a dense result.
+
+    Args:
+        opts: The options as one object.
+        **keywords: Its fields, such as `sources`, `output_path` (a new folder) and `method`:
+            "linear" (the default), "slerp", or with `base_path`, "ties" or "dare".
+
+    Example:
+        >>> base = mlx.ModelMergeSource("HuggingFaceTB/SmolLM2-135M", weight=0.25)
+        >>> chat = mlx.ModelMergeSource("HuggingFaceTB/SmolLM2-135M-Instruct", weight=0.75)
+        >>> result = mlx.merge_model_packs(sources=[chat, base], output_path="blend")
     """
     options = configured(ModelMergeOptions, opts, keywords)
     method = options.method = choice(ModelMergeMethod, options.method or "linear", "merge method")

@@ -33,7 +33,6 @@ def internal_names():
     defined |= {path.stem for path in PACKAGE.rglob("*.py")}
     other = re.findall(r'"(\w+)"|(?:    def |self\.)(\w+)|[ (*](\w+): ', source)
     marked = {name for name in defined if "_" in name or name[0].isupper()}
-    marked -= {"merge_methods"}
     return marked - EXPORTED - SHORTHANDS - {name for found in other for name in found}
 
 

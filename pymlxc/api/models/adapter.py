@@ -138,7 +138,16 @@ class LoRAAdapter(LoRA):
         return lineage.FusedAdapter(info.name, info.hash, lineage.sketch(self.weights()))
 
     def step(self, batch: Batch, targets: Targets, optimizer: AdamW) -> Array:
-        """Train on one batch and return its mean loss. `targets` are already shifted."""
+        """Make one optimiser step on one batch, and return the mean loss from before it.
+
+        Args:
+            batch: Rows of input ids, which may differ in length, and optionally their `loss_mask`.
+            targets: For each input id, the id that follows it. `new_lora` has an example.
+            optimizer: From `new_adamw`. Pass the same one at each step, since it holds the moments.
+
+        Raises:
+            FloatingPointError: The loss or the gradient is not finite. The adapter is unchanged.
+        """
         return self.step_accumulated([batch], [targets], optimizer)
 
     def step_accumulated(

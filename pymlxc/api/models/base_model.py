@@ -89,7 +89,17 @@ class BaseModel:
     def generate_stream(
         self, prompt: Prompt, *opts: GenerateOption, cancel: Event | None = None, **settings: Any
     ) -> Iterator[Token]:
-        """Continue a prompt, token by token. The stop token is not yielded."""
+        """Continue a prompt, token by token. The stop token is not yielded.
+
+        Args:
+            prompt: Text, or a list of token ids. With ids, the model needs no tokenizer.
+            cancel: Setting it makes the iterator raise `Cancelled`.
+            *opts, **settings: As for `generate`.
+
+        Example:
+            >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> text = "".join(token.text for token in model.generate_stream("Once", max_tokens=8))
+        """
         with self._keeping_error():
             decoder, config = self.internal(), apply_generate_opts(opts, settings)
             ids = encode_prompt(decoder, prompt)
@@ -146,8 +156,17 @@ class BaseModel:
     ) -> list[BatchResult]:
         """Continue several prompts, or reply to several chats, together.
 
-        A chat is a list of messages, and `template` is as in `chat_stream`. A bad prompt fails
-        alone, in its result's `err`.
+        A bad prompt fails alone, in its result's `err`. The results are in the prompts' order.
+
+        Args:
+            prompts: Each is text, a list of token ids, or a chat: a list of messages.
+            template: Variables for the chat template, such as `tools` or `enable_thinking`.
+            *opts, cancel, **settings: As for `generate`.
+
+        Example:
+            >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+            >>> chats = [[{"role": "user", "content": f"{n} + 1?"}] for n in range(3)]
+            >>> replies = [result.text for result in model.batch_generate(chats, max_tokens=4)]
         """
         with self._metered() as meter:
             decoder, config = self.internal(), apply_generate_opts(opts, settings)
