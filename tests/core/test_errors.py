@@ -167,5 +167,24 @@ def test_a_chain_too_long_for_the_stack_is_refused():
     assert output_of(program).split() == ["ran", "ran", "refused", "refused", "refused"]
 
 
+@pytest.mark.bundled_only
+def test_a_long_chain_of_plain_nodes_is_counted_and_runs():
+    """By its ops alone, the compiled gradient of a deep model would seem too long."""
+    program = """
+        import threading
+        from pymlxc import core as mx
+
+        def chain(xs):
+            for _ in range(2500):
+                xs = [mx.negative(*xs)]
+            return xs
+
+        threading.stack_size(2**20)
+        gradient = mx.value_and_grad(chain)
+        threading.Thread(target=lambda: print(gradient(mx.array(0.5))[1][0].item())).start()
+    """
+    assert output_of(program) == "1.0"
+
+
 def test_odd_arguments_crash_nothing():
     assert list(failures(0, 2000)) == []

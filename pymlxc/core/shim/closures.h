@@ -24,10 +24,7 @@ static void unregister(void* id) {
   PyGILState_Release(gil);
 }
 
-// How deep a graph this thread's stack can take: MLX's transforms walk it by recursion.
-static uint32_t deepest_graph() {
-  // A node of the graph took 210 to 235 bytes on x86-64, and most ops make up to four nodes.
-  constexpr size_t kStackPerOp = 1024;
+static size_t stack_bytes() {
   static thread_local size_t stack = [] {
 #ifdef __APPLE__
     return pthread_get_stacksize_np(pthread_self());
@@ -41,7 +38,20 @@ static uint32_t deepest_graph() {
     return size;
 #endif
   }();
-  return std::min<size_t>(stack / kStackPerOp, UINT32_MAX);
+  return stack;
+}
+
+// Whether this thread's stack can take a chain of about `ops`: MLX's transforms walk it by recursion.
+template <class Vector> bool fits_stack(uint32_t ops, Vector outputs) {
+  // A node of the graph took 210 to 235 bytes on x86-64, and most ops make up to four nodes.
+  constexpr size_t kStackPerOp = 1024, kStackPerNode = 384;
+  if (ops <= stack_bytes() / kStackPerOp) return true;
+  // A model's ops make far fewer, so its nodes are counted, if the provider can.
+  size_t nodes = 0;
+  if constexpr (requires { pymlxc_graph_depth(&nodes, outputs); }) {
+    return pymlxc_graph_depth(&nodes, outputs) == 0 && nodes <= stack_bytes() / kStackPerNode;
+  }
+  return false;
 }
 
 // The span of a callback that is given stand-ins. What depends on them is refused once it has ended.
@@ -65,13 +75,13 @@ template <class Arguments> int trampoline(mlx_vector_array* result, void* id, Ar
   try {
     Scope scope;
     Call entering(Call::Traces);
-    uint64_t first = process.next_serial;
     Reference function(PyObject_GetItem(registry, Reference(PyLong_FromVoidPtr(id))));
     Reference given(arguments(entering));
+    uint64_t first = process.next_serial;
     Reference outputs(or_sleep([&] { return PyObject_CallObject(function, given); }));
     Call leaving(Call::Builds);
     OwnedVector vector = leaving.vector(Object(static_cast<PyObject*>(outputs)));
-    if (leaving.depth() > deepest_graph()) {
+    if (!fits_stack(leaving.depth(), vector.handle)) {
       refuse("the function chains more ops than MLX can transform on this thread's stack; "
              "shorten the chain, or raise the stack size (ulimit -s, threading.stack_size)");
     }
