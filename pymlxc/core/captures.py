@@ -30,6 +30,11 @@ class _Watchers(threading.local):
 _watchers = _Watchers()
 
 
+def is_recorded() -> bool:
+    """Whether this code runs within a checkpoint, or another function whose captures are sought."""
+    return bool(_watchers.active)
+
+
 def _serial(array: Array) -> int:
     return int(lib.serial_of(array))
 

@@ -1,7 +1,8 @@
-"""Functions with their own backward pass: `custom_vjp` and `checkpoint`."""
+"""Functions with their own backward pass: `custom_vjp`, and those that recompute."""
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import TypeAlias
 
 from pymlxc.core import device, random, trace
@@ -102,34 +103,75 @@ def checkpoint(fn: ArrayFunction) -> Transformed:
         arguments = array_list(inputs, "the inputs")
         if not (trace.is_differentiating() and trace.is_first_order()):
             return outputs_of(fn(arguments))
-        return _checkpointed(fn, arguments)
+        return _tied([_Recomputed(fn, arguments)])
 
     return call
 
 
-def _checkpointed(fn: ArrayFunction, arguments: list[Array]) -> list[Array]:
-    context, place = contextvars.copy_context(), device.default_device()
-    with random.repeatable() as repeat_draws:
-        recording = Recording(fn, arguments)
-    outputs, recording.outputs = recording.outputs, []
-    primals = [*arguments, *recording.traced]
-    varied = [i for i, a in enumerate(primals) if a.dtype.is_floating and trace.is_traced(a)]
-    if not varied:
+def checkpoint_in_turn(calls: Iterable[tuple[ArrayFunction, list[Array]]]) -> list[Array]:
+    """The outputs of `checkpoint(fn)(inputs)` for each pair, under a first-order gradient.
+
+    The calls run one at a time in both passes. No call's backward pass needs an output of
+    another, so a checkpoint around them computes them again only if it has a use for those.
+    """
+    runs: list[_Recomputed] = []
+    for fn, inputs in calls:
+        runs.append(_Recomputed(fn, inputs, runs[-1].outputs if runs else []))
+    return _tied(runs)
+
+
+class _Recomputed:
+    """One call of a function, which begins after some arrays, and the way to its gradients."""
+
+    def __init__(
+        self, fn: ArrayFunction, arguments: list[Array], after: Sequence[Array] = ()
+    ) -> None:
+        self._context, self._place = contextvars.copy_context(), device.default_device()
+        with random.repeatable() as self._repeat_draws:
+            self._recording = Recording(fn, depends(arguments, after) if after else arguments)
+        self.outputs, self._recording.outputs = self._recording.outputs, []
+        self.primals, self._count = [*arguments, *self._recording.traced], len(arguments)
+        self.varied = [
+            i for i, a in enumerate(self.primals) if a.dtype.is_floating and trace.is_traced(a)
+        ]
+
+    def gradients(
+        self, given: list[Array], cotangents: list[Array], after: list[Array]
+    ) -> dict[int, Array]:
+        """Those of the `varied` among the primals, by place."""
+
+        def recompute(tracers: list[Array]) -> list[Array]:
+            swapped = dict(zip(self.varied, tracers, strict=True))
+            inputs = [swapped.get(i, array) for i, array in enumerate(given)]
+            with device.using_device(self._place), self._repeat_draws():
+                return self._recording.replay(inputs[: self._count], inputs[self._count :])
+
+        if not self.varied:
+            return {}
+        # Waiting for the cotangents keeps MLX from recomputing every layer at once.
+        waiting = depends([given[i] for i in self.varied], [*cotangents, *after])
+        _, grads = self._context.copy().run(pull_back, recompute, waiting, cotangents)
+        # Tying the gradients together keeps it from putting off those of the weights.
+        return dict(zip(self.varied, depends(grads, []), strict=True))
+
+
+def _tied(runs: list[_Recomputed]) -> list[Array]:
+    """All the runs' outputs, with the backward pass that recomputes each in turn."""
+    outputs = [output for run in runs for output in run.outputs]
+    primals = [primal for run in runs for primal in run.primals]
+    if not any(run.varied for run in runs):
         return outputs
-    count = len(arguments)
+    counts = [(len(run.primals), len(run.outputs)) for run in runs]
+    for run in runs:
+        run.primals, run.outputs = [], []  # The closure must not keep activations alive.
 
     def backward(given: list[Array], cotangents: list[Array], _: list[Array]) -> list[Array]:
-        def recompute(tracers: list[Array]) -> list[Array]:
-            swapped = dict(zip(varied, tracers, strict=True))
-            inputs = [swapped.get(i, array) for i, array in enumerate(given)]
-            with device.using_device(place), repeat_draws():
-                return recording.replay(inputs[:count], inputs[count:])
-
-        # Waiting for the cotangents keeps MLX from recomputing every layer at once.
-        waiting = depends([given[i] for i in varied], cotangents)
-        _, grads = context.copy().run(pull_back, recompute, waiting, cotangents)
-        # Tying the gradients together keeps it from putting off those of the weights.
-        found = dict(zip(varied, depends(grads, []), strict=True))
-        return [found[i] if i in found else zeros_like(array) for i, array in enumerate(given)]
+        remaining, seeds, grads = iter(given), iter(cotangents), []
+        found: dict[int, Array] = {}
+        for run, (inputs, results) in zip(runs, counts, strict=True):
+            own = list(islice(remaining, inputs))
+            found = run.gradients(own, list(islice(seeds, results)), [*found.values()][:1])
+            grads += [found[i] if i in found else zeros_like(x) for i, x in enumerate(own)]
+        return grads
 
     return _with_backward(outputs, primals, backward, None)

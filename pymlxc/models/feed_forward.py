@@ -4,9 +4,12 @@ from typing import Protocol
 
 from pymlxc import core as mx
 from pymlxc.core import Array
+from pymlxc.core.captures import is_recorded
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn.activation import gated
+from pymlxc.nn.chunked import tiled
 from pymlxc.nn.fused import gated_halves
+from pymlxc.nn.low_rank import need_not_keep
 from pymlxc.nn.projection import Projections
 from pymlxc.packs.config import DecoderConfig
 
@@ -39,10 +42,20 @@ class MLP:
             [weights.linear(f"{name}.{p}", n, hidden, config.mlp_bias) for p, n in widths.items()]
         )
         self.down_proj = weights.linear(f"{name}.down_proj", hidden, inner, config.mlp_bias)
+        self._width = 2 * inner
 
     def forward(self, x: Array, residual: Array) -> Array:
+        # Under dropout, tiles would draw other masks.
+        updates = (layer.lora for layer in (*self.inputs.layers, self.down_proj) if layer.lora)
+        if not is_recorded() or any(getattr(update, "is_random", True) for update in updates):
+            return self._whole(x)
+        return tiled(self._whole, x, self._width)
+
+    def _whole(self, x: Array) -> Array:
         if (both := self.inputs.stacked(x)) is not None:
-            return self.down_proj.forward(gated_halves(both, self.activation))
+            inner = gated_halves(both, self.activation)
+            need_not_keep(inner, lambda both: gated_halves(both, self.activation), both)
+            return self.down_proj.forward(inner)
         first, *up = self.inputs.forward(x)
         inner = gated(first, up[0], self.activation) if up else gated_halves(first, self.activation)
         return self.down_proj.forward(inner)

@@ -14,6 +14,7 @@ from pymlxc.models.short_conv import ShortConv
 from pymlxc.models.span import Span
 from pymlxc.models.weights import Norm, WeightReader
 from pymlxc.nn.fused import kept_and_normed, residual_sum
+from pymlxc.nn.low_rank import need_not_keep
 from pymlxc.packs.config import DecoderConfig
 
 # By the kinds that a `LayerConfig` names. A block is made from the weights, config and layer index.
@@ -79,4 +80,9 @@ class Layer:
 
 def _branched(x: Array, norm: Norm | None) -> list[Array]:
     """The residual stream, and a block's input."""
-    return kept_and_normed(x, norm.gain.value, norm.eps) if norm else [x, x]
+    if norm is None:
+        return [x, x]
+    gain = norm.gain.value  # By the backward pass, the norm may have another.
+    both = kept_and_normed(x, gain, norm.eps)
+    need_not_keep(both[1], lambda x: mx.rms_norm(x, gain, norm.eps), x)
+    return both

@@ -1,16 +1,22 @@
 """Causal attention as decoders need it: packed rows, sliding windows and soft-capped scores."""
 
+import itertools
+import math
+
 import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
+from pymlxc.core.closure import ArrayFunction
+from pymlxc.core.custom_grad import checkpoint_in_turn
 from pymlxc.core.fast import check_heads, fitted_mask
-from pymlxc.nn.chunked import chunked_rows
+from pymlxc.nn.chunked import even_cuts
 
 Masks = dict[tuple[int, int], Array]  # By the number of keys, and the window.
 _Options = tuple[Array | None, float, int, float]
 _MOST_SCORES = 2**24  # Unfused attention keeps this many for its backward pass,
-_BLOCK_SCORES = 2**26  # and otherwise holds this many at a time.
+_BLOCK_SCORES = 2**26  # and otherwise holds at most this many at a time,
+_FEWEST_BLOCKS = 4  # in at least this many blocks.
 
 
 def attention(
@@ -52,7 +58,7 @@ def _attend(
     /,
 ) -> Array:
     (first, scale, window, softcap), length, keys = options, q.dim(2), k.dim(2)
-    is_unfused = sinks is not None or 0 < kernels.choices().fused_head < q.dim(3)
+    is_unfused = sinks is not None or softcap or 0 < kernels.choices().fused_head < q.dim(3)
     is_large = q.size // q.dim(3) * keys > _MOST_SCORES
     if mask is None and is_unfused and is_large and kernels.training():
         return _in_blocks(q, k, v, sinks, options)
@@ -70,17 +76,28 @@ def _attend(
 
 
 def _in_blocks(q: Array, k: Array, v: Array, sinks: Array | None, options: _Options) -> Array:
-    """A few queries at a time, whose scores the backward pass computes again."""
+    """A few queries at a time, over the keys in reach. The backward pass scores them again."""
     (first, _, window, _), (rows, heads, length, _), keys = options, q.shape, k.dim(2)
+    most = _BLOCK_SCORES // (rows * heads)
+    # A block of n queries reaches all the keys, or n more than the window.
+    size = max(most // keys, (math.isqrt(window**2 + 4 * most) - window) // 2 if window else 0)
+    cuts = even_cuts(length, min(size, -(-length // _FEWEST_BLOCKS)))
 
-    def block(by_query: list[Array]) -> Array:
-        queries, places, *starts = by_query
-        mask = _visible(places, keys, starts[0].T if starts else None, window, None)
-        return mx.moveaxis(_masked(mx.moveaxis(queries, 0, 2), k, v, mask, sinks, options), 2, 0)
+    def block(start: int, stop: int) -> ArrayFunction:
+        begin, end = start + keys - length, stop + keys - length
+        low = max(begin - window + 1, 0) if window else 0
 
-    by_query = [mx.moveaxis(q, 2, 0), mx.arange(keys - length, keys)]
-    by_query += [] if first is None else [first.T]
-    return mx.moveaxis(chunked_rows(block, by_query, _BLOCK_SCORES // (rows * heads * keys)), 0, 2)
+        def attend(inputs: list[Array]) -> Array:
+            starts = None if first is None else first[:, start:stop] - low
+            mask = _visible(mx.arange(begin - low, end - low), end - low, starts, window, None)
+            reached = k[:, :, low:end], v[:, :, low:end]
+            return _masked(inputs[0], *reached, mask, sinks, options)
+
+        return attend
+
+    blocks = itertools.starmap(block, itertools.pairwise([0, *cuts, length]))
+    parts = ([part] for part in mx.split(q, cuts, 2))
+    return mx.concatenate(checkpoint_in_turn(zip(blocks, parts, strict=True)), 2)
 
 
 def _masked(

@@ -3,15 +3,24 @@
 from collections.abc import Callable, Sequence
 
 from pymlxc import core as mx
-from pymlxc.core import Array, trace
+from pymlxc.core import Array, kernels, trace
+from pymlxc.core.custom_grad import checkpoint_in_turn
 from pymlxc.core.grad import pull_back
 
 RowFunction = Callable[[list[Array]], Array]
+# More would save little beside attention's arrays, and would deepen MLX's recursion.
+_MOST_TILES = 4
 
 # The identity on a chunk's result and the next one's input. The first gradient awaits the second.
 _backward_in_turn = mx.custom_vjp(
     list, lambda _, seeds, __: [*mx.depends(seeds[:1], seeds[1:]), seeds[1]]
 )
+
+
+def even_cuts(total: int, most: int) -> list[int]:
+    """Where to split `total` rows into the fewest even chunks of at most `most`."""
+    count = -(-total // max(most, 1))
+    return [total * part // count for part in range(1, count)]
 
 
 def _in_turn(
@@ -21,11 +30,9 @@ def _in_turn(
     backward_too: bool = False,
 ) -> list[Array]:
     """Run `step` on even chunks of at most `rows` rows, one after another; join the results."""
-    total = arrays[0].dim(0)
-    count = -(-total // max(rows, 1))
-    if count <= 1:
+    cuts = even_cuts(arrays[0].dim(0), rows)
+    if not cuts:
         return step(list(arrays))
-    cuts = [total * part // count for part in range(1, count)]
     results: list[list[Array]] = []
     for chunk in zip(*(mx.split(array, cuts) for array in arrays), strict=True):
         head, *rest = chunk
@@ -40,6 +47,24 @@ def _in_turn(
 def chunked_rows(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Array:
     """`fn(arrays)` for a function that treats each row alone. The backward pass recomputes it."""
     return _in_turn(mx.checkpoint(fn), arrays, rows, backward_too=True)[0]
+
+
+def tiled(fn: Callable[[Array], Array], x: Array, width: int) -> Array:
+    """`fn(x)` for a function that treats each row of x [..., D] alone, and widens it to `width`.
+
+    A long input goes a tile at a time, which the backward pass computes again. Within a checkpoint
+    that takes the place of its own second pass, unless its backward pass needs the result.
+    """
+    most = kernels.choices().tile_elements
+    if not (most and kernels.training()):
+        return fn(x)
+    rows = x.size // x.dim(-1)
+    cuts = even_cuts(rows, max(most // width, -(-rows // _MOST_TILES)))
+    if not cuts:
+        return fn(x)
+    tiles = mx.split(x.reshape(-1, x.dim(-1)), cuts)
+    results = checkpoint_in_turn((lambda inputs: fn(inputs[0]), [tile]) for tile in tiles)
+    return mx.concatenate(results).reshape(*x.shape[:-1], -1)
 
 
 def chunked_scalars(fn: RowFunction, arrays: Sequence[Array], rows: int, width: int = 0) -> Array:
@@ -60,11 +85,11 @@ def chunked_scalars(fn: RowFunction, arrays: Sequence[Array], rows: int, width: 
 
     constants = [mx.stop_gradient(array) for array in (varied, *others)]
     values, slopes = map(mx.stop_gradient, _in_turn(value_and_slope, constants, rows))
-    attach = mx.custom_vjp(
-        lambda inputs: inputs[1],
-        lambda inputs, seeds, _: [
-            inputs[2] * (seeds[0][:, :1] if width else seeds[0][:, None]),
-            *map(mx.zeros_like, inputs[1:]),
-        ],
-    )
-    return attach([varied, values, slopes])[0]
+
+    def backward(inputs: list[Array], seeds: list[Array], outputs: list[Array]) -> list[Array]:
+        # Otherwise MLX leaves the values till last, and keeps a chunk's intermediates for them.
+        (seed,) = mx.depends(seeds, outputs)
+        grad = inputs[2] * (seed[:, :1] if width else seed[:, None])
+        return [grad, *map(mx.zeros_like, inputs[1:])]
+
+    return mx.custom_vjp(lambda inputs: inputs[1], backward)([varied, values, slopes])[0]

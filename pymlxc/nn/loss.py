@@ -1,6 +1,7 @@
 """Losses. All are computed and returned in float32, or in float64 for float64 input."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, indexing, kernels, trace
@@ -151,20 +152,35 @@ def _by_logits(
     _check_shape(targets, "targets", hidden.shape[:1], "hidden states")
     arrays = [hidden, indexing.ids_in_range(targets, head.out_features, "target")]
 
+    parts = (head.weight, head.scales, head.biases, head.bias)
+    frozen = head.lora is None and not any(a is not None and trace.is_traced(a) for a in parts)
+    head = _for_all_chunks(head, hidden) if frozen else head
+
     def losses(chunk: list[Array]) -> Array:
         logits = head.forward(chunk[0])
         if softcap:
             logits = mx.tanh(_wide(logits) / softcap) * softcap
         return function(logits, chunk[1])
 
-    parts = (head.weight, head.scales, head.biases, head.bias)
-    frozen = head.lora is None and not any(a is not None and trace.is_traced(a) for a in parts)
     rows = kernels.choices().chunk_logits // head.out_features
     return (
         chunked_scalars(losses, arrays, rows, width)
         if frozen
         else chunked_rows(losses, arrays, rows)
     )
+
+
+def _for_all_chunks(head: Linear, hidden: Array) -> Linear:
+    """The head, dense if each chunk's products would dequantise all of it anyway."""
+    choices = kernels.choices()
+    if head.scales is None or head.out_features * head.in_features > choices.dense_elements:
+        return head
+    if choices.multiplies_codes(hidden, head.scales):
+        return head
+    if type(head) is not Linear or not (trace.is_first_order() and kernels.suit(hidden)):
+        return head
+    (codes,) = mx.depends([head.weight], [hidden])
+    return Linear(replace(head, weight=codes).dense_weight(hidden.dtype), bias=head.bias)
 
 
 def linear_cross_entropy(

@@ -1,6 +1,8 @@
 """Layers that hold a weight, and the updates that change what they compute."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
+from weakref import WeakMethod
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType
@@ -33,6 +35,7 @@ class Site:
     group_size: int
     bits: int
     lora: Update | None
+    _after_merging: "WeakMethod[Callable[[], None]] | None" = None  # Set by a stack that holds it.
 
     @property
     def out_features(self) -> int:
@@ -62,6 +65,8 @@ class Site:
             mx.eval(merged)
             self.weight, self.scales, self.biases, self.lora = merged, None, None, None
             self.group_size = self.bits = 0
+            if self._after_merging and (tell := self._after_merging()):
+                tell()
 
     @property
     def mode(self) -> str:

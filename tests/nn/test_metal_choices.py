@@ -7,7 +7,7 @@ import pymlxc as mlx
 from pymlxc import core as mx
 from pymlxc.core.native import lib
 from pymlxc.models.batch import TokenRow, bucket
-from pymlxc.nn import projection
+from pymlxc.nn import low_rank
 from support import tiny
 from support.backends import WORKING_SET, pretend_mac
 
@@ -47,10 +47,10 @@ def test_training_stacks_projections_and_gives_attention_no_mask(
     settings = {"sequence_packing": pack, "max_seq_len": 64, "gradient_checkpointing": checkpoint}
     expected = losses(folder, **settings)
     pretend_mac(monkeypatch)
-    stacked = calls_of(monkeypatch, projection, "_adapted")
+    stacked = calls_of(monkeypatch, low_rank, "product")
     attended = calls_of(monkeypatch, lib, "mlx_fast_scaled_dot_product_attention")
     np.testing.assert_allclose(losses(folder, **settings), expected, rtol=1e-4)
-    assert stacked
+    assert any(len(blocks) == 2 for _, _, blocks, _ in stacked)
     assert {(mode, mask) for *_, mode, mask, _ in attended} == {(b"causal", None)}
 
 

@@ -1,11 +1,15 @@
 """Stand-ins that let a CPU take the Python paths of other backends."""
 
+import contextlib
+import ctypes
+
 from pymlxc import core as mx
-from pymlxc.core import device
+from pymlxc.core import _mlxc, device
 from pymlxc.core.kernels import cpu, cuda, delta_rule, gpu, metal, table
 from pymlxc.core.native import lib
 
 WORKING_SET = 12 << 30
+_NO_FUSE, _ENABLED = 2, 3  # Of MLX's CompileMode.
 
 
 def stack_projections(monkeypatch):
@@ -42,6 +46,32 @@ def pretend_mac(monkeypatch):
     monkeypatch.setattr(lib, "mlx_compile", lambda closure, _: closure)
 
 
+@contextlib.contextmanager
+def pretended_cuda_machine(monkeypatch):
+    """Python sees CUDA as its default device, and compiles its gradients. Ops run on the CPU."""
+    compile = lib.mlx_compile
+    pretend_mac(monkeypatch)
+    monkeypatch.setattr(lib, "mlx_compile", compile)
+    for module in (device, mx):
+        monkeypatch.setattr(module, "metal_available", lambda: False)
+    monkeypatch.setattr(cuda, "_BUILT", True)
+    monkeypatch.setattr(cuda, "_rows", _rows)
+    monkeypatch.setattr(delta_rule, "_scan", _scan)
+    # MLX then merges equal work as ever, but fuses none, which would run a C++ compiler.
+    set_mode = ctypes.CDLL(_mlxc.__file__)._ZN3mlx4core16set_compile_modeENS0_11CompileModeE
+    set_mode(_NO_FUSE)
+    try:
+        yield
+    finally:
+        set_mode(_ENABLED)
+
+
+def choose(monkeypatch, **choices):
+    """Change some of CUDA's choices."""
+    for backend in (cuda, gpu):
+        monkeypatch.setattr(backend, "CHOICES", backend.CHOICES._replace(**choices))
+
+
 def _gated(both, gelu):
     gate, up = mx.split(both, 2, axis=-1)
     return (mx.gelu_tanh if gelu else mx.silu)(gate) * up
@@ -59,6 +89,7 @@ def _slope(fn, x, seed):
 
 
 def _rows(name, setting, matrices, widths):
+    matrices = mx.depends(matrices, [])  # As a kernel does, it shares no work with another call.
     x, *rest = matrices
     if name == "norm_backward":
         gain, d_kept, d_normed = rest

@@ -22,8 +22,9 @@ CHOICES = gpu.CHOICES._replace(stack_multiple=_LANES, fused_head=128)
 _DEFAULTS = {
     # By default it throws after some hundreds of new shapes, which a long run can reach.
     "MLX_ENABLE_CACHE_THRASHING_CHECK": "0",
-    # Buffers are held until their graph has run, so smaller graphs keep the peak lower.
-    "MLX_MAX_MB_PER_BUFFER": "100",
+    # A graph ends when its inputs pass this many Mi elements. They are held until it has run, and
+    # the host gets ten graphs ahead, so smaller graphs keep the peak lower.
+    "MLX_MAX_MB_PER_BUFFER": "50",
 }
 if "cuda" in BUILD.get("wheel", ""):
     for _name, _value in _DEFAULTS.items():

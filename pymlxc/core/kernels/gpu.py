@@ -1,6 +1,7 @@
 """What serves any GPU: MLX's own fused ops, and backward passes written out in plain ops."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from pymlxc.core.dtype import DType, code
 from pymlxc.core.elementwise import depends
 from pymlxc.core.kernels.table import TABLE, Choices, kernel, suit, training
 from pymlxc.core.native import lib
-from pymlxc.core.shaping import broadcast_to
+from pymlxc.core.shaping import broadcast_to, concatenate
 
 _HAS_LOSS = hasattr(lib, "pymlxc_fast_cross_entropy")
 # With more rows than this, dequantising once costs less than MLX's quantised product on CUDA.
 _FEW_ROWS = 32
+_ALIGNED = 64  # Products are fastest in multiples of this.
 
 
 def _multiplies_codes(x: Array, scales: Array) -> bool:
@@ -27,10 +29,12 @@ def _multiplies_codes(x: Array, scales: Array) -> bool:
 
 
 CHOICES: Choices = Choices(
-    chunk_logits=2**27,  # A GPU needs large products to stay busy.
+    chunk_logits=2**26,  # A GPU needs large products to stay busy.
     widens=False,
     lora_dtypes=(DType.BFLOAT16, DType.FLOAT64),  # float16 is too narrow for a young B.
     multiplies_codes=_multiplies_codes,
+    tile_elements=2**27,
+    dense_elements=2**28,
 )
 
 
@@ -93,11 +97,72 @@ def _spread(x: Array, sources: Array, places: Array) -> Array:
     )([x])[0]
 
 
-def _dequantises(x: Array, _: Array, __: Array, scales: Array | None, *___: object) -> bool:
+def _dequantises(x: Array, scales: Array | None) -> bool:
     return scales is not None and in_use() and suit(x) and not _multiplies_codes(x, scales)
 
 
-@kernel("experts", _dequantises, (0,))
+def _dense_for(
+    x: Array, w: Array, scales: Array, biases: Array | None, bits: int, group_size: int, mode: str
+) -> Array:
+    """The weights in x's dtype, made only once x is there, and for this product alone.
+
+    Otherwise MLX could make every layer's first, and compile would keep them for the backward pass.
+    """
+    (codes,) = depends([w], [x])
+    if biases is not None:
+        scales, biases = scales.astype(x.dtype), biases.astype(x.dtype)
+    layout = group_size, bits, mode.encode(), None, code(x.dtype)
+    return ops.mlx_dequantize(codes, scales, biases, *layout)
+
+
+def _each_way(product: Callable[[Array, bool], Array], x: Array, transpose: bool) -> Array:
+    """`product(x, transpose)`, whose gradient is the product the other way."""
+    if not training():
+        return product(x, transpose)
+    return custom_vjp(
+        lambda inputs: product(inputs[0], transpose),
+        lambda _, seeds, __: product(seeds[0], not transpose),
+    )([x])[0]
+
+
+def _takes_codes(x: Array, w: Array, scales: Array, *_: object) -> bool:
+    return _dequantises(x, scales) and w.ndim == 2 and not device.metal_available()
+
+
+@kernel("quantized", _takes_codes, (0,))
+def _quantized(
+    x: Array,
+    w: Array,
+    scales: Array,
+    biases: Array | None,
+    bits: int,
+    group_size: int,
+    transpose: bool,
+    mode: str,
+) -> Array:
+    """The backward pass dequantises again, so only one weight, or a piece of it, is dense."""
+    height, most = w.dim(0), CHOICES.dense_elements
+    size = height * scales.dim(1) * group_size
+    step = height if size <= most else max(most // 4 * height // size // _ALIGNED, 1) * _ALIGNED
+    pieces = [slice(start, start + step) for start in range(0, height, step)]
+
+    def product(rows: Array, transpose: bool) -> Array:
+        results: list[Array] = []
+        for piece in pieces:
+            parts = w[piece], scales[piece], None if biases is None else biases[piece]
+            dense = _dense_for(results[-1] if results else rows, *parts, bits, group_size, mode)
+            if transpose:
+                results.append(ops.mlx_matmul(rows, dense.T))
+            elif results:
+                results = [ops.mlx_addmm(results[0], rows[..., piece], dense, 1.0, 1.0)]
+            else:
+                results = [ops.mlx_matmul(rows[..., piece], dense)]
+        return concatenate(results, -1)
+
+    return _each_way(product, x, transpose)
+
+
+@kernel("experts", lambda x, _, __, scales, *___: _dequantises(x, scales), (0,))
 def _experts(
     x: Array,
     chosen: Array,
@@ -110,23 +175,14 @@ def _experts(
     _: Array | None,
     sorted: bool,
 ) -> Array:
-    """The backward pass dequantises again, so that only one stack at a time is dense."""
+    """As `_quantized`, for a stack."""
     chosen = indexing.in_range(chosen, w.dim(0), negative=False).astype(DType.UINT32)
-    if biases is not None:
-        scales, biases = scales.astype(x.dtype), biases.astype(x.dtype)
-    layout = group_size, bits, mode.encode(), None, code(x.dtype)
 
     def product(rows: Array, transpose: bool) -> Array:
-        # Otherwise every layer's stacks could be made first, and compile would share the two.
-        (codes,) = depends([w], [ops.mlx_stop_gradient(rows)])
-        dense = ops.mlx_dequantize(codes, scales, biases, *layout)
+        dense = _dense_for(rows, w, scales, biases, bits, group_size, mode)
         dense = dense.transpose(0, 2, 1) if transpose else dense
         return ops.mlx_gather_mm(rows, dense, None, chosen, sorted)
 
-    if not training():
-        return product(x, True)
-    # With a row for each choice, the gradient is a product of the same kind.
-    rows = broadcast_to(x, (*np.broadcast_shapes(x.shape[:-2], chosen.shape), *x.shape[-2:]))
-    return custom_vjp(
-        lambda inputs: product(inputs[0], True), lambda _, seeds, __: product(seeds[0], False)
-    )([rows])[0]
+    if training():  # With a row for each choice, the gradient is a product of the same kind.
+        x = broadcast_to(x, (*np.broadcast_shapes(x.shape[:-2], chosen.shape), *x.shape[-2:]))
+    return _each_way(product, x, True)

@@ -27,6 +27,8 @@ class Choices(NamedTuple):
     splits_rows: bool = False  # Whether packed rows attend one by one, in place of under a mask.
     prepare: Callable[[], None] = lambda: None  # Runs before a model is loaded.
     fused_head: int = 0  # Wider heads miss fused attention. 0 is no limit.
+    tile_elements: int = 0  # A checkpointed MLP holds this many of gate and up at a time. 0 is all.
+    dense_elements: int = 0  # A larger weight is dequantised a quarter of this at a time.
 
 
 class Entry(NamedTuple):

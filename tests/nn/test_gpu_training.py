@@ -1,0 +1,96 @@
+"""CUDA's Python branches, compiled, against plain ops: a whole model's loss and gradients."""
+
+import contextlib
+
+import pytest
+
+import pymlxc as mlx
+from pymlxc import core as mx
+from pymlxc.core import random
+from pymlxc.core.kernels import cuda, table
+from pymlxc.models.batch import TokenRow
+from pymlxc.nn import attention, chunked, low_rank, stack
+from support import tiny
+from support.arrays import close, normal, rand
+from support.backends import choose, pretended_cuda_machine
+
+pytestmark = pytest.mark.bundled_only
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    if not (cuda.in_use() or mx.default_device() == "cpu"):
+        pytest.skip("the CUDA kernels are not in use")
+    with contextlib.nullcontext() if cuda.in_use() else pretended_cuda_machine(monkeypatch):
+        choose(monkeypatch, pad_multiple=8, chunk_logits=16 * tiny.VOCAB_SIZE)
+        yield
+
+
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """Returns the inputs of each call of a watched function on the fast path."""
+
+    def check(watched, architecture="llama", bits=0, checkpoint=False, dropout=0.0, **config):
+        folder = tiny.make_model(tmp_path / "dense", architecture, tokenizer=False, **config)
+        if bits:
+            mlx.quantize_model_pack(model_path=folder, output_path=(folder := tmp_path / "codes"))
+        model = mlx.training_model(mlx.load_model(folder))
+        adapter = model.apply_lora(mlx.LoRAConfig(2, target_keys=["all-linear"], dropout=dropout))
+        params = [rand(*p.shape, seed=i, scale=0.1) for i, p in enumerate(adapter.values())]
+        rows = [normal(length).argsort().astype("int32") for length in (25, 14)]
+        batch = model.make_batch([TokenRow(ids, ids * 0 + 1.0) for ids in rows])
+
+        def loss(arrays):
+            with adapter.using(arrays), mx.random_stream(random.random_key(3)):
+                return [model.loss_sum(batch, checkpoint) / 37]
+
+        def both(arrays):
+            values, grads = mx.value_and_grad(loss, *range(len(params))).apply(*arrays)
+            return values + grads
+
+        calls, real = [], getattr(*watched)
+        monkeypatch.setattr(*watched, lambda *call: calls.append(call) or real(*call))
+        found = mx.compile_shapeless(both)(*params)
+        fast = list(calls)
+        monkeypatch.setattr(table, "enabled", False)
+        close(found, both(params), 2e-4)
+        assert calls == fast
+        return fast
+
+    return check
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.parametrize(("architecture", "bits"), [("llama", 0), ("qwen2", 0), ("qwen2", 4)])
+def test_stacks_with_biases_and_codes(compare, architecture, bits, checkpoint):
+    calls = compare((low_rank, "product"), architecture, bits, checkpoint)
+    assert [len(blocks) for _, _, blocks, _ in calls[:4]] == [3, 1, 2, 1]
+    assert {base.bits for _, base, *_ in calls} == {bits}
+    assert (calls[0][1].bias is not None) == (architecture == "qwen2")
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_stacks_with_dropout(compare, monkeypatch, checkpoint):
+    choose(monkeypatch, tile_elements=4096)
+    assert compare((stack, "dropped"), bits=4, checkpoint=checkpoint, dropout=0.3)
+
+
+def test_a_large_weight_is_dequantised_in_pieces(compare, monkeypatch):
+    choose(monkeypatch, dense_elements=8192)
+    calls = compare((cuda.gpu, "_dense_for"), bits=4)
+    assert max(scales.size * 64 for _, _, scales, *_ in calls) == 8192
+    assert tiny.VOCAB_SIZE % 64 in {scales.dim(0) for _, _, scales, *_ in calls}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "bits"), [("llama", 4), ("gemma3", 0), ("qwen3_5_moe", 0)]
+)
+def test_tiles_of_the_mlp(compare, monkeypatch, architecture, bits):
+    choose(monkeypatch, tile_elements=2048)
+    assert compare((chunked, "checkpoint_in_turn"), architecture, bits, checkpoint=True)
+
+
+@pytest.mark.parametrize("checkpoint", [False, True])
+def test_windows_and_wide_heads(compare, monkeypatch, checkpoint):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 0)
+    assert compare((attention, "_in_blocks"), "gemma3", checkpoint=checkpoint, head_dim=256)
