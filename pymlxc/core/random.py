@@ -186,6 +186,7 @@ def random_categorical(
     """A uint32 position on `axis`, drawn with probability `softmax(logprobs)`.
 
     For more draws, give either their `shape`, or `num_samples` for a new last axis.
+    As in MLX, a row with NaN gives an arbitrary position and no error, since the draw is lazy.
     """
     given, key = (logprobs, normal_axis(axis, live(logprobs).ndim)), checked_key(key)
     if shape is not None and num_samples is not None:

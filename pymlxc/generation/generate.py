@@ -22,6 +22,7 @@ __all__ = ["Context", "GenerateConfig", "checked_prompt", "decode", "prefill", "
 
 # Prompts are read in pieces of this many positions, which bounds attention's memory.
 PREFILL_CHUNK = 512
+_NAN_CHECK_EVERY = 16  # tokens; a look at each would slow decoding
 
 
 @dataclass
@@ -111,13 +112,17 @@ def prefill(
         context = Context(decoder, caches, logits, starts)
         if len(distinct) < len(prompts):
             context.select(_indices([distinct[tuple(prompt)] for prompt in prompts]))
-        # Otherwise the reply would be token 0 over and over, which often reads as no text at all.
-        if mx.any(mx.is_nan(context.logits)).item():
-            raise ValueError(
-                "the model's logits are NaN: its weights or KV cache are damaged, "
-                f"or its activations overflow {decoder.dtype}"
-            )
+        _refuse_nan(context.logits, decoder)
     return context
+
+
+def _refuse_nan(logits: Array, decoder: Decoder) -> None:
+    """Otherwise the reply would be arbitrary tokens, which often read as no text at all."""
+    if mx.any(mx.is_nan(logits)).item():
+        raise ValueError(
+            "the model's logits are NaN: its weights or KV cache are damaged, "
+            f"or its activations overflow {decoder.dtype}"
+        )
 
 
 def decode(
@@ -135,16 +140,19 @@ def decode(
     with mx.using_device(decoder.device):
         chooser = TokenChooser(config, len(rows), decoder.config.vocab_size, history)
         following = chooser.choose(context.logits, context.length)
-    for _ in range(config.max_tokens):
+    for left in reversed(range(config.max_tokens)):
         check_cancel(cancel)
         with mx.using_device(decoder.device), context.whole_step():
-            chosen = following
+            chosen, logits = following, context.logits
             mx.eval_async(chosen)
             # The next step's graph is built while this one runs. It costs nothing if never needed.
             context.advance(chosen)
             following = chooser.choose(context.logits, context.length)
             step = dict(zip(rows, chosen.ints(), strict=True))
             going = [place for place, token in enumerate(step.values()) if token not in stops]
+            # A NaN stays in the cache, so a look now and then, and at each reply's end, finds it.
+            if left % _NAN_CHECK_EVERY == 0 or len(going) < len(rows):
+                _refuse_nan(logits, decoder)
             if 0 < len(going) < len(rows):
                 kept, rows = _indices(going), [rows[place] for place in going]
                 context.select(kept)

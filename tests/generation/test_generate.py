@@ -173,3 +173,17 @@ def test_attention_keys_and_queries_are_those_after_rotation(model, pack):
         rotated = (head[:, :8] + 1j * head[:, 8:]) * turns
         expected = np.concatenate([rotated.real, rotated.imag], axis=1)
         np.testing.assert_allclose(heads[1], expected.ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "draw", [{}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}, {"temperature": 0}]
+)
+def test_logits_that_turn_nan_during_a_reply_are_an_error(tmp_path, draw):
+    file = chained(tmp_path, [5, 6, 7, 8]) / "model.safetensors"
+    weights = tiny.load_weights(file)
+    weights["model.embed_tokens.weight"][7] = np.nan
+    tiny.save_weights(file, weights)
+    tokens = mlx.load_model(tmp_path).generate_stream([5], **{"temperature": 0.01} | draw)
+    assert ids_of(itertools.islice(tokens, 2)) == [6, 7]
+    with pytest.raises(ValueError, match="logits are NaN"):
+        list(itertools.islice(tokens, 16))
