@@ -5,13 +5,15 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 # A log keeps every line, so they thin out as the work goes on.
 _LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_ELAPSED = 10.0, 60.0, 0.05
 _BAR = "{desc} {n_fmt}/{total_fmt} |{bar}| {remaining} left{postfix}"
-_drawn: list[Any] = []  # the open bars, which a line of text has to go above
+_COUNTER = "{desc} {unit} {n_fmt}, {elapsed}{postfix}"
+_MARGIN = 3  # for the ^C that a terminal echoes, which would otherwise wrap and strand the bar
+_drawn: list[Any] = []  # the open bars
 
 
 class Unfailing:
@@ -39,6 +41,31 @@ class Unfailing:
         return None
 
 
+class _AboveBars:
+    """A terminal's stream, on which the bars make way for each line."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._in_line = False
+
+    def write(self, text: str) -> int:
+        bars = list(_drawn)
+        if not (bars and text):
+            return int(self._stream.write(text))
+        with bars[0].get_lock():
+            for bar in () if self._in_line else bars:
+                bar.clear(nolock=True)
+            self._stream.write(text)
+            self._stream.flush()
+            self._in_line = not text.endswith("\n")
+            for bar in () if self._in_line else bars:
+                bar.refresh(nolock=True)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class ProgressBar:
     """What `progress_bar` yields. It does nothing when the bar is off."""
 
@@ -56,6 +83,7 @@ class _Bar(ProgressBar):
     def update(self, n: int = 1, **figures: object) -> None:
         if self.seconds_left is not None:
             self._bar.bar_format = _BAR.replace("{remaining}", clock_time(self.seconds_left))
+        self._bar.ncols = _width(self._bar.fp)
         if figures:
             self._bar.set_postfix(list(figures.items()), refresh=False)
         self.was_shown = bool(self._bar.update(n))
@@ -120,23 +148,21 @@ def progress_bar(
     if not enabled:
         yield ProgressBar()
     elif stream.isatty() and os.environ.get("TERM") != "dumb" and (tqdm := _find_tqdm()):
-        with tqdm(
+        stream = _drawn[0].fp if _drawn else stream
+        bar = tqdm(
             total=total,
             initial=initial,
             desc=description,
             unit=unit,
             unit_scale=unit == "B",
-            bar_format=_BAR if total and unit != "B" else None,
+            bar_format=_BAR if total else _COUNTER,
             leave=not transient,
             file=stream,
-            dynamic_ncols=True,
+            ncols=_width(stream),
             miniters=1,
-        ) as bar:
-            _drawn.append(bar)
-            try:
-                yield _Bar(bar)
-            finally:
-                _drawn.remove(bar)
+        )
+        with bar, _text_above(bar):
+            yield _Bar(bar)
     else:
         lines = _Lines(total, description, unit, initial, transient)
         try:
@@ -145,11 +171,31 @@ def progress_bar(
             lines.finish()
 
 
+@contextmanager
+def _text_above(bar: Any) -> Iterator[None]:
+    """Keep what anyone prints, such as a handler or a warning, from running into the bar."""
+    with ExitStack() as stack:
+        for redirect, stream in ((redirect_stdout, sys.stdout), (redirect_stderr, sys.stderr)):
+            if not _drawn and Unfailing(stream).isatty():
+                stack.enter_context(redirect(_AboveBars(stream)))
+        _drawn.append(bar)
+        try:
+            yield
+        finally:
+            _drawn[:] = [each for each in _drawn if each is not bar]  # Bars are equal by place.
+            if bar.total:
+                bar.bar_format = _BAR.replace("{remaining} left", "in {elapsed}")
+
+
+def _width(stream: Any) -> int:
+    columns = 0
+    with suppress(OSError, ValueError):
+        columns = os.get_terminal_size(stream.fileno()).columns
+    return (columns or 80) - _MARGIN
+
+
 def say(text: str) -> None:
     """Print a line on stderr, above any bars. If stderr is closed, the line is dropped."""
-    for bar in _drawn[:1]:
-        bar.write(text, file=bar.fp)
-        return
     stream = Unfailing(sys.stderr)
     stream.write(f"{text}\n")
     stream.flush()

@@ -15,7 +15,7 @@ _SLOW_SECONDS = 10.0
 _POLL_SECONDS = 0.25
 _RECENT_STEPS = 100
 _COMPILING = "MLX compiles GPU kernels for each new shape of batch, which can take minutes at first"
-_STOPPING = "stopping at the next point where the run can be saved; Ctrl-C again quits without"
+_STOPPING = "stopping once the run is saved; Ctrl-C again quits without saving"
 
 
 class RunDisplay:
@@ -71,14 +71,16 @@ class RunDisplay:
             self._unshown.append(record)
         steps = [each.metrics | {"loss": each.loss} for each in self._unshown or [record]]
         seconds = sum(each.seconds for each in self._recent)
-        figures = {name: f"{fmean(each[name] for each in steps):.4g}" for name in self._curves} | {
-            "lr": f"{record.learning_rate:.2g}",
+        means = {name: f"{fmean(each[name] for each in steps):.4g}" for name in self._curves}
+        # A narrow terminal cuts off the end, so the figure that the run follows comes first.
+        figures = {self._curves[0]: means.pop(self._curves[0])} | {
+            "lr": f"{record.learning_rate:.3g}",
             "tok/s": f"{sum(each.tokens for each in self._recent) / seconds:.0f}",
             "mem": f"{mx.get_peak_memory() / 1e9:.2f}GB",
         }
         validating = validations_left * self._validation_seconds
         self._bar.seconds_left = steps_left * seconds / len(self._recent) + validating
-        self._bar.update(1, **figures)
+        self._bar.update(1, **figures, **means)
         if self._bar.was_shown:
             self._unshown.clear()
 

@@ -93,7 +93,11 @@ def test_a_terminal_gets_a_bar_for_validation_and_whole_lines_above_the_bars(mod
     err = io.StringIO()
     err.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", err)
+    monkeypatch.setattr(sys, "stdout", err)
     monkeypatch.setenv("TERM", "xterm")
-    make_trainer(model, valid=VALID, max_steps=2, progress=True).run()
+    events = {"batchEnd": lambda event: print("after", event.step)}
+    make_trainer(model, valid=VALID, max_steps=2, progress=True, events=events).run()
+    assert re.findall(r" \rafter (\d)\n", err.getvalue()) == ["0", "1"]
+    assert sys.stdout is sys.stderr is err
     assert "\rvalidate 0/2 |" in err.getvalue() and "\rtrain 2/2 |" in err.getvalue()
     assert re.findall(r"\rvalidation at step (\d): loss=[\d.]+\n", err.getvalue()) == ["0", "2"]
