@@ -110,8 +110,18 @@ def quantize_model_pack_to_gguf(
 ) -> QuantizeGGUFResult:
     """Write `model.gguf` for llama.cpp, one tensor at a time, and a `Modelfile` for Ollama.
 
-    Options come as `opts` or as keywords. The source may be dense, MLX-quantised or a GGUF file.
-    An adapter's update is added in float32, so each weight is rounded once, to the file's type.
+    The source may be dense, MLX-quantised or a GGUF file. An adapter's update is added in float32,
+    so each weight is rounded once, to the file's type. It needs the extra `gguf`.
+
+    Args:
+        opts: The options as one object.
+        **keywords: Its fields, such as `model_path`, `adapter_path` or both, `output_path` (a new
+            folder) and `format`: "q8_0" (the default), "q4_k_m", "q4_0" or "f16".
+
+    Example:
+        >>> mlx.new_lora(mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")).save("adapter")
+        >>> result = mlx.quantize_model_pack_to_gguf(adapter_path="adapter", output_path="tuned")
+        >>> exported = mlx.load_model("tuned/model.gguf")
     """
     options = configured(QuantizeGGUFOptions, opts, keywords)
     format = choice(GGUFQuantizeFormat, options.format or GGUF_QUANTIZE_Q8_0, "GGUF format")
