@@ -71,7 +71,7 @@ def in_bytes(x):
 
 
 @pytest.mark.parametrize(("group", "inner"), [(32, 32), (32, 608), (64, 576), (128, 384)])
-@pytest.mark.parametrize("rows", [1, 7, 12, 13])
+@pytest.mark.parametrize("rows", [1, 15, 24, 25])
 def test_int8_rounds_a_few_rows_before_4_bit_weights(rows, group, inner):
     x = normal(rows, inner)
     x[0, 8:16] = 0
@@ -83,7 +83,7 @@ def test_int8_rounds_a_few_rows_before_4_bit_weights(rows, group, inner):
         with mx.cpu_precision("int8"):
             y = layer.forward(mx.from_numpy(x))
             trained = mx.vjp(lambda xs, f=layer.forward: [f(xs[0])], [mx.from_numpy(x)], [y])[0][0]
-        close(y, (in_bytes(x) if bits == 4 and rows <= 12 else x) @ weight.T, 2e-4)
+        close(y, (in_bytes(x) if bits == 4 and rows <= 24 else x) @ weight.T, 2e-4)
         close(trained, x @ weight.T, 2e-4)
 
 

@@ -23,7 +23,7 @@ def cpu_precision(name: str) -> Iterator[None]:
     `provider_info()["fastest_precision"]` says so. The trainers follow their `precision` instead.
 
     "int8" is for decoding with 4-bit weights. It rounds the activations of products of at most
-    12 rows to 8 bits, which is faster and changes the logits a little. All else stays float32.
+    24 rows to 8 bits, which is faster and changes the logits a little. All else stays float32.
     """
     if name not in _NAMES:
         raise ValueError(f"the precision must be {', '.join(PRECISIONS)} or int8, got {name!r}")
