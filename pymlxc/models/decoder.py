@@ -28,6 +28,7 @@ from pymlxc.models.positions import Long, Positions
 from pymlxc.models.span import Span
 from pymlxc.models.weights import WeightReader
 from pymlxc.nn import Cache, Embedding, Linear
+from pymlxc.nn.attention import take_tokens
 from pymlxc.nn.loss import linear_cross_entropy, linear_token_cross_entropy
 from pymlxc.nn.site import Site
 from pymlxc.packs.config import DecoderConfig, generation_eos_ids
@@ -187,8 +188,8 @@ class Decoder:
                 tokens = mx.take(tokens, batch.distinct, 1)
                 positions = mx.take(batch.sources, positions, 0)
             residuals = self.residuals(tokens, span, None, checkpoint)
-            flat = mx.reshape(residuals, -1, self.config.hidden_size)
-            return self.norm.forward(mx.take(flat, positions, 0))
+            joined = mx.reshape(residuals, 1, -1, self.config.hidden_size)
+            return self.norm.forward(mx.squeeze(take_tokens(joined, positions), 0))
 
     def logits(self, hidden: Array) -> Array:
         """[..., hidden] -> [..., vocab], soft-capped where the architecture is."""
@@ -244,13 +245,16 @@ class Decoder:
             long = self.positions.long_at(offset + length, offset, first)
         return Span(rows, length, offset, self.positions.rotations(offset, length, long), first)
 
+    def embedded(self, tokens: Array) -> Array:
+        """tokens [B, L] -> the first layer's input [B, L, hidden]."""
+        x, scale = self.embedding.lookup(tokens, self.dtype), self.config.embedding_scale
+        return x if scale == 1 else x * scale
+
     def residuals(
         self, tokens: Array, span: Span, caches: Sequence[object] | None, checkpoint: bool = False
     ) -> Array:
         """tokens [B, L] -> the last layer's output [B, L, hidden], before the final norm."""
-        x = self.embedding.lookup(tokens, self.dtype)
-        if self.config.embedding_scale != 1:
-            x = x * self.config.embedding_scale
+        x = self.embedded(tokens)
         own_inputs = self.layer_inputs.forward(tokens, x) if self.layer_inputs else None
         for index, layer in enumerate(self.layers):
             layer_input = own_inputs[index] if own_inputs else None

@@ -65,8 +65,7 @@ class TokenStep:
             return decoder.next_logits(tokens, caches, first)
         span = decoder.span(tokens, caches, first)
         span.max_window = decoder.context_limit
-        x, scale = decoder.embedding.lookup(tokens, decoder.dtype), decoder.config.embedding_scale
-        x = _through(x if scale == 1 else x * scale, span, caches, self)
+        x = _through(decoder.embedded(tokens), span, caches, self)
         return decoder.logits(decoder.norm.forward(mx.squeeze(x, 1))).astype(mx.DTYPE_FLOAT32)
 
     def fits(self, span: Span, caches: Sequence[object]) -> bool:
