@@ -7,6 +7,7 @@ from pymlxc import core as mx
 from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath, errors_about
 from pymlxc.core import DeviceType, DType, kernels
+from pymlxc.core.kernels import cuda
 from pymlxc.models.decoder import Decoder
 from pymlxc.models.weights import WeightReader, float_dtype
 from pymlxc.packs.config import load_config
@@ -15,6 +16,10 @@ from pymlxc.packs.references import model_reference
 from pymlxc.packs.weights import PackWeights
 
 _Decoder = TypeVar("_Decoder", bound=Decoder)
+_SLOW_ON_CUDA = (
+    "on the CPU, a CUDA build of pymlxc can be several times slower than a CPU build, which "
+    "is what an install without PYMLXC_BACKEND=cuda gives"
+)
 
 
 def load_decoder(
@@ -29,6 +34,8 @@ def load_decoder(
     check_count("the context length", context_limit)
     check_count("quantization", bits)
     device = _device(device)
+    if device == mx.DEVICE_CPU and cuda.is_the_build() and mx.gpu_available():
+        warnings.warn(_SLOW_ON_CUDA, stacklevel=4)
     dtype = None if dtype is None else float_dtype("dtype", dtype)
     root = resolve_model(path).absolute()
     pack = PackWeights(root)  # first, since it can tell that the folder is an adapter

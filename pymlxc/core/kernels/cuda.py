@@ -26,7 +26,14 @@ _DEFAULTS = {
     # the host gets ten graphs ahead, so smaller graphs keep the peak lower.
     "MLX_MAX_MB_PER_BUFFER": "50",
 }
-if "cuda" in BUILD.get("wheel", ""):
+
+
+def is_the_build() -> bool:
+    """Whether the MLX that is installed is the one for CUDA."""
+    return "cuda" in BUILD.get("wheel", "")
+
+
+if is_the_build():
     for _name, _value in _DEFAULTS.items():
         os.putenv(_name, os.environ.get(_name, _value))
 
