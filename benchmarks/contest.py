@@ -39,10 +39,12 @@ def python(worker: str) -> list[str]:
 class Worker:
     """A contender's process, which speaks workers/protocol.py."""
 
-    def __init__(self, command: list[str], work: Path) -> None:
+    def __init__(
+        self, command: list[str], work: Path, settings: dict[str, str] | None = None
+    ) -> None:
         # Naming the environment leaves out the MLX defaults that importing pymlxc has set.
         self.process = subprocess.Popen(
-            [*command, work], stdin=PIPE, stdout=PIPE, text=True, env=os.environ
+            [*command, work], stdin=PIPE, stdout=PIPE, text=True, env=os.environ | (settings or {})
         )
         self.speeds: list[float] = []
         self.memory = 0

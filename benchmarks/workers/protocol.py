@@ -19,8 +19,8 @@ def read_work() -> Work:
     return dict(json.loads(Path(sys.argv[1]).read_bytes()))
 
 
-def announce(check: list[float]) -> None:
-    print(json.dumps({"check": check}), flush=True)
+def announce(check: list[float], **notes: int) -> None:
+    print(json.dumps({"check": check, **notes}), flush=True)
 
 
 def await_round() -> None:

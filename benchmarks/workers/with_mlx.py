@@ -50,6 +50,8 @@ def train(work: Work) -> None:
         return protocol.real_tokens(work["rows"])
 
     protocol.announce([default_loss(model, *padded(work["rows"][: work["batch_size"]]))[0].item()])
+    mx.clear_cache()
+    mx.reset_peak_memory()
     protocol.serve(run, mx.get_peak_memory if on_gpu else int)
 
 

@@ -8,6 +8,7 @@ from protocol import Work
 
 import pymlxc as mlx
 from pymlxc import Array
+from pymlxc.core.kernels import cuda, gpu
 from pymlxc.generation.generate import GenerateConfig, sample_batch
 from pymlxc.models.batch import TokenRow, make_batch
 
@@ -17,7 +18,10 @@ def device_peak() -> int:
 
 
 def load(work: Work) -> mlx.Model:
+    for backend in (gpu, cuda):
+        vars(backend)["CHOICES"] = backend.CHOICES._replace(**work.get("choices", {}))
     model = mlx.load_model(work["model"], adapter_path=work["adapter"], device=work["device"])
+    loading = device_peak()
     mlx.set_default_device(work["device"])
     net = mlx.training_model(model)
     rows = [
@@ -25,7 +29,8 @@ def load(work: Work) -> mlx.Model:
         for row in work["rows"][: work["batch_size"]]
     ]
     batch = make_batch(rows, net.config.vocab_size)
-    protocol.announce([(net.loss_sum(batch) / batch.weights.sum()).float()])
+    protocol.announce([(net.loss_sum(batch) / batch.weights.sum()).float()], loading_memory=loading)
+    mlx.reset_peak_memory()
     return model
 
 
