@@ -27,6 +27,7 @@ def _enter(
         "prompt": mlx.load_tokenizer(workloads.smol()).encode(PROMPT),
         "rows": rows,
         "tokens": 64,
+        "precision": "int8" if contender.endswith("int8") else "float32",
     }
     # The dense models must choose the very same tokens.
     tolerance = 0 if model == workloads.smol() else None
@@ -39,15 +40,16 @@ def bench_cpu_decoding(benchmark: Any, contest: Contest, contender: str) -> None
     _enter(benchmark, contest, "greedy decoding", contender, workloads.smol())
 
 
-@pytest.mark.parametrize("contender", ["pymlxc", "llama.cpp, Q4_0"])
+@pytest.mark.parametrize("contender", ["pymlxc", "pymlxc, int8", "llama.cpp, Q4_0"])
 def bench_cpu_4_bit_decoding(benchmark: Any, contest: Contest, contender: str) -> None:
-    if contender != "pymlxc" and not shutil.which("llama-server"):
+    is_ours = contender.startswith("pymlxc")
+    if not is_ours and not shutil.which("llama-server"):
         pytest.skip("llama.cpp is not on PATH")
-    model = workloads.smol_4_bit if contender == "pymlxc" else workloads.smol_q4_0
+    model = workloads.smol_4_bit if is_ours else workloads.smol_q4_0
     _enter(benchmark, contest, "4-bit decoding", contender, model(contest.folder))
 
 
-@pytest.mark.parametrize("contender", ["pymlxc", "pymlxc, bfloat16 base"])
+@pytest.mark.parametrize("contender", ["pymlxc", "pymlxc, int8", "pymlxc, bfloat16 base"])
 def bench_cpu_4_bit_batch(benchmark: Any, contest: Contest, contender: str) -> None:
-    model = workloads.smol_4_bit(contest.folder) if contender == "pymlxc" else workloads.smol()
+    model = workloads.smol() if "bfloat16" in contender else workloads.smol_4_bit(contest.folder)
     _enter(benchmark, contest, "4-bit decoding of 8 rows", contender, model, rows=8)

@@ -104,7 +104,8 @@ def decode(work: Work) -> None:
 
     def generate() -> list[int]:
         prompts, config = [work["prompt"]] * work["rows"], GenerateConfig(max_tokens=work["tokens"])
-        return [token for row in sample_batch(net, prompts, config) for token in row]
+        with mlx.cpu_precision(work["precision"]):
+            return [token for row in sample_batch(net, prompts, config) for token in row]
 
     protocol.announce([*generate()])
     protocol.serve(lambda: len(generate()))
