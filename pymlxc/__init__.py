@@ -28,6 +28,7 @@ _LAYERS = (
     "api.distill",
     "api.grpo",
     "api.preference",
+    "api.recipes",
 )
 # Names that are not taken from the first layer that has them.
 _ROOT_TWINS = {"slice": "model"}
@@ -71,6 +72,7 @@ if _typing.TYPE_CHECKING:
     from pymlxc.api.distill import *  # noqa: F403
     from pymlxc.api.grpo import *  # noqa: F403
     from pymlxc.api.preference import *  # noqa: F403
+    from pymlxc.api.recipes import *  # noqa: F403
     from pymlxc import inference as inference, metal as metal
     # isort: on
 else:

@@ -21,6 +21,7 @@ from pymlxc.generation.results import Messages, Prompt
 from pymlxc.generation.session import ModelSession
 from pymlxc.generation.snapshot import KVSnapshot
 from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.base_model import adapter_base
 
 if TYPE_CHECKING:
     from pymlxc.api.sft import SFTConfig, SFTResult, SSDConfig, SSDResult
@@ -166,7 +167,7 @@ class Model(BaseModel):
         return run_ssd(runner, dataset, cfg, **keywords)
 
 
-def load_model(model_path: StrPath = "", *opts: LoadOption, **settings: Any) -> Model:
+def load_model(model_path: StrPath | None = None, *opts: LoadOption, **settings: Any) -> Model:
     """Load a model to generate with, evaluate or train.
 
     Args:
@@ -182,6 +183,10 @@ def load_model(model_path: StrPath = "", *opts: LoadOption, **settings: Any) -> 
         'llama'
     """
     config = apply_options(LoadConfig(), opts, settings)
+    if model_path is None:
+        if not config.adapter_path:
+            raise TypeError("load_model needs a model's path, or an adapter_path that names one")
+        model_path = adapter_base(config.adapter_path)
     native = loading.LoadConfig(
         config.context_length, config.adapter_path, config.device, config.dtype
     )

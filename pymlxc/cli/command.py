@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pymlxc.common.progress import say
+from pymlxc.train.methods.mlx_lm_names import advice
 
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
@@ -59,8 +60,18 @@ class Parser(argparse.ArgumentParser):
         """Refuse an unknown flag here, so that the error points to its own command's help."""
         parsed, unknown = super().parse_known_args(*args, **keywords)
         if unknown:
-            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{self._in_place_of(unknown)}")
         return parsed, unknown
+
+    def _in_place_of(self, words: list[str]) -> str:
+        """Our names for those of the words that are mlx-lm's flags."""
+        trains, known = self.get_default("resume") is not None, self._option_string_actions
+        hints = {word: advice(word, trains) for word in words if word.startswith("--")}
+        return "".join(
+            f"; for mlx-lm's {word.partition('=')[0]}, {hint}"
+            for word, hint in hints.items()
+            if hint and (trains or hint.split()[-1] in known)
+        )
 
 
 class HelpPage(argparse.RawDescriptionHelpFormatter):

@@ -83,23 +83,6 @@ def load_split(args: argparse.Namespace, places: list[Any], split: str) -> Readi
     return open_data(places, dataset_config(args), split=split)
 
 
-def load_splits(args: argparse.Namespace) -> tuple[Reading, Reading | float | None]:
-    """The training rows, and the validation rows or their share, if there are any."""
-    train, valid = load_split(args, args.data, "train"), valid_source(args)
-    return train, load_split(args, valid, "valid") if isinstance(valid, list) else valid
-
-
-def valid_source(args: argparse.Namespace) -> Any:
-    """`--valid` or the data's valid splits. With neither, the flags that need one are refused."""
-    from pymlxc.train.data.sources import validation_source
-
-    source = validation_source(args.data, args.valid and _share_or_places(args.valid))
-    for name in ("eval_every", "keep_best", "patience"):
-        if getattr(args, name) and source is None:
-            raise ValueError(f"--{name.replace('_', '-')} needs validation data; add --valid FILE")
-    return source
-
-
 def data_values(report: DataReport) -> dict[str, Any]:
     return {
         "data_samples": report.samples,
@@ -109,7 +92,7 @@ def data_values(report: DataReport) -> dict[str, Any]:
     }
 
 
-def _share_or_places(given: list[str]) -> float | list[str]:
+def share_or_places(given: list[str]) -> float | list[str]:
     try:
         (only,) = given
         return given if os.path.exists(only) else float(only)

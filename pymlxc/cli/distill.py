@@ -30,17 +30,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.api.distill import DistillConfig, new_model_distill_runner, run_distillation
-
-    config = DistillConfig(**training.run_config(args, DistillSettings))
-    train, valid = datasets.load_splits(args)
-    student = sizing.load_model_for(args, config)
-    teacher = flags.open_model(args.teacher, args.teacher_adapter, args.device)
-    runner = new_model_distill_runner(teacher, student)
-    with training.stop_message(args):
-        result = run_distillation(runner, train, config, valid=valid, progress=args.progress)
+    result = training.run_recipe(args)
     counts = datasets.data_values(result.data) if result.data else {}
-    if config.dry_run:
+    if args.dry_run:
         return sizing.estimate_report(result.run, counts)
     values = {
         "kl": result.run.last_metrics["kl"],

@@ -2,7 +2,7 @@
 
 import argparse
 
-from pymlxc.cli import preferences, training
+from pymlxc.cli import preferences
 from pymlxc.cli.command import Report
 from pymlxc.train.methods.preference.settings import DPOSettings
 
@@ -15,6 +15,4 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.api.preference import DPOConfig, train_dpo
-
-    return preferences.run(args, train_dpo, DPOConfig(**training.run_config(args, DPOSettings)))
+    return preferences.run(args)

@@ -82,12 +82,6 @@ def values(args: argparse.Namespace, config: type) -> dict[str, Any]:
     return found
 
 
-def given_values(args: argparse.Namespace, config: type) -> dict[str, Any]:
-    """Those of `values` whose flags are on the command line."""
-    given = getattr(args, "given", ())
-    return {name: v for name, v in values(args, config).items() if name in given or v is True}
-
-
 def path(text: str) -> str:
     """A path. An unset shell variable gives an empty one, which must not pass."""
     if not text:

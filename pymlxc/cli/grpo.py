@@ -34,22 +34,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.api.grpo import GRPOConfig, train_grpo
-    from pymlxc.train.data.sources import Places
-    from pymlxc.train.methods.grpo.rewards import load_reward
-    from pymlxc.train.methods.grpo.samples import read_prompts
-
-    rewards = [load_reward(name) for name in args.reward]
-    config = GRPOConfig(**training.run_config(args, GRPOSettings), reward_funcs=rewards)
-    config.check()
-    reading, valid = datasets.dataset_config(args), datasets.valid_source(args)
-    prompts = read_prompts(Places(args.data), reading)
-    if isinstance(valid, list):
-        valid = read_prompts(Places(valid), reading, split="valid")
-    model = sizing.load_model_for(args, config)
-    with training.stop_message(args):
-        report = train_grpo(model, prompts, config, valid=valid, progress=args.progress).run
-    if config.dry_run:
+    report = training.run_recipe(args).run
+    if args.dry_run:
         return sizing.estimate_report(report, {})
     last = {name: report.last_metrics[name] for name in _LAST_STEP_FIGURES}
     return training.run_report(report, args, last)

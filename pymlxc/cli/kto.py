@@ -2,7 +2,7 @@
 
 import argparse
 
-from pymlxc.cli import preferences, training
+from pymlxc.cli import preferences
 from pymlxc.cli.command import Report
 from pymlxc.train.methods.preference.settings import KTOSettings
 
@@ -17,6 +17,4 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.api.preference import KTOConfig, train_kto
-
-    return preferences.run(args, train_kto, KTOConfig(**training.run_config(args, KTOSettings)))
+    return preferences.run(args)

@@ -63,7 +63,7 @@ def build_parser() -> Parser:
             formatter_class=HelpPage,
             allow_abbrev=False,
         )
-        own.set_defaults(run=command.run, command=name)
+        own.set_defaults(run=command.run, command=name, default_of=own.get_default)
         output = own.add_argument_group("output")
         output.add_argument("--json", action="store_true", help="print one JSON object on stdout")
         output.add_argument(
@@ -71,7 +71,7 @@ def build_parser() -> Parser:
         )
         command.add_flags(own)
         if own.get_default("resume") is not None:
-            recipe.add_flags(own)
+            recipe.add_flags(own, name)
     return parser
 
 

@@ -1,22 +1,47 @@
-"""Fills in what a command line left out: from a preset, or the model of an adapter."""
+"""Fills in what a command line left out: from a file, a preset, a run's record or an adapter."""
 
 import argparse
 
+from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import note
-from pymlxc.train.methods.presets import PRESETS, preset_values
+from pymlxc.train.methods import mlx_lm_names
+from pymlxc.train.methods.presets import PRESETS
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     """Add the flags that give a training command many settings at once."""
-    group = parser.add_argument_group("many settings at once")
+    group = parser.add_argument_group("many settings at once (other flags win)")
+    kinds = "our settings, or mlx-lm's" if command == "train" else "settings"
+    group.add_argument(
+        "-c",
+        "--config",
+        type=flags.path,
+        metavar="FILE",
+        help=f"a YAML, TOML or JSON file of {kinds}",
+    )
     group.add_argument(
         "--preset", choices=list(PRESETS), help="settings that were measured to train well"
     )
+    for key in mlx_lm_names.TRAINING if command == "train" else ():
+        shown = "read the command line as mlx_lm.lora does, with its flags and defaults"
+        group.add_argument(
+            f"--{key.replace('_', '-')}",
+            dest=f"mlx_lm_{key}",
+            action="store_true" if key in mlx_lm_names.SWITCHES else "store",
+            default=None,
+            help=shown if key == "train" else argparse.SUPPRESS,
+        )
+    for action in parser._actions:
+        action.required = False  # A file or a record may give it, and the recipe checks.
 
 
 def complete(args: argparse.Namespace) -> None:
-    """Give `args` the values that no flag gave."""
-    if getattr(args, "model_is_implied", False) and args.model is None:
+    """Give `args` the values that no flag gave, and for a training command its `recipe`."""
+    notes = []
+    if hasattr(args, "preset"):
+        _add_recipe(args)
+        notes = args.recipe.notes
+    elif getattr(args, "model_is_implied", False) and args.model is None:
         if not getattr(args, "adapter", None):
             raise ValueError(
                 f"the following arguments are required: --model (see pymlxc {args.command} --help)"
@@ -24,10 +49,26 @@ def complete(args: argparse.Namespace) -> None:
         from pymlxc.packs.base_model import adapter_base
 
         args.model = adapter_base(args.adapter)
-        if args.progress:
-            note(f"pymlxc: note: the model is {args.model}, which the adapter names")
-    if getattr(args, "preset", None):
-        given = {name: getattr(args, name) for name in getattr(args, "given", ())}
-        given |= {"adapter": args.adapter} if args.adapter else {}
-        added = preset_values(args.preset, args.command, given)
-        vars(args).update(added, given={*given, *added})
+        notes = [f"the model is {args.model}, which the adapter names"]
+    for text in notes if args.progress else ():
+        note(f"pymlxc: note: {text}")
+
+
+def _add_recipe(args: argparse.Namespace) -> None:
+    from pymlxc.api.recipes.keys import keys_of
+    from pymlxc.api.recipes.loading import from_flags
+
+    keys, stored = keys_of(args.command), getattr(args, "given", ())
+    typed = {
+        name: value * keys[name].unit if keys[name].unit > 1 else value
+        for name, value in vars(args).items()
+        if name in keys and (name in stored or value != args.default_of(name))
+    }
+    if "columns" in typed:
+        typed["columns"] = datasets.dataset_config(args).columns
+    if "valid" in typed:
+        typed["valid"] = datasets.share_or_places(typed["valid"])
+    theirs = {key: getattr(args, f"mlx_lm_{key}", None) for key in mlx_lm_names.TRAINING}
+    theirs = {key: value for key, value in theirs.items() if value is not None}
+    args.recipe = from_flags(args.command, typed, args.config, theirs)
+    vars(args).update(args.recipe.settings)

@@ -1,31 +1,19 @@
-"""What the training commands do about memory: the check before loading, and a dry run's report."""
+"""What the training commands do about memory: what a limit chose, and a dry run's report."""
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from pymlxc.cli import flags
 from pymlxc.cli.command import Report
 from pymlxc.common.progress import clock_time
 from pymlxc.common.sizes import size_text
 
 if TYPE_CHECKING:
-    from pymlxc.model import Model
     from pymlxc.train.loop.report import RunReport
 
 _CHOSEN = ("micro_batch_tokens", "gradient_checkpointing")
-
-
-def load_model_for(args: argparse.Namespace, config: Any) -> Model:
-    """Load the model to train, unless its headers show that it cannot fit."""
-    from pymlxc.api.sizing import check_model_fits
-
-    teacher = getattr(args, "teacher", "")
-    check_model_fits(args.model, config, teacher_path=teacher, device=args.device or "")
-    return flags.load_model_from(args)
 
 
 def choice_values(report: RunReport) -> dict[str, Any]:

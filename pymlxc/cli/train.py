@@ -4,8 +4,7 @@ import argparse
 
 from pymlxc.cli import datasets, flags, sizing, training
 from pymlxc.cli.command import Report
-from pymlxc.train.data.settings import DatasetBatchConfig
-from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.data.settings import LossScope
 
 SUMMARY = "Fine-tune an adapter or a whole model on chats, prompts and responses, text or token ids"
 EXAMPLE = (
@@ -16,19 +15,12 @@ EXAMPLE = (
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser, "go on training this adapter, in place of a new one")
     datasets.add_data_flags(parser, training=True)
+    flags.add_settings(parser.add_argument_group("the loss"), LossScope)
     training.add_run_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Report:
-    from pymlxc.api.sft import SFTConfig, train_sft
-
-    config = SFTConfig(
-        **training.run_config(args, RunSettings), **flags.values(args, DatasetBatchConfig)
-    )
-    train, valid = datasets.load_splits(args)
-    model = sizing.load_model_for(args, config)
-    with training.stop_message(args):
-        result = train_sft(model, train, config, valid=valid, progress=args.progress)
-    if config.dry_run:
+    result = training.run_recipe(args)
+    if args.dry_run:
         return sizing.estimate_report(result.run, datasets.data_values(result.data))
     return training.run_report(result.run, args, datasets.data_values(result.data))

@@ -15,31 +15,23 @@ from pymlxc.cli.command import Report, note
 from pymlxc.common.progress import Unfailing
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.signals import TERMINATING
-from pymlxc.tuning.settings import LoRASettings, refuse_adapter_settings
+from pymlxc.tuning.settings import LoRASettings
 
 if TYPE_CHECKING:
     from pymlxc.train.loop.report import RunReport
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that `run_config` reads."""
+    """Add the flags of what is trained and of the run."""
     flags.add_settings(parser.add_argument_group("what is trained"), LoRASettings)
     flags.add_settings(parser.add_argument_group("the run"), RunSettings)
 
 
-def run_config(args: argparse.Namespace, settings: type) -> dict[str, Any]:
-    """The keywords for a method's config, whose own flags come from the class `settings`."""
-    from pymlxc.api.models import LoRAConfig
-
-    lora = flags.given_values(args, LoRASettings)
-    if args.adapter and LoRASettings(**lora) != LoRASettings():
-        raise ValueError(
-            "--adapter goes on training that adapter as it is, so --method, --rank, --targets and "
-            "the other flags for a new one do not apply; to build on it, fuse it first"
-        )
-    if args.method == "full":
-        refuse_adapter_settings(lora)
-    return ({"lora": LoRAConfig(**lora)} if lora else {}) | flags.values(args, settings)
+def run_recipe(args: argparse.Namespace) -> Any:
+    """Carry out the run that `recipe.complete` gathered, and return its method's result."""
+    train = args.recipe.prepared()
+    with stop_message(args):
+        return train(progress=args.progress)
 
 
 @contextmanager

@@ -46,10 +46,12 @@ def advance(
     rate: Array | float,
     config: AdamWConfig,
     grad_scale: Array | float = 1.0,
+    bias_correction: bool = True,
 ) -> tuple[list[Array], Moments]:
     """One update of float32 arrays at `rate`, by `grads * grad_scale` of any floating dtype."""
     updates = state.updates + 1
-    mean_bias, square_bias = (_bias(beta, updates) for beta in (config.beta1, config.beta2))
+    betas = config.beta1, config.beta2
+    mean_bias, square_bias = (_bias(beta, updates) if bias_correction else 1.0 for beta in betas)
     decays = (config.beta1, 1 - config.beta1, config.beta2, 1 - config.beta2)
     pace, kept = rate / mean_bias, 1 - rate * config.weight_decay
     numbers = (grad_scale, *decays, square_bias, config.eps, pace, kept)

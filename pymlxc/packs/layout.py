@@ -19,6 +19,7 @@ FUSE_PROVENANCE_FILE = "adapter_provenance.json"
 # In config.json and in a GGUF file, the adapters that the weights hold; see lineage.py.
 FUSED_ADAPTERS_KEY = "pymlxc_fused_adapters"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+RUN_FILE = "pymlxc_run.json"
 ADAPTER_WEIGHT_FILES = {
     "go-mlx": "adapter.safetensors",
     "mlx-lm": "adapters.safetensors",

@@ -256,7 +256,7 @@ def _copy_metadata(root: Path, staging: Path) -> None:
         name = path.name.lower()
         about_weights = any(part in name for part in (*_WEIGHT_SUFFIXES, ".index.json"))
         wanted = name.endswith(_COPIED_SUFFIXES) and not name.startswith(".") and path.is_file()
-        if not wanted or about_weights or name in _NOT_INHERITED:
+        if not wanted or about_weights or name in (*_NOT_INHERITED, layout.RUN_FILE):
             continue
         # A link that calls a private file "notes.txt" must not carry it into a pack to be shared.
         if not layout.stays_inside(root, path) and path.resolve().name != path.name:

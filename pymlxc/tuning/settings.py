@@ -33,7 +33,7 @@ TOKENS = list_of(
     metavar="TOKEN,...",
 )
 ALL_LINEAR, ALL_TOKENS = "all-linear", "all-tokens"
-_OF_ANY_METHOD = ("method", "layers", "freeze", "add_tokens")
+OF_ANY_METHOD = ("method", "layers", "freeze", "add_tokens")
 
 
 class FamilyTargets(list[str]):
@@ -53,7 +53,7 @@ def are_given(targets: object) -> bool:
 
 def refuse_adapter_settings(given: Iterable[str]) -> None:
     """Raise for any of these fields of `LoRASettings` that full fine-tuning would ignore."""
-    if unused := [name for name in given if name not in _OF_ANY_METHOD]:
+    if unused := [name for name in given if name not in OF_ANY_METHOD]:
         raise ValueError(f"full fine-tuning makes no adapter, so {unused[0]} does not apply")
 
 
@@ -87,6 +87,10 @@ class LoRASettings:
     )
     dropout: float = Setting(0.0, BELOW_ONE, flag="--dropout", cli_kind=FRACTION).means(
         "dropout on the adapter's input, in training only"
+    )
+    lora_init: str = Setting("normal", one_of("normal", "uniform"), flag="--lora-init").means(
+        "how A starts: normal with deviation `1 / sqrt(in)`, or uniform within that, as in "
+        "mlx-lm and PEFT"
     )
     dtype: str = Setting("float32", one_of("float32", "bfloat16", "float16")).means(
         "of A and B, on a base of any dtype"

@@ -28,6 +28,7 @@ class Step:
     max_grad_norm: float = 0.0
     penalty: float = 0.0
     shapes: Shapes = field(default_factory=list)
+    bias_correction: bool = True
 
     def __call__(
         self,
@@ -46,7 +47,8 @@ class Step:
         norm = length * scale
         if self.max_grad_norm:
             scale = mx.minimum(self.max_grad_norm / length, scale)
-        return Outcome(*advance(params, state, grads, rate, self.adamw, scale), norm, cost)
+        updated = advance(params, state, grads, rate, self.adamw, scale, self.bias_correction)
+        return Outcome(*updated, norm, cost)
 
 
 def penalty(params: Sequence[Array], strength: float) -> tuple[Array, list[Array]]:

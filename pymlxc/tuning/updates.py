@@ -56,6 +56,10 @@ def new_updates(model: Decoder, settings: LoRASettings) -> Updates:
         alpha = settings.effective_alpha()
         for name in names:
             layer = new_lora_linear(sites[name], settings.rank, alpha, dtype, settings.dropout)
+            if settings.lora_init == "uniform":
+                bound = sites[name].in_features ** -0.5
+                a = mx.random_uniform(-bound, bound, layer.a.shape)
+                layer.set_params(a.astype(dtype), layer.b)
             layers[name] = DoRALinear(layer) if is_dora else _plain(name, layer, changes)
     changes.head_follows = is_tied and TABLE in {*layers, *changes.rows}
     return layers, changes

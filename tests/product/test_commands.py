@@ -128,6 +128,8 @@ def test_help_explains_every_flag_and_shows_its_default(command, capsys):
     page = capsys.readouterr().out
     assert f"example:\n  pymlxc {command}" in page
     for action in options(command):
+        if action.dest.startswith("mlx_lm_"):  # docs/configs.md has mlx-lm's flags
+            continue
         flag = action.option_strings[0]
         (entry,) = re.findall(rf"^  {flag}[ ,].*(?:\n {{4,}}.*)*", page, re.MULTILINE)
         assert action.help, flag

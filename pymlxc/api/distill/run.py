@@ -12,6 +12,7 @@ from pymlxc.api.distill.runner import DistillRunner
 from pymlxc.api.distill.training import train_student
 from pymlxc.api.models import training_model
 from pymlxc.api.models.model_info import ModelInfo
+from pymlxc.api.run_record import recorder, teacher_inputs
 from pymlxc.common.checks import check_type
 from pymlxc.train.data.dataset import Data
 from pymlxc.train.loop.events import Handlers
@@ -71,6 +72,8 @@ def run_knowledge_distillation(
     result = DistillResult(teacher, student, cfg, DistillMetrics(temperature=cfg.temperature))
     hooks = Hooks([events], cancel, progress)
     if runner.models is not None:
+        record = recorder(runner.models[1], cfg, dataset, valid, **teacher_inputs(runner.models[0]))
+        hooks = Hooks([record, events], cancel, progress)
         train_student(runner, dataset, valid, hooks, result)
     elif valid is not None:
         raise ValueError("valid needs new_model_distill_runner; other runners use evaluate")

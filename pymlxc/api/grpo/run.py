@@ -13,6 +13,7 @@ from pymlxc.api.grpo.results import GRPOMetrics, GRPOResult
 from pymlxc.api.grpo.runner import GRPORunner
 from pymlxc.api.grpo.training import train_policy
 from pymlxc.api.models import training_model
+from pymlxc.api.run_record import recorder, reward_names
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.checks import SWITCH, check_type
 from pymlxc.common.progress import progress_bar
@@ -22,7 +23,7 @@ from pymlxc.train.loop.process import Hooks
 from pymlxc.train.loop.randomness import derive_key
 from pymlxc.train.methods.grpo.rewards import check_answers
 from pymlxc.train.methods.grpo.sampler import Sampler
-from pymlxc.train.methods.grpo.samples import read_prompts, split_prompts
+from pymlxc.train.methods.grpo.samples import is_prompt_list, read_prompts, split_prompts
 
 
 def new_grpo_runner(model: Any) -> GRPORunner:
@@ -61,9 +62,19 @@ def run_grpo_reasoning_training(
         result.stopped = CallbackRun(runner, samples, hooks, result).run().stopped
     else:
         train, held_out = split_prompts(samples, dataset, valid, config.seed)
-        train_policy(runner, train, held_out, hooks, result)
+        record = _recorder(runner, config, dataset, valid)
+        train_policy(runner, train, held_out, Hooks([record, events], cancel, progress), result)
     result.duration = time.perf_counter() - began
     return result
+
+
+def _recorder(runner: GRPORunner, config: GRPOConfig, *data: object) -> Handlers:
+    decoder = training_model(runner.policy)
+    # In a plain list, a string is a prompt and not a file.
+    dataset, valid = ([] if is_prompt_list(each) else each for each in data)
+    more: dict[str, Any] = {"reward": reward_names(config.reward_funcs)}
+    more |= {"rollout": None} if runner.rollout else {}
+    return recorder(decoder, config, dataset, valid, context_length=decoder.context_limit, **more)
 
 
 def train_grpo(

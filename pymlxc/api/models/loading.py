@@ -6,7 +6,6 @@ from pymlxc.api.models.adapter import AdaptableDecoder, load_adapter
 from pymlxc.common.records import StrPath
 from pymlxc.core import DeviceType, DType
 from pymlxc.models.loading import load_decoder
-from pymlxc.packs.base_model import adapter_base
 
 
 @dataclass
@@ -22,8 +21,6 @@ class LoadConfig:
 def load_internal(path: StrPath, cfg: LoadConfig | None = None, bits: int = 0) -> AdaptableDecoder:
     """Load a model with its adapter. With `bits`, a quantised one of another width is refused."""
     cfg = cfg or LoadConfig()
-    if cfg.adapter_path and path == "":
-        path = adapter_base(cfg.adapter_path)
     decoder = load_decoder(AdaptableDecoder, path, cfg.context_len, cfg.device, cfg.dtype, bits)
     if cfg.adapter_path:
         load_adapter(decoder, cfg.adapter_path)

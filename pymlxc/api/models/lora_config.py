@@ -51,6 +51,7 @@ class LoRAConfig:
         rslora: Scale by `alpha / sqrt(rank)`.
         add_tokens: New tokens for the vocabulary, whose rows are trained.
         train_tokens: Tokens whose rows in the embedding table and the head are trained too.
+        lora_init: How A starts: "normal" as in go-mlx, or "uniform" as in mlx-lm and PEFT.
 
     Example:
         >>> mlx.LoRAConfig(rank=16, alpha=32, target_keys=["all-linear"]).scale
@@ -73,6 +74,7 @@ class LoRAConfig:
     rslora: bool = False
     add_tokens: list[str] = field(default_factory=list)
     train_tokens: list[str | int] = field(default_factory=list)
+    lora_init: str = _DEFAULT.lora_init
 
     def __post_init__(self) -> None:
         for name in ("alpha", "scale"):

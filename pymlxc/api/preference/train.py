@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pymlxc.api.config import RunConfig, batch_shortcuts, checked, lora_shortcuts
 from pymlxc.api.models import LoRAAdapter, training_model
+from pymlxc.api.run_record import recorder
 from pymlxc.api.trainables import run_vocabulary
 from pymlxc.api.training import new_trainer
 from pymlxc.train.data.dataset import Data
@@ -137,6 +138,7 @@ def _train(
     hooks: Hooks,
 ) -> PreferenceResult:
     decoder, source = training_model(model), validation_source(dataset, valid)
+    record = recorder(decoder, config, dataset, valid, reading)
     held_out = (
         source if source is None or isinstance(source, float) else Reading(source, reading, "valid")
     )
@@ -144,6 +146,7 @@ def _train(
         data, account = preference_feed(
             decoder, Reading(dataset, reading), held_out, config, hooks.cancel
         )
+    hooks = replace(hooks, events=[record, *hooks.events])
     run = (
         new_trainer(decoder, lambda it: objective(it, config, data), data, config, hooks)
         .run()

@@ -11,7 +11,7 @@ from pymlxc.common.settings import Setting
 from pymlxc.nn.loss import TokenLoss
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data
-from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.data.settings import DatasetBatchConfig, LossScope
 from pymlxc.train.loop.settings import expand_home
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ else:  # the same fields, for keywords only
 
 @lora_shortcuts
 @dataclass(kw_only=True)
-class SFTConfig(RunConfig, _Batching):
+class SFTConfig(RunConfig, _Batching, LossScope):
     """The settings of a run and of its batches, and what happens to the adapter at the end.
 
     Every field is a keyword, and docs/runs.md lists them all. Most runs set only these.

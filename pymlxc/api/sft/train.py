@@ -9,6 +9,7 @@ from typing import Any
 
 from pymlxc.api.config import checked
 from pymlxc.api.models import training_model
+from pymlxc.api.run_record import recorder
 from pymlxc.api.sft.config import SFTConfig
 from pymlxc.api.sft.results import (
     METADATA_FILE,
@@ -76,9 +77,19 @@ def train_sft(
     decoder, batching = training_model(model), cfg.batching()
     if cfg.save_path:
         _check_save_path(decoder, cfg)
+    record = recorder(decoder, cfg, dataset, valid if cfg.valid_data is None else [])
     valid = _validation_data(dataset, valid, cfg)
     with run_vocabulary(decoder, cfg):
-        feed = make_feed(decoder, dataset, valid, batching, cfg, cancel=cancel, progress=progress)
+        feed = make_feed(
+            decoder,
+            dataset,
+            valid,
+            batching,
+            cfg,
+            train_on=cfg.train_on,
+            cancel=cancel,
+            progress=progress,
+        )
         prompts = [_prompt_ids(decoder, prompt) for prompt in cfg.eval_prompts]
     if cfg.loss is not None:
         feed.data.identity["loss"] = function_name(cfg.loss)
@@ -102,7 +113,7 @@ def train_sft(
         lambda _: NextTokenObjective(decoder, cfg, batching, cfg.loss),
         feed.data,
         replace(cfg, eval_every=cfg.val_every) if cfg.val_every else cfg,
-        Hooks([own, events, {"batchEnd": continue_prompts}], cancel, progress),
+        Hooks([record, own, events, {"batchEnd": continue_prompts}], cancel, progress),
         result,
         summarise,
         METADATA_FILE,

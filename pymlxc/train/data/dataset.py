@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from itertools import islice
+from typing import Any
 
 from pymlxc.train.data.edits import with_go_view
 from pymlxc.train.data.notices import Tally, warn_of
@@ -140,11 +141,17 @@ def reading_of(
     data: Data, config: DatasetConfig | None = None, split: str = "train", limit: int = 0
 ) -> Reading:
     """`open_data`, without a look at the rows."""
-    if type(data) is JSONLDataset and isinstance(data._samples, _Loaded) and not data._position:
-        data = data._samples.reading
+    data = source_of(data)
     if isinstance(data, Reading):
         return data.first(limit) if limit else data
     return Reading(data, config, split, limit)
+
+
+def source_of(data: Any) -> Any:
+    """The reading behind a dataset that `load_dataset` made. Other data stays as it is."""
+    if type(data) is JSONLDataset and isinstance(data._samples, _Loaded) and not data._position:
+        return data._samples.reading
+    return data
 
 
 def read_samples(data: Data, *, split: str = "train", limit: int = 0) -> list[SFTSample]:

@@ -1,6 +1,7 @@
 """From samples to token ids and the weight of each in the loss."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ import numpy as np
 from pymlxc.models.batch import TokenRow
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.chat_rows import ChatWriter, TextRow
+from pymlxc.train.data.messages import is_reply
 from pymlxc.train.data.record import DataError
 from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.shapes import as_context
 
 _PLAIN_PAIRS = (
     "join a prompt to its response as plain text, although the model has a chat template; "
@@ -28,9 +31,11 @@ class Encoded(NamedTuple):
 class SampleEncoder:
     """Tokenises samples as generation will, so that the model is trained on what it will see."""
 
-    def __init__(self, tokenizer: Tokenizer | None, no_eos: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, no_eos: bool = False, train_on: str = "replies"
+    ) -> None:
         self._given_tokenizer = tokenizer
-        self._no_eos = no_eos
+        self._no_eos, self._train_on = no_eos, train_on
         self._writers: dict[str, ChatWriter] = {}
 
     def encode(self, sample: SFTSample) -> list[TokenRow]:
@@ -43,6 +48,8 @@ class SampleEncoder:
         Text far beyond `limit` tokens is not tokenised. Its row then ends in one more target,
         beyond the limit, which stands for those that were dropped.
         """
+        if self._train_on != "replies":
+            samples = [_last_reply_only(sample, self._train_on == "all") for sample in samples]
         written = [self._write(sample, limit) for sample in samples]
         texts = [
             (self._shortened(row, limit) if limit else row, not sample.messages)
@@ -117,6 +124,8 @@ class SampleEncoder:
             bounds.append(len(ids))
         tokens = np.array(ids, np.int32)
         weights = np.repeat(np.resize(np.array([0, 1], np.float32), len(runs)), runs)
+        if self._train_on == "all":
+            weights[:] = 1
         # Nothing comes before a row's first token to predict it from.
         weights[[start for start in bounds if start < len(ids)]] = 0
         for start, end in pairwise(bounds):
@@ -127,6 +136,13 @@ def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """The ids after one BOS, for a model that expects it."""
     bos = tokenizer.bos_token()
     return [bos, *ids] if tokenizer.adds_bos and ids[:1] != [bos] else ids
+
+
+def _last_reply_only(sample: SFTSample, for_all: bool) -> SFTSample:
+    """The sample with its earlier replies as context, so that a chat is one row."""
+    last = max((at for at, turn in enumerate(sample.messages) if is_reply(turn)), default=0)
+    messages = [*map(as_context, sample.messages[:last]), *sample.messages[last:]]
+    return replace(sample, messages=messages, weights=[] if for_all else sample.weights)
 
 
 def _given(sample: SFTSample) -> TokenRow:

@@ -44,6 +44,7 @@ def make_feed(
     settings: RunSettings,
     *,
     max_samples: int = 0,
+    train_on: str = "replies",
     teacher: Decoder | None = None,
     cancel: threading.Event | None = None,
     progress: bool = False,
@@ -53,8 +54,8 @@ def make_feed(
     valid = validation_source(dataset, valid)
     other = None if valid is None or isinstance(valid, float) else open_data(valid, split="valid")
     readers = [decoder, teacher] if teacher else [decoder]
-    held_out = other and encode_for(readers, other, batching, cancel, progress)
-    train = encode_for(readers, reading, batching, cancel, progress)
+    held_out = other and encode_for(readers, other, batching, cancel, progress, train_on=train_on)
+    train = encode_for(readers, reading, batching, cancel, progress, train_on=train_on)
     if isinstance(valid, float):
         train, held_out = train.split(valid, settings.seed)
     valid_rows = held_out.rows if held_out else []
@@ -81,12 +82,13 @@ def encode_for(
     cancel: threading.Event | None = None,
     progress: bool = False,
     warn: bool = True,
+    train_on: str = "replies",
 ) -> EncodedData:
     """Rows from the first model's tokenizer, within every model's vocabulary and context."""
     limit = length_limit(readers, batching)
     vocab_size = min(reader.config.vocab_size for reader in readers)
     reading = open_data(data)
-    encoder = SampleEncoder(_tokenizer_for(readers[0], reading), batching.no_eos)
+    encoder = SampleEncoder(_tokenizer_for(readers[0], reading), batching.no_eos, train_on)
     return encode_samples(
         reading, encoder, limit, vocab_size, cancel=cancel, progress=progress, warn=warn
     )

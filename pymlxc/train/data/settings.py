@@ -2,10 +2,19 @@
 
 from dataclasses import dataclass
 
-from pymlxc.common.checks import POSITIVE_COUNT, SWITCH
+from pymlxc.common.checks import POSITIVE_COUNT, SWITCH, one_of
 from pymlxc.common.records import OMITEMPTY, key, untagged
 from pymlxc.common.settings import Setting, check_settings
 from pymlxc.train.data.order import DEFAULT_PACK_LENGTH, Ordering
+
+
+@dataclass(kw_only=True)
+class LossScope:
+    """Which of a row's tokens supervised fine-tuning learns from."""
+
+    train_on: str = Setting(
+        "replies", one_of("replies", "last_reply", "all"), flag="--train-on", resume=True
+    ).means("the tokens in the loss: each reply's, the last reply's, or the prompts' too")
 
 
 @untagged

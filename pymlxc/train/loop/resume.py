@@ -35,9 +35,9 @@ def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) 
     identity = trainable.identity() | resume_identity(settings)
     identity["learning_rate"] = settings.peak_learning_rate()
     identity["warmup_steps"] = steps_of(settings.warmup_steps, total_steps)
-    # A constant rate does not depend on the run's length, so such a run may be extended.
-    if settings.schedule != "constant":
+    if settings.follows_length():  # Any other run may be extended.
         identity["the schedule's length"] = total_steps
+    if settings.schedule != "constant":
         identity["final_lr_ratio"] = settings.final_lr_ratio
     return identity
 

@@ -50,11 +50,23 @@ class RunSettings:
         "shuffle the rows for each epoch"
     )
     adamw: AdamWConfig = field(default_factory=AdamWConfig)
+    bias_correction: bool = Setting(True, resume=True).means(
+        "correct AdamW's moments for their start at 0, as go-mlx and PyTorch do and mlx-lm does not"
+    )
     schedule: str = Setting(
-        "constant", one_of("constant", "linear", "cosine"), flag="--schedule", resume=True
+        "constant", one_of("constant", "linear", "cosine", "step"), flag="--schedule", resume=True
     ).means("how the rate falls after warm-up")
     warmup_steps: int | float = Setting(0, STEPS_OR_SHARE, flag="--warmup", resume=True).means(
         "steps in which the rate rises to its peak, or a share of the run, such as 0.1 or 10%"
+    )
+    warmup_start: float | None = Setting(None, FRACTION, tags=OMITEMPTY, resume=True).means(
+        "the first step's rate as a share of the peak; without it, `1 / warmup_steps`"
+    )
+    decay_steps: int = Setting(0, flag="--decay-steps", resume=True).means(
+        "steps after warm-up in which the rate falls; 0 is the rest of the run"
+    )
+    decay_factor: float = Setting(0.5, FRACTION, flag="--decay-factor", resume=True).means(
+        "the schedule `step` multiplies the rate by this every `decay_steps`"
     )
     final_lr_ratio: float = Setting(0.0, FRACTION, flag="--final-lr-ratio").means(
         "where a falling rate ends, as a share of the peak"
@@ -116,10 +128,24 @@ class RunSettings:
         """The learning rate after warm-up and before decay."""
         return self.adamw.learning_rate
 
+    def follows_length(self) -> bool:
+        """Whether the fall of the rate depends on how long the run is."""
+        return self.schedule != "constant" and not self.decay_steps
+
     def check(self) -> None:
         """Raise if a setting is out of range."""
         check_type("adamw", self.adamw, AdamWConfig, "for a rate alone, set learning_rate")
         check_settings(self)
+        if self.schedule == "step" and not self.decay_steps:
+            raise ValueError("the schedule step needs decay_steps, the steps between its falls")
+        idle = {
+            "decay_steps needs a schedule": self.decay_steps and self.schedule == "constant",
+            "decay_factor needs the schedule step": self.schedule != "step"
+            and self.decay_factor != RunSettings.decay_factor,
+            "warmup_start needs warmup_steps": self.warmup_start and not self.warmup_steps,
+        }
+        if problem := next(filter(idle.get, idle), None):
+            raise ValueError(problem)
         check_trackers(self.report_to, bool(self.checkpoint_dir))
         if self.resume and not (self.checkpoint_dir or self.resume_path):
             raise ValueError("resume needs checkpoint_dir, the folder of the run to continue")

@@ -94,7 +94,13 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self._on_gpu = self._device == mx.DEVICE_GPU
         self._gradients = Gradients(trainable, objective, compiled=self._on_gpu)
         shapes = [param.shape for param in trainable.values()]
-        self._apply = Step(settings.adamw, settings.max_grad_norm, trainable.penalty(), shapes)
+        self._apply = Step(
+            settings.adamw,
+            settings.max_grad_norm,
+            trainable.penalty(),
+            shapes,
+            settings.bias_correction,
+        )
         self._best_params: list[Array] = []
         self._steps_in_epoch = 0
         self._saved_step: int | None = None

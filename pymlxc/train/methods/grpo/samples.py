@@ -92,7 +92,7 @@ def split_prompts(
     samples: list[GRPOSample], source: Data, valid: Data | float | None, seed: int
 ) -> tuple[list[GRPOSample], list[GRPOSample]]:
     """The prompts to train on and those to validate on. `source` is where `samples` came from."""
-    valid = validation_source(None if _is_prompt_list(source) else source, valid)
+    valid = validation_source(None if is_prompt_list(source) else source, valid)
     if isinstance(valid, float):
         chosen = held_out(len(samples), valid, seed)
         return list(compress(samples, ~chosen)), list(compress(samples, chosen))
@@ -103,7 +103,7 @@ def _stream(data: Data, config: DatasetConfig, split: str, unused: Tally) -> Ite
     columns = Columns(config.columns)
     rows = (
         iter(data)
-        if _is_prompt_list(data)
+        if is_prompt_list(data)
         else source_rows(data, split, config.encoding, columns.known)
     )
     for number, given in enumerate(rows, 1):
@@ -125,7 +125,7 @@ def _stream(data: Data, config: DatasetConfig, split: str, unused: Tally) -> Ite
             yield replace(sample, origin=given.origin, _fields=given.fields)
 
 
-def _is_prompt_list(data: object) -> TypeGuard[Sequence[Any]]:
+def is_prompt_list(data: object) -> TypeGuard[Sequence[Any]]:
     """In a list, a string is a prompt. Files are listed as `Path`s or as `Places`."""
     listed = data if isinstance(data, list | tuple) and not isinstance(data, Places) else ()
     return any(isinstance(each, str) for each in listed)

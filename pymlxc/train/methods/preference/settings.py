@@ -16,6 +16,8 @@ _BELOW_HALF = AMOUNT._replace(
     bound="from 0 to below 0.5",
     accepts=lambda x: 0 <= x < 0.5,
 )
+# The commands' rate. Fine-tuning's would take the model far from its reference within a few steps.
+COMMAND_RATE = 2e-5
 # The settings that only some losses read.
 _READERS = {"label_smoothing": ("robust", "simpo"), "simpo_gamma": ("simpo",)}
 
