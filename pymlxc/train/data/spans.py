@@ -9,6 +9,7 @@ from pymlxc.train.data.record import DataError, normal_fields
 from pymlxc.train.data.values import as_list, as_switch
 
 DETAIL = "train_detail"
+_OFFSETS = ("begin_offset", "end_offset")
 Span = dict[str, int]
 
 
@@ -17,9 +18,10 @@ def read_spans(value: Any, content: str) -> list[Span]:
     spans = []
     for entry in as_list(value, DETAIL):
         fields = normal_fields(entry) if isinstance(entry, dict) else {}
-        begin, end = (fields.get(key, "") for key in ("begin_offset", "end_offset"))
+        # pandas writes whole numbers with a point once their column has a gap.
+        begin, end = (str(fields.get(key)).removesuffix(".0") for key in _OFFSETS)
         train = as_switch(fields.get("train"))
-        if not (str(begin).isdecimal() and str(end).isdecimal()) or train is None:
+        if not (begin.isdecimal() and end.isdecimal()) or train is None:
             raise DataError(
                 f"each of {DETAIL!r} needs 'begin_offset', 'end_offset' and 'train', "
                 f"got {entry!r:.60}"

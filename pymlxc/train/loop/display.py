@@ -35,6 +35,8 @@ class RunDisplay:
         self, step: int, total: int, is_interrupted: Callable[[], bool]
     ) -> Iterator[ProgressBar]:
         """Show a run of `total` steps that goes on after `step`."""
+        if step:
+            self.say(f"resuming after step {step} of {total}")
         with progress_bar(total, "train", "step", self._enabled, step) as self._bar:
             closed = threading.Event()
             # The training thread is in native code for as long as a step takes.

@@ -159,7 +159,7 @@ def detailed(reply, *spans):
     ("spans", "expected"),
     [
         ([(0, 7, False), (8, 13, True), (14, 22, False)], ["is on", "<|im_end|>"]),
-        ([(4, 99, True), (8, 9, False)], ["cat", "on the barn<|im_end|>"]),
+        ([(4.0, 99, True), ("8", 9, "false")], ["cat", "on the barn<|im_end|>"]),
         ([(0, 22, False)], []),
     ],
 )

@@ -50,6 +50,15 @@ def test_a_pipe_gets_plain_lines_in_the_order_of_events(model, capsys, clock):
     assert (figure(lines[2], "lr"), figure(lines[2], "elapsed")) == ("0.01", "00:16")
 
 
+def test_a_resume_and_an_early_end_are_announced(model, tmp_path, capsys):
+    settings = {"valid": VALID, "patience": 1, "eval_every": 1, "checkpoint_dir": tmp_path}
+    settings |= {"learning_rate": 1e-30}  # so that no validation beats the first
+    make_trainer(model, max_steps=1, **settings).run()
+    make_trainer(model, max_steps=9, resume=True, progress=True, **settings).run()
+    lines = capsys.readouterr().err.splitlines()
+    assert lines[0] == "resuming after step 1 of 9" and lines[-1].startswith("ending early")
+
+
 def test_the_time_left_counts_validations_but_not_a_slow_first_step(capsys, clock):
     shown = display.RunDisplay(True, ["loss"], on_gpu=False)
     with shown.opened(0, 10, lambda: False):
