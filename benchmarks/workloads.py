@@ -40,6 +40,24 @@ SMOL_SHAPE = LLAMA_1B | {
     "num_key_value_heads": 3,
     "vocab_size": 49152,
 }
+SMOL_360M = SMOL_SHAPE | {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+}
+GEMMA_270M: dict[str, Any] = {
+    "model_type": "gemma3_text",
+    "hidden_size": 640,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+    "vocab_size": 262144,
+}
 QWEN3_5: dict[str, Any] = {
     "model_type": "qwen3_5_text",
     "hidden_size": 1024,
@@ -154,6 +172,24 @@ def smol_shape(folder: Path) -> Path:
 def llama_1b_shape(folder: Path) -> Path:
     """Random weights in the shape of Llama 3.2 1B."""
     return _random_llama(folder / "llama-1b", LLAMA_1B)
+
+
+@functools.cache
+def smol_360m_shape(folder: Path) -> Path:
+    """Random weights in the shape of SmolLM2-360M."""
+    return _random_llama(folder / "smol-360m", SMOL_360M)
+
+
+@functools.cache
+def gemma_270m_shape(folder: Path) -> Path:
+    """Random weights in the shape of Gemma 3 270M, most of which are its vocabulary's."""
+    config, hidden, size = GEMMA_270M, GEMMA_270M["hidden_size"], GEMMA_270M["head_dim"]
+    queries = size * config["num_attention_heads"]
+    shapes: Shapes = {"q_proj": (queries, hidden), "o_proj": (hidden, queries)}
+    shapes |= {f"{n}_proj": (size, hidden) for n in "kv"} | {f"{n}_norm": (size,) for n in "qk"}
+    layer = _mlp_and_norms(config) | {f"self_attn.{n}.weight": s for n, s in shapes.items()}
+    layer |= {f"{side}_feedforward_layernorm.weight": (hidden,) for side in ("pre", "post")}
+    return _random_pack(folder / "gemma-270m", config, [layer] * config["num_hidden_layers"], 0.0)
 
 
 @functools.cache

@@ -30,6 +30,7 @@ SECTIONS = [
         "build_sft_.*|format_gemma_prompt",
     ),
     Section("Fine-tune", "training.md", "train_sft SFTConfig LoRAConfig SFTResult", "api.sft api"),
+    Section("Fit a run in memory", "memory.md", "check_model_fits", "api.sizing train.loop.sized"),
     Section(
         "Watch a run",
         "runs.md",

@@ -1,18 +1,18 @@
-"""Whether a run can fit, from its model's headers, and what a dry run and a memory limit report."""
+"""Whether a run can fit, from its model's headers."""
+
+from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.api.config import RunConfig
+from pymlxc.common.checks import check_type
 from pymlxc.common.records import StrPath
 from pymlxc.core import DeviceType
-from pymlxc.train.loop.sized import MemoryChoice, RunEstimate
 from pymlxc.train.loop.sizing.weights import check_weights_fit
-
-__all__ = ["MemoryChoice", "RunEstimate", "check_model_fits"]
 
 
 def check_model_fits(
     model_path: StrPath,
-    cfg: RunConfig | None = None,
+    cfg: Any = None,
     *,
     teacher_path: StrPath = "",
     device: DeviceType | str = "",
@@ -23,7 +23,7 @@ def check_model_fits(
 
     Args:
         model_path: A folder, a GGUF file, or a Hugging Face name, which is downloaded once.
-        cfg: The run's config, for its `memory_limit` and for what it trains.
+        cfg: Any method's config, such as an `SFTConfig`, for its `memory_limit` and what it trains.
         teacher_path: A second model that will be in memory too.
         device: "cpu" or "gpu"; by default the GPU if there is one.
 
@@ -34,6 +34,7 @@ def check_model_fits(
         >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     """
     cfg = cfg or RunConfig()
+    check_type("cfg", cfg, RunConfig, "give the config of a run, such as SFTConfig")
     cfg.check()
     # Loading says that there is no GPU, and takes the CPU.
     is_absent = device == mx.DEVICE_GPU and not mx.gpu_available()

@@ -11,6 +11,7 @@ from pymlxc.core.arrays import Array
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import where
 from pymlxc.core.random import next_key, random_bernoulli
+from pymlxc.core.shaping import concatenate
 
 _places = contextvars.ContextVar[Array | None]("places", default=None)
 _TURNS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -27,8 +28,10 @@ def drawn_at(places: Array | None) -> Iterator[None]:
         _places.reset(token)
 
 
-def is_part() -> bool:
-    return _places.get() is not None
+def dropout_key() -> Array:
+    """For a kernel: the next key, followed by any places."""
+    places = _places.get()
+    return next_key() if places is None else concatenate([next_key(), places])
 
 
 def kept(keep: float, shape: Sequence[int]) -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
-from pymlxc.core.dropout import is_part, kept
+from pymlxc.core.dropout import kept
 from pymlxc.nn.linear import Linear
 
 Factored = tuple[Linear, Array | None, Array | None]  # A base, and its adapter's A and B if any.
@@ -50,12 +50,7 @@ def _adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /)
     return [output(*layer) for layer in layers]
 
 
-_by_kernel = kernels.op("adapted")(_adapted)  # It reads the bases' arrays, so takes no subclass.
-
-
-def adapted(x: Array, layers: Sequence[Factored], scale: float, keep: float, /) -> list[Array]:
-    """A kernel draws its own dropout, and only for a whole batch."""
-    return (_adapted if keep < 1 and is_part() else _by_kernel)(x, layers, scale, keep)
+adapted = kernels.op("adapted")(_adapted)  # A kernel reads the bases' arrays, so takes no subclass.
 
 
 def kept_share(lora: "LoRALinear") -> float:

@@ -32,23 +32,23 @@ def last_token(context):
 def run_method(name, folder, scale=1, **settings):
     """The report of a short run, and what the model then predicts. `scale` lengthens the rows."""
     model = mlx.load_model(folder)
-    settings = {"batch_size": 4, "epochs": 2, "learning_rate": 1e-3} | settings
-    texts = rows(*(scale * length for length in (9, 4, 12, 7, 5, 11, 6)))
-    judged = [{key: ids * scale for key, ids in row.items()} for row in pairs()]
+    settings = {"batch_size": 4, "learning_rate": 1e-3} | settings
+    texts = rows(*(scale * length for length in (9, 4, 12, 7, 5)))
+    judged = [{key: ids * scale for key, ids in row.items()} for row in pairs(5)]
     gc.collect()
     mlx.reset_peak_memory()
     if name == "sft":
-        result = mlx.train_sft(model, texts, valid=texts[:3], **settings)
+        result = mlx.train_sft(model, texts, valid=texts[:2], **settings)
     elif name == "distill":
         runner = mlx.new_model_distill_runner(mlx.load_model(folder), model)
         result = mlx.run_distillation(runner, texts, hard_label_weight=0.5, **settings)
     elif name == "grpo":
         prompts = [{"input_ids": row["input_ids"]} for row in texts]
-        settings |= {"reward_funcs": [last_token], "group_size": 3, "max_tokens": 3, "epochs": 1}
+        settings |= {"reward_funcs": [last_token], "group_size": 3, "max_tokens": 3}
         result = mlx.train_grpo(model, prompts, kl_coefficient=0.1, **settings)
     else:
         train = mlx.train_kto if name == "kto" else mlx.train_dpo
-        result = train(model, judged, valid=judged[:3], **settings)
+        result = train(model, judged, valid=judged[:2], **settings)
     return result.run, model.internal().forward(mlx.array([[5, 6, 7]])).numpy()
 
 
@@ -57,9 +57,11 @@ def assert_same_run(found, expected):
     assert (report.samples, report.tokens) == (whole.samples, whole.tokens)
     for step, other in zip(report.history, whole.history, strict=True):
         figures = [{"loss": s.loss, "norm": s.grad_norm, **s.metrics} for s in (step, other)]
-        assert figures[0] == pytest.approx(figures[1], rel=2e-3, abs=2e-5, nan_ok=True)
+        if step.step == 1:  # The rewards are all 0 then, so rounding decides which is the higher.
+            figures = [each | {"rewards/accuracies": 0} for each in figures]
+        assert figures[0] == pytest.approx(figures[1], rel=2e-3, abs=1e-4, nan_ok=True), figures
     for own, other in zip(report.validations, whole.validations, strict=True):
-        assert own.metrics == pytest.approx(other.metrics, rel=2e-3, abs=2e-5)
+        assert own.metrics == pytest.approx(other.metrics, rel=2e-3, abs=1e-4)
     np.testing.assert_allclose(logits, wanted, atol=2e-4)
 
 

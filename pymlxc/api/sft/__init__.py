@@ -30,12 +30,14 @@ from pymlxc.api.sft.ssd import (
     run_ssd as run_ssd,
 )
 from pymlxc.api.sft.train import train_sft as train_sft
+from pymlxc.api.sizing import check_model_fits as check_model_fits
 from pymlxc.common.exports import publish as _publish
 from pymlxc.train.loop.report import (
     RunReport as RunReport,
     StepRecord as StepRecord,
     Validation as Validation,
 )
+from pymlxc.train.loop.sized import MemoryChoice as MemoryChoice, RunEstimate as RunEstimate
 from pymlxc.train.loop.trainer import NonFiniteError as NonFiniteError
 
 _publish(globals())

@@ -9,12 +9,12 @@ import numpy as np
 
 from pymlxc.core import device, indexing, loader, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
+from pymlxc.core.dropout import dropout_key
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import table
 from pymlxc.core.kernels.precision import current, is_narrow
 from pymlxc.core.kernels.table import Choices, are_constant, kernel, suit
 from pymlxc.core.native import BUILD, ints, lib, text, version
-from pymlxc.core.random import next_key
 from pymlxc.core.shaping import broadcast_to, stack
 
 _BY_BYTES = 256  # As kByBytes in vendor/cpu/cpu.h.
@@ -108,7 +108,7 @@ def _adapted(x: Array, layers: Any, scale: float, keep: float) -> list[Array]:
     for base, a, b in layers:
         describe_layer(base, a, b, parts, forms)
         if a is not None and keep < 1:
-            parts.append(next_key())
+            parts.append(dropout_key())
     return list_ops.pymlxc_project(x, parts, *ints(forms), scale, keep, is_narrow())
 
 

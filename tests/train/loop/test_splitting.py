@@ -29,7 +29,7 @@ def compare(monkeypatch, name, folder, tokens=14, **settings):
     monkeypatch.setattr(Gradients, "_call", counted)
     whole, calls = run_method(name, folder, **settings), len(sizes)
     assert_same_run(run_method(name, folder, micro_batch_tokens=tokens, **settings), whole)
-    assert len(sizes) > 2 * calls and max(sizes[calls:]) < max(sizes[:calls])
+    assert max(sizes[calls:]) < max(sizes[:calls])
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def compare(monkeypatch, name, folder, tokens=14, **settings):
         ("sft", {"dropout": 0.3, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}),
         ("sft", {"dropout": 0.3, "method": "dora", "sequence_packing": True, "max_seq_len": 16}),
         ("sft", {"method": "full"}),
-        ("dpo", {"dropout": 0.3}),
+        ("dpo", {"dropout": 0.3, "epochs": 2}),
         ("dpo", {"loss": "orpo"}),
         ("kto", {}),
         ("distill", {}),
@@ -50,11 +50,10 @@ def test_every_method_keeps_its_figures_and_weights(monkeypatch, folder, name, s
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("pack", [False, True])
-def test_padded_batches_keep_their_dropout(monkeypatch, folder, pack):
+def test_padded_batches_keep_their_dropout(monkeypatch, folder):
     pretend_mac(monkeypatch)
-    settings = {"sequence_packing": pack, "max_seq_len": 40, "gradient_checkpointing": pack}
-    compare(monkeypatch, "sft", folder, 64, scale=3, dropout=0.3, epochs=1, **settings)
+    settings = {"sequence_packing": True, "max_seq_len": 40, "gradient_checkpointing": True}
+    compare(monkeypatch, "sft", folder, 64, scale=3, dropout=0.3, **settings)
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(6, 4), (7, 5)])

@@ -23,7 +23,7 @@ def too_large(run: Run[Any], room: Room, peak: int, ladder: Ladder | None, chose
         cause = f"the model and what is trained need more than {needed} before any batch"
     elif chosen:
         whole = "whole batches" if run.model.draws_by_batch() else "the smallest micro-batches"
-        cause = f"even with checkpointing and {whole}, the run needs about {needed}"
+        cause = f"even with checkpointing and {whole}, the run needs about {needed} or more"
     else:
         cause = f"the run's worst batch needs about {needed}"
     return f"{cause}, and {room}. To fit, {remedies(run, room, ladder, chosen)}"

@@ -33,7 +33,7 @@ def check_run(run: Run[Any]) -> None:
 
 def is_far_outside(room: Room, ladder: Ladder, goal: int) -> bool:
     """Whether a few small batches show that `goal` cannot fit, which spares the large ones."""
-    if ladder.climb(room.free, min(goal, _TELLING_TOKENS), until_sure=True) >= goal:
+    if room.raises or ladder.climb(room.free, min(goal, _TELLING_TOKENS), True) >= goal:
         return False
     return not ladder.is_far_inside(room.free, goal) and ladder.at_least(goal) > room.most
 

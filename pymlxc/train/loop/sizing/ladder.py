@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from pymlxc.core import DEVICE_CPU
 from pymlxc.core.kernels import cpu
 from pymlxc.train.loop.sizing.gauge import Gauge, ceiling, cut
 from pymlxc.train.loop.sizing.survey import longest_row, target_count
 from pymlxc.train.loop.splitting import Group
 
-_FEWEST_TOKENS = 8
+_FEWEST_TOKENS, _FIRST_STEP = 8, 128
 # A step up is taken only if this many times the expected growth would fit.
 _CAUTION = 1.2
 # A smaller step up is not worth its time.
 _LEAST_GAIN = 1.04
 # How much of the growth in small batches is sure to go on in large ones.
 _TRUST = 0.85
+# Two readings of one batch differ by about this share, since work is queued.
+_NOISE = 0.03
 
 
 class Rung(NamedTuple):
@@ -71,20 +74,16 @@ class Ladder:
         if not self._readings:
             self.measure(1)
         while not (until_sure and self.is_far_inside(room, goal)):
-            if not (bound := self._next(room, goal)):
+            most = 2 * self._readings[-1].tokens + _FIRST_STEP if until_sure else goal
+            if not (bound := self._next(room, goal, most)):
                 return max((each.tokens for each in self._readings if each.peak <= room), default=0)
-            self.measure(min(bound, 2 * self._readings[-1].tokens + 128) if until_sure else bound)
+            self.measure(bound)
         return goal
 
     def is_far_inside(self, room: int, goal: int) -> bool:
         """Whether `goal` would fit with much more than the growth that was last seen."""
-        last = self._readings[-1]
-        # Only the CPU's kernels are known never to hold a row's scores, which grow as its square.
-        is_telling = (
-            cpu.in_use() and not self._splitter.layout.pads
-        ) or 4 * last.tokens >= self.least
-        growth = 1.5 * self._last_slope() * (goal - last.tokens)
-        return len(self._readings) > 2 and is_telling and 0 < growth <= room - last.peak
+        slope = 1.5 * self._last_slope()
+        return len(self._readings) > 2 and slope > 0 and self._at_most(goal, slope) <= room
 
     def is_measured(self, tokens: int) -> bool:
         return self._readings[-1].tokens >= tokens
@@ -110,36 +109,50 @@ class Ladder:
             return 0
         low, high = (gauge.peak(each, self._training, False, bare=True) for each in pair)
         whole = max(map(gauge.computed, self._rung(tokens).cases))
-        return max(round((high - low) * (whole - many) / (many - few)), 0)
+        # Attention makes a row's second half cost more than its first, and more than further rows.
+        first = self._readings[0]
+        mean = (high - first.peak + self._extra) / max(many - first.tokens, 1)
+        return max(round(min((high - low) / (many - few), mean) * (whole - many)), 0)
 
-    def _next(self, room: int, goal: int) -> int:
+    def _next(self, room: int, goal: int, most: int) -> int:
         """The bound of the next rung that is safe to measure and worth it, or 0."""
-        last = self._readings[-1]
+        first, last = self._readings[0], self._readings[-1]
         if last.tokens >= goal or last.peak > room:
             return 0
-        spare, bound = room - last.peak, goal
+        room -= round(_NOISE * (room - first.peak))
+        spare, bound = room - last.peak, min(goal, most)
         while bound > last.tokens and self.ceiling(bound) - self.ceiling(last.tokens) > spare:
             bound = bound * 9 // 10
-        if len(self._readings) > 1:
-            more = spare / (_CAUTION * max(self._safe_slope(), 1))
-            bound = max(bound, last.tokens + min(int(more), last.tokens))
+        if last is not first:
+            mean = (last.peak - first.peak) / (last.tokens - first.tokens)
+            slope = _CAUTION * max(mean, min(self._last_slope(), 2 * mean), 1)
+            tried = min(last.tokens + int(spare / slope), 2 * last.tokens, goal, most)
+            while tried > max(bound, last.tokens) and self._at_most(tried, slope) > room:
+                tried = tried * 19 // 20
+            bound = max(bound, tried)
         bound = min(max(bound, _FEWEST_TOKENS), goal)
         tokens = self._rung(bound).tokens
         is_needed = tokens == goal or last.tokens < self.least <= tokens
-        return (
-            bound if tokens >= (last.tokens + 1 if is_needed else _LEAST_GAIN * last.tokens) else 0
-        )
+        is_worth = tokens > last.tokens and (is_needed or tokens >= _LEAST_GAIN * last.tokens)
+        return bound if is_worth else 0
+
+    def _at_most(self, bound: int, slope: float) -> float:
+        """A rung's peak at so many more bytes a token, were all else to grow as a row's square."""
+        first, last, rung = self._readings[0], self._readings[-1], self._rung(bound)
+        linear = last.peak + slope * max(rung.tokens - last.tokens, 0)
+        # Only the CPU's kernels are known never to hold all of a row's scores.
+        if self._gauge.model.device == DEVICE_CPU and cpu.in_use():
+            return linear
+        longer = longest_row(rung.cases[0]) / longest_row(self._rung(last.tokens).cases[0])
+        return first.peak + (linear - first.peak) * max(longer, 1)
 
     def _last_slope(self) -> float:
-        low, high = self._readings[-2:] if len(self._readings) > 1 else self._readings * 2
+        """Over a stretch that is long enough for the noise in two readings not to matter."""
+        first, high = self._readings[0], self._readings[-1]
+        low = max(
+            (each for each in self._readings if each.tokens < 0.7 * high.tokens), default=first
+        )
         return (high.peak - low.peak) / max(high.tokens - low.tokens, 1)
-
-    def _safe_slope(self) -> float:
-        """Bytes a token. Where they rise as a row grows, attention may double them again."""
-        first, last = self._readings[0], self._readings[-1]
-        mean, latest = (last.peak - first.peak) / (last.tokens - first.tokens), self._last_slope()
-        bends = last.tokens < self.least and latest > 1.1 * mean
-        return max(mean, min(latest, 2 * mean)) * (1.7 if bends else 1)
 
     def _rung(self, bound: int) -> Rung:
         if bound not in self._rungs:

@@ -40,7 +40,7 @@ def size_up(
         is_plain = not run.remaining.steps or run.surely_fits()
         if run.limit:
             choice = MemoryChoice(run.limit, asked, objective.checkpoint, bool(asked))
-            if not is_plain or (earlier and earlier.splits):
+            if not is_plain or (earlier and earlier.micro_batch_tokens):
                 choice = choose(run, earlier)
             report.memory_choice, objective.checkpoint = choice, choice.gradient_checkpointing
             objective.splitter = replace(objective.splitter, tokens=choice.micro_batch_tokens)
