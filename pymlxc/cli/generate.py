@@ -5,6 +5,7 @@ import sys
 
 from pymlxc.cli import flags
 from pymlxc.cli.command import Report, note
+from pymlxc.cli.terminal import inert
 from pymlxc.generation.generate_config import GenerateConfig
 
 SUMMARY = "Answer a prompt with a model, and its adapter if one is given"
@@ -43,7 +44,7 @@ def run(args: argparse.Namespace) -> Report:
         for token in stream:
             tokens.append(token)
             if not args.json:
-                print(token.text, end="", flush=True)
+                print(inert(token.text) if sys.stdout.isatty() else token.text, end="", flush=True)
         metrics = model.metrics()
 
     cut_short = len(tokens) == args.max_tokens

@@ -23,6 +23,7 @@ from pymlxc.common.cancel import Cancelled
 # Each names a module of this package that has SUMMARY, EXAMPLE, `add_flags` and `run`.
 COMMANDS = (
     "generate",
+    "chat",
     "data",
     "train",
     "eval",

@@ -1,5 +1,6 @@
 """Every command, with each of a newcomer's mistakes: one clear line, and nothing lost."""
 
+import io
 import json
 import os
 import re
@@ -18,6 +19,7 @@ from support.project import PACKAGE
 RUN = "--model model --data rows.jsonl --valid rows.jsonl --adapter adapter --out out --steps 1"
 LINES = {
     "generate": "--model model --adapter adapter --prompt Hi --max-tokens 1",
+    "chat": "--model model --adapter adapter --max-tokens 1",
     "data": "--model model --adapter adapter --data rows.jsonl",
     "train": RUN,
     "eval": "--model model --adapter adapter --data rows.jsonl --report out/report.json",
@@ -36,7 +38,7 @@ LINES = {
 INPUTS = ("--model", "--teacher", "--adapter", "--teacher-adapter", "--data", "--valid")
 OUTPUTS = ("--out", "--report")
 NUMBERS = ("N", "X", "W")
-NEEDS_TEXT = ("generate", "data", "train", "eval", "distill", "grpo")
+NEEDS_TEXT = ("generate", "chat", "data", "train", "eval", "distill", "grpo")
 
 
 def words(command):
@@ -65,6 +67,7 @@ def contents():
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n"))
     monkeypatch.chdir(tmp_path)
     mlx.new_lora(mlx.load_model(tiny.make_model("model"))).save("adapter")
     chats.write_jsonl(Path("rows.jsonl"), chats.echo_chats(2))
