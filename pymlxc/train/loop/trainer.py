@@ -331,6 +331,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
     def _on_finish(self) -> None:
         self.report.stopped_early = self.step < self.total_steps
         self._save()
+        self.report.peak_memory = mx.get_peak_memory()  # with the last validation and save
         if self._best_params:
             self.trainable.assign(self._best_params)
 

@@ -25,6 +25,7 @@ from support.memory import (
     rows,
     run_method,
 )
+from support.methods import pairs
 from support.runs import make_trainer
 
 pytestmark = pytest.mark.cpu_only
@@ -130,6 +131,23 @@ def test_the_command_writes_nothing_and_describes_what_a_resume_has_left(workspa
     assert (rest["steps"], rest["tokens"]) == (1, whole["tokens"] - first["tokens"])
     assert main([*TRAIN.split(), "--dry-run", "--resume", "--no-shuffle", "--steps", "2"]) == 0
     assert re.search(r"peak memory +[\d.]+ [kMG]B\n.*expected time", capsys.readouterr().out, re.S)
+
+
+@pytest.mark.parametrize(
+    ("command", "data"),
+    [
+        ("dpo", pairs(2)),
+        ("kto", pairs(2)),
+        ("distill --teacher model", rows(5, 6)),
+        ("grpo --reward exact_answer --max-tokens 2", [{"input_ids": [5, 6], "answer": "1"}]),
+    ],
+)
+def test_every_command_makes_a_dry_run_without_a_folder(workspace, capsys, command, data):
+    write_jsonl(workspace / "rows.jsonl", data)
+    before = files(workspace)
+    assert main([*command.split(), *TRAIN.split()[1:-2], "--dry-run", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert files(workspace) == before and found["steps"] == 1 and found["peak_memory"] > 0
 
 
 @pytest.mark.parametrize(
