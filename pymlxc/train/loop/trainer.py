@@ -318,6 +318,7 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
             self._save()
             if self.report.last_checkpoint is not None:
                 self.report.checkpoints.append(self.report.last_checkpoint)
+                self._display.say(f"saved {self.report.last_checkpoint}")
 
     def _show_step(self, result: StepResult) -> None:
         validations = self._validator.count_left(self.step, self.total_steps, self._steps_in_epoch)
@@ -334,6 +335,8 @@ class Trainer(Process[Sequence[Sequence[Item]]], Generic[Item]):
         self.report.peak_memory = mx.get_peak_memory()  # with the last validation and save
         if self._best_params:
             self.trainable.assign(self._best_params)
+            if (best := self.report.best) is not None:
+                self._display.say(f"keeping the weights of step {best.step}, which validated best")
 
     # One update
 

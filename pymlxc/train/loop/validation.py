@@ -75,8 +75,8 @@ class Validator(Generic[Item]):
         validation = Validation(report.steps, report.epochs, _means(totals))
         report.add_validation(validation, self.objective.monitor, self.objective.maximise)
         self.display.show_validation(validation, report.best, self.objective.shown)
-        if 0 < self.settings.patience <= (misses := report.validations_since_best()):
-            self.display.say(f"ending early: no new best in the last {misses} validations")
+        if 0 < self.settings.patience <= report.validations_since_best():
+            self.display.say("patience has run out with no new best, so the run ends here")
         if report.baseline is not None and report.baseline_size != _size(totals):
             report.baseline = None
             notice = "the validation data has changed since step 0, so the baseline is left out"

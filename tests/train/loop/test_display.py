@@ -52,11 +52,14 @@ def test_a_pipe_gets_plain_lines_in_the_order_of_events(model, capsys, clock):
 
 def test_a_resume_and_an_early_end_are_announced(model, tmp_path, capsys):
     settings = {"valid": VALID, "patience": 1, "eval_every": 1, "checkpoint_dir": tmp_path}
-    settings |= {"learning_rate": 1e-30}  # so that no validation beats the first
+    settings |= {"keep_best": True, "checkpoint_every": 2}
+    settings["learning_rate"] = 1e-30  # so that no validation beats the first
     make_trainer(model, max_steps=1, **settings).run()
     make_trainer(model, max_steps=9, resume=True, progress=True, **settings).run()
     lines = capsys.readouterr().err.splitlines()
-    assert lines[0] == "resuming after step 1 of 9" and lines[-1].startswith("ending early")
+    assert lines[0] == "resuming after step 1 of 9"
+    assert lines[-3].startswith("patience has run") and lines[-2] == f"saved {tmp_path}/step-000002"
+    assert lines[-1] == "keeping the weights of step 1, which validated best"
 
 
 def test_the_time_left_counts_validations_but_not_a_slow_first_step(capsys, clock):
