@@ -33,11 +33,11 @@ SECTIONS = [
     Section("Fit a run in memory", "memory.md", "check_model_fits", "api.sizing train.loop.sized"),
     Section(
         "Watch a run",
-        "runs.md",
+        "watching.md",
         "TrainingEvent RunReport",
         "train.loop common.probe",
     ),
-    Section("Evaluate", "training.md", "run_model_eval EvalConfig EvalReport", "api.eval"),
+    Section("Evaluate", "evaluation.md", "run_model_eval EvalConfig EvalReport", "api.eval"),
     Section(
         "Train on preferences",
         "preferences.md",
