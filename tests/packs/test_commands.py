@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import numpy as np
@@ -42,7 +43,7 @@ def test_json_goes_to_stdout_and_progress_to_stderr(run, out, command, expected)
     assert (
         code == 0 and (expected | {"output_path": str(out)}).items() <= json.loads(stdout).items()
     )
-    assert command == "convert" or "100%" in stderr
+    assert command == "convert" or re.search(r": ([\d.]+)/\1 MB", stderr)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
