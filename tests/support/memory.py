@@ -35,7 +35,7 @@ def run_method(name, folder, scale=1, **settings):
     settings = {"batch_size": 4, "learning_rate": 1e-3} | settings
     texts = rows(*(scale * length for length in (9, 4, 12, 7, 5)))
     judged = [{key: ids * scale for key, ids in row.items()} for row in pairs(5)]
-    gc.collect()
+    gc.collect(2 if scale > 3 else 0)  # Only runs on long rows have their peaks compared.
     mlx.reset_peak_memory()
     if name == "sft":
         result = mlx.train_sft(model, texts, valid=texts[:2], **settings)

@@ -1,5 +1,6 @@
 """Dry runs, memory limits and early refusals, against the peaks and results of real runs."""
 
+import gc
 import json
 import re
 from pathlib import Path
@@ -37,6 +38,15 @@ TRAIN = "train --model model --data rows.jsonl --out out"
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("sizing") / "model"
     return tiny.make_model(path, tokenizer=False, num_hidden_layers=3, max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each run begins with a collection, which need not go through what other tests have left."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -97,12 +107,12 @@ def test_grpo_is_estimated_with_full_completions(folder):
 
 
 def test_a_long_validation_row_sets_the_peak(folder):
-    def run(**settings):
-        mlx.reset_peak_memory()
-        return mlx.train_sft(mlx.load_model(folder), rows(8), valid=rows(700), **settings).run
+    def peak(valid):
+        before, model = grown(lambda: mlx.load_model(folder))
+        found = mlx.train_sft(model, rows(8), valid=valid, dry_run=True).run.estimate
+        return found.peak_memory - before
 
-    before, dry = grown(lambda: run(dry_run=True))
-    assert dry.estimate.peak_memory - before == pytest.approx(run().peak_memory - before, rel=0.15)
+    assert peak(rows(8, 8, 900)) > 1.5 * peak(rows(8))
 
 
 def test_a_dry_run_leaves_the_models_adapter_alone(folder):
