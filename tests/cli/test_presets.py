@@ -1,6 +1,7 @@
 """`--preset`, and a warm-up that is a share of the run."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from pymlxc.common.records import read_json
 from pymlxc.train.methods.presets import PRESETS
 from support import tiny
 from support.chats import echo_chats, write_jsonl
+from support.project import ROOT
 from support.runs import logged
 
 PRESET = PRESETS["recommended"]
@@ -83,3 +85,9 @@ def test_other_layers_are_not_taken_for_another_model(capsys):
     assert main(f"train {INPUTS} --resume --layers 1 --steps 2".split()) == 2
     assert capsys.readouterr().err.endswith("step-000001: the LoRA targets changed\n")
     assert json.loads(Path("out/adapter_config.json").read_text())["num_layers"] > 1
+
+
+def test_the_manual_has_the_presets_values():
+    page = (ROOT / "docs/configs.md").read_text()
+    rows = dict(re.findall(r"^\| `(--[\w-]+)` \| [^|]+ \| `?([^|`]+)`? \|$", page, re.MULTILINE))
+    assert mlx.load_recipe(rows, model="m", data="d", out="o").settings.items() >= PRESET.items()
