@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -111,6 +111,7 @@ def recorder(
                 known |= {k: old[k] for k in old if k == "adapter" and continues_in_memory}
         values = known | _settings(config, event.process.total_steps)
         values |= {} if "adapter" in known else _shape(model, config)
+        values |= {name: list(v) for name, v in values.items() if isinstance(v, Set)}
         record = RunRecord(
             command=config.command,
             folder=os.path.abspath(folder),

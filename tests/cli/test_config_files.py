@@ -159,6 +159,11 @@ def test_a_mistake_is_named(text, message):
     assert message in str(caught.value)
 
 
+def test_an_empty_out_does_not_start_a_run_that_saves_nothing():
+    with pytest.raises(ValueError, match="required: --out"):
+        gathered('model: model\ndata: data\nout: ""')
+
+
 def test_a_key_given_twice_in_json_or_toml():
     for name, text in (("a.json", '{"rank": 1, "rank": 2}'), ("a.toml", "rank = 1\nrank = 2")):
         with pytest.raises(ValueError, match=r"twice|not valid TOML"):

@@ -227,7 +227,7 @@ def _check_whole(recipe: Recipe, record: RunRecord | None) -> None:
     needed = [name for name in dict.fromkeys([*_REQUIRED, *unrecorded]) if name in keys]
     if values.get("dry_run") and not values.get("resume"):
         needed.remove("checkpoint_dir")
-    if not (listed := ", ".join(flag_of(command, name) for name in needed if name not in values)):
+    if not (listed := ", ".join(flag_of(command, name) for name in needed if not values.get(name))):
         return
     if not (values.get("resume") and folder):
         wanted = "--out" if values.get("resume") else listed
