@@ -30,6 +30,12 @@ SECTIONS = [
         "build_sft_.*|format_gemma_prompt",
     ),
     Section("Fine-tune", "training.md", "train_sft SFTConfig LoRAConfig SFTResult", "api.sft api"),
+    Section(
+        "Run from a config or a record",
+        "configs.md",
+        "load_recipe resume_run Recipe",
+        "api.recipes api.run_record",
+    ),
     Section("Fit a run in memory", "memory.md", "check_model_fits", "api.sizing train.loop.sized"),
     Section(
         "Watch a run",
