@@ -38,6 +38,6 @@ from pymlxc.train.loop.report import (
     Validation as Validation,
 )
 from pymlxc.train.loop.sized import MemoryChoice as MemoryChoice, RunEstimate as RunEstimate
-from pymlxc.train.loop.trainer import NonFiniteError as NonFiniteError
+from pymlxc.train.loop.updater import NonFiniteError as NonFiniteError
 
 _publish(globals())

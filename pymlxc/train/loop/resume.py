@@ -8,7 +8,7 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.common.changes import check_same_run, describe_changes
-from pymlxc.common.settings import as_declared_now, resume_identity
+from pymlxc.common.settings import as_declared_now
 from pymlxc.common.writable import check_writable
 from pymlxc.train.loop.folder import (
     METRICS_FILE,
@@ -21,25 +21,12 @@ from pymlxc.train.loop.folder import (
 from pymlxc.train.loop.objective import Migration
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.settings import RunSettings
-from pymlxc.train.loop.shares import steps_of
 from pymlxc.train.loop.statefile import DamagedStateError, SavedState, read_state
 from pymlxc.tuning.trainable import Trainable
 
 STATE_KIND = "pymlxc LoRA run"
 # Checkpoints of version 1 have none of the keys of `model_identity`.
 _MODEL_KEYS = ("the model's ", "the teacher's ")
-
-
-def run_identity(trainable: Trainable, settings: RunSettings, total_steps: int) -> dict[str, Any]:
-    """Everything but the data and the objective that decides what the next step does."""
-    identity = trainable.identity() | resume_identity(settings)
-    identity["learning_rate"] = settings.peak_learning_rate()
-    identity["warmup_steps"] = steps_of(settings.warmup_steps, total_steps)
-    if settings.follows_length():  # Any other run may be extended.
-        identity["the schedule's length"] = total_steps
-    if settings.schedule != "constant":
-        identity["final_lr_ratio"] = settings.final_lr_ratio
-    return identity
 
 
 def find_start(

@@ -78,7 +78,7 @@ def test_a_float32_teacher_keeps_its_arithmetic(model, narrow_model):
 def test_a_precision_that_cannot_apply_is_refused(model, monkeypatch):
     with pytest.raises(ValueError, match="precision"):
         train(model, precision="float16")
-    with pytest.raises(ValueError, match="float32 or bfloat16"), mx.cpu_precision("auto"):
+    with pytest.raises(ValueError, match="float32, bfloat16 or int8"), mx.cpu_precision("auto"):
         pass
     monkeypatch.setattr(cpu, "in_use", lambda: False)
     with pytest.raises(ValueError, match="needs the CPU kernels"):

@@ -20,7 +20,7 @@ from pymlxc.train.loop.resume import STATE_KIND
 from pymlxc.train.loop.schedule import learning_rate_at
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.statefile import read_state
-from pymlxc.train.loop.trainer import NonFiniteError
+from pymlxc.train.loop.updater import NonFiniteError
 from support.runs import NextToken, logged, make_rows, make_trainer, weights
 
 

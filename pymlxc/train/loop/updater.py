@@ -1,0 +1,178 @@
+"""One step of a run: from a window of batches to new weights, or to a skip."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Generic
+
+from pymlxc import core as mx
+from pymlxc.core import Array
+from pymlxc.nn.adamw import Moments
+from pymlxc.nn.joined import Masters, join, part
+from pymlxc.train.loop.gradients import Gradients
+from pymlxc.train.loop.objective import Item, MicroBatch, Objective
+from pymlxc.train.loop.randomness import DROPOUT, PREPARE, VALIDATE, derive_key
+from pymlxc.train.loop.ranks import Ranks
+from pymlxc.train.loop.report import RunReport, Totals
+from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.windows import Window
+from pymlxc.tuning.step import Step
+from pymlxc.tuning.trainable import Trainable
+
+_Keys = Callable[[], Array]
+#: A step's totals, its gradient norm, and whether it was skipped.
+_Outcome = tuple[Totals, float, bool]
+
+
+class NonFiniteError(RuntimeError):
+    """Training cannot go on, because its loss, gradient or weights are NaN or infinite."""
+
+
+class Updater(Generic[Item]):
+    """Holds the master weights and AdamW's moments, and counts its updates in `report`.
+
+    It takes `params`, `m` and `v` out of `arrays`, so that they are never in memory twice.
+    """
+
+    def __init__(
+        self,
+        trainable: Trainable,
+        objective: Objective[Item],
+        settings: RunSettings,
+        ranks: Ranks,
+        report: RunReport,
+        arrays: dict[str, list[Array]],
+    ) -> None:
+        self._trainable, self._objective = trainable, objective
+        self._settings, self._ranks, self._report = settings, ranks, report
+        on_gpu = trainable.model.device == mx.DEVICE_GPU
+        self.gradients = Gradients(trainable, objective, compiled=on_gpu)
+        shapes = [param.shape for param in trainable.values()]
+        self._apply = Step(
+            settings.adamw,
+            settings.max_grad_norm,
+            trainable.penalty(),
+            shapes,
+            settings.bias_correction,
+        )
+        runs, m, v = (_joined_now(arrays.pop(name, [])) for name in ("params", "m", "v"))
+        masters, params = Masters.parted(runs, trainable.values())
+        self._take(masters, params, Moments.of(runs, report.updates, m, v))
+
+    def arrays(self) -> dict[str, list[Array]]:
+        """What a checkpoint needs to make this again."""
+        groups = {"params": self.gradients.weights(), "m": self._state.m, "v": self._state.v}
+        return {name: part(runs, self._apply.shapes) for name, runs in groups.items()}
+
+    def train(self, window: Window[Item], step: int, rate: float) -> _Outcome:
+        """Make the update of `step`, counted from 0, once for each of the objective's passes."""
+        repeats = self._objective.passes > 1
+        prepared: Iterable[MicroBatch] = self._prepare(window, self._keys(PREPARE, step), True)
+        if repeats:
+            prepared = list(prepared)
+        next_key = self._keys(DROPOUT, step, rank=self._ranks.rank)
+        with self._undone_on_error() if repeats else nullcontext():
+            totals, norm, skipped = self._update(prepared, next_key, rate)
+            if skipped:
+                self._tolerate_skip(step, totals, norm)
+            else:
+                self._repeat_updates(step, prepared, totals, next_key, rate)
+        return totals, norm, skipped
+
+    def measure(self, batches: Iterable[Sequence[Item]]) -> Totals:
+        """This rank's sums over validation batches."""
+        return self.gradients.measure(self._prepare(batches, self._keys(VALIDATE), False))
+
+    def rehearse(self, batches: Iterable[Sequence[Item]], training: bool) -> Iterator[MicroBatch]:
+        """Micro-batches for a trial, with random draws that belong to no step."""
+        return self._prepare(batches, self._keys(PREPARE), training)
+
+    def _keys(self, *path: int, rank: int = 0) -> _Keys:
+        counter = itertools.count()
+        return lambda: derive_key(self._settings.seed, *path, rank, next(counter))
+
+    def _prepare(
+        self, batches: Iterable[Sequence[Item]], next_key: _Keys, training: bool
+    ) -> Iterator[MicroBatch]:
+        for items in batches:
+            with mx.random_stream(next_key()):
+                share = self._objective.share(items, training, self._ranks)
+                parts = self._objective.micro_batches(share, training) if len(share) else ()
+            yield from parts
+
+    def _take(self, masters: Masters, params: list[Array], state: Moments) -> None:
+        self.gradients.masters, self._state = masters, state
+        self._trainable.assign(params)
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """A step that raises is tried again on resuming, so its earlier passes must not stand."""
+        before = self.gradients.masters, self._trainable.values(), self._state
+        updates = self._report.updates
+        try:
+            yield
+        except BaseException:
+            if self._report.updates != updates:
+                self._take(*before)
+                self._report.updates = updates
+            raise
+
+    def _update(self, prepared: Iterable[MicroBatch], next_key: _Keys, rate: float) -> _Outcome:
+        totals, grads, wait = self.gradients.accumulate(prepared, next_key)
+        if self._ranks.size > 1:
+            wait()
+            totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
+        # The update is built while the gradient is computed, so that a GPU does not idle.
+        runs, state, length, penalty = self._apply(
+            self.gradients.weights(), self._state, grads, rate, mx.array(totals.weight)
+        )
+        masters, params = Masters.parted(runs, self._trainable.values())
+        mx.eval_async(length, penalty)
+        wait()
+        norm = length.float()
+        totals.add("loss", penalty.float() * totals.weight, 0.0)
+        if not (math.isfinite(norm) and math.isfinite(totals.sums["loss"])):
+            return totals, norm, True
+        # It runs only once nothing holds the old values, and so overwrites them in place.
+        self._take(masters, params, state)
+        mx.eval_async(*runs, *state.m, *state.v)
+        self._report.updates += 1
+        return totals, norm, False
+
+    def _repeat_updates(
+        self,
+        step: int,
+        prepared: Iterable[MicroBatch],
+        totals: Totals,
+        next_key: _Keys,
+        rate: float,
+    ) -> None:
+        """Make the objective's further passes. The step reports the last that was finite."""
+        for _ in range(self._objective.passes - 1):
+            later, _, skipped = self._update(prepared, next_key, rate)
+            if skipped:
+                notice = f"a repeated update in step {step + 1} was not finite, so was skipped"
+                warnings.warn(notice, RuntimeWarning, stacklevel=2)
+                return
+            totals.sums = later.sums
+
+    def _tolerate_skip(self, step: int, totals: Totals, norm: float) -> None:
+        what = f"step {step + 1} has loss {totals.means()['loss']} and gradient norm {norm}"
+        in_a_row = self._report.skipped_in_a_row + 1
+        if in_a_row > self._settings.max_skipped_steps:
+            raise NonFiniteError(
+                f"{what}, and {in_a_row} steps in a row were not finite; lower the learning "
+                "rate, or use bfloat16 or float32 weights in place of float16"
+            )
+        warnings.warn(f"{what}, so it was skipped", RuntimeWarning, stacklevel=2)
+
+
+def _joined_now(arrays: list[Array]) -> list[Array]:
+    """`join`, a run at a time. It empties the list, so that each run's parts can be freed."""
+    runs = join(arrays)
+    arrays.clear()
+    for run in runs:
+        mx.eval(run)
+    return runs
