@@ -1,6 +1,6 @@
 """The one decoder, which a `DecoderConfig` turns into any supported architecture."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -219,12 +219,23 @@ class Decoder:
         return self._states(self.context_limit)
 
     def next_logits(
-        self, tokens: Array, caches: Sequence[State], first: Array | None, long: Long | None = None
+        self,
+        tokens: Array,
+        caches: Sequence[State],
+        first: Array | None,
+        long: Long | None = None,
+        layers: Callable[[Array, Span], Array] | None = None,
     ) -> Array:
-        """Feed checked tokens [B, L]; return the float32 logits [B, vocab] after the last."""
+        """Feed checked tokens [B, L]; return the float32 logits [B, vocab] after the last.
+
+        `layers` takes their embeddings through all the layers, in place of the decoder's own loop.
+        """
         span = self.span(tokens, caches, first, long)
         span.max_window = self.context_limit
-        residuals = self.residuals(tokens, span, caches)
+        if layers is None:
+            residuals = self.residuals(tokens, span, caches)
+        else:
+            residuals = layers(self.embedded(tokens), span)
         last = mx.squeeze(residuals, 1) if span.length == 1 else residuals[:, -1]
         return self.logits(self.norm.forward(last)).astype(mx.DTYPE_FLOAT32)
 

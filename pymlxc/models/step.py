@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from pymlxc import core as mx
 from pymlxc.core import Array, kernels
 from pymlxc.core.arrays import identity
 from pymlxc.models.attention import Attention
@@ -24,6 +23,23 @@ from pymlxc.nn.rotary import Rotary, Rotation
 
 _PARTS = operator.attrgetter("weight", "scales", "biases", "bias", "lora")
 _FACTORS = operator.attrgetter("a", "b", "scale", "dropout", "base")
+# The attributes that a `StepLayer` accounts for, and those that it can do without if they are off.
+# A block with any other goes layer by layer, so a new trait is never left out by mistake.
+_KNOWN: dict[type, tuple[str, str]] = {
+    Layer: (
+        "index has_state mixer feed_forward before_mixer after_mixer before_feed after_feed "
+        "residual_scale",
+        "input_gate scalar",
+    ),
+    Attention: (
+        "index window head_dim heads kv_heads scale softcap eps rotates norm_spans_heads widths "
+        "inputs o_proj q_norm k_norm kv_source fuses",
+        "value_norm is_gated lends query_growth sinks",
+    ),
+    MLP: ("activation inputs down_proj _width", ""),
+    Norm: ("gain eps", ""),
+    Rotary: ("inverse dims magnitude periods", ""),
+}
 
 
 class StepLayer(NamedTuple):
@@ -51,7 +67,7 @@ class TokenStep:
         self.prepared: object = None
         self._are_usual = all(map(_is_usual, self.layers))  # Whether `StepLayer`s describe them.
         usual = self.layers if self._are_usual else []
-        self._linears = [each for layer in usual for group in _groups(layer) for each in group]
+        self.linears = [each for layer in usual for group in _groups(layer) for each in group]
         self._gains = [norm.gain for layer in usual for norm in _norms(layer) if norm]
         self._loras: list[LoRALinear] = []
         self._held: list[object] = []
@@ -60,13 +76,11 @@ class TokenStep:
 
     def next_logits(self, tokens: Array, caches: Sequence[State], first: Array | None) -> Array:
         """The decoder's `next_logits`, which for tokens [B, 1] may take fewer ops."""
-        decoder = self._decoder
         if not self._are_usual or tokens.shape[1] > 1:
-            return decoder.next_logits(tokens, caches, first)
-        span = decoder.span(tokens, caches, first)
-        span.max_window = decoder.context_limit
-        x = _through(decoder.embedded(tokens), span, caches, self)
-        return decoder.logits(decoder.norm.forward(mx.squeeze(x, 1))).astype(mx.DTYPE_FLOAT32)
+            return self._decoder.next_logits(tokens, caches, first)
+        return self._decoder.next_logits(
+            tokens, caches, first, layers=lambda x, span: _through(x, span, caches, self)
+        )
 
     def fits(self, span: Span, caches: Sequence[object]) -> bool:
         """Whether the caches and positions are those that a kernel can take."""
@@ -91,7 +105,7 @@ class TokenStep:
         layers = list(map(_described, self.layers, (turn.rotary for turn in turns)))
         if all(layers):
             self.prepared = make([layer for layer in layers if layer])
-        self._loras = [each.lora for each in self._linears if type(each.lora) is LoRALinear]
+        self._loras = [each.lora for each in self.linears if type(each.lora) is LoRALinear]
         self._held = self._holdings(*others)
         self._arrays = [each for each in self._held if isinstance(each, Array)]
         self._identities = list(map(identity, self._arrays))
@@ -99,7 +113,7 @@ class TokenStep:
 
     def _holdings(self, *others: object) -> list[object]:
         """Whatever a caller may replace between two tokens."""
-        parts = chain(map(_PARTS, self._linears), map(_FACTORS, self._loras))
+        parts = chain(map(_PARTS, self.linears), map(_FACTORS, self._loras))
         drops = any(kept_share(lora) < 1 for lora in self._loras if lora.dropout)
         return [*others, drops, *chain.from_iterable(parts), *(g.value for g in self._gains)]
 
@@ -111,12 +125,21 @@ def _through(x: Array, span: Span, caches: Sequence[object], step: TokenStep, /)
     return x
 
 
-def _is_usual(layer: Layer) -> bool:
-    mixer, feed = layer.mixer, layer.feed_forward
-    if type(mixer) is not Attention or type(feed) is not MLP or layer.input_gate or layer.scalar:
+def _is_known(block: Any, kind: type) -> bool:
+    if type(block) is not kind:
         return False
-    more = mixer.is_gated or mixer.value_norm or mixer.query_growth or mixer.sinks or mixer.lends
-    return len(mixer.widths) == 3 and not more and feed.activation in ("silu", "gelu_tanh")
+    traits = block._asdict() if kind is Norm else vars(block)
+    stated, off = map(str.split, _KNOWN[kind])
+    return traits.keys() == {*stated, *off} and not any(traits[name] for name in off)
+
+
+def _is_usual(layer: Any) -> bool:
+    mixer, feed = layer.mixer, layer.feed_forward
+    if not all(map(_is_known, (layer, mixer, feed), (Layer, Attention, MLP))):
+        return False
+    if len(mixer.widths) != 3 or feed.activation not in ("silu", "gelu_tanh"):
+        return False
+    return all(_is_known(norm, Norm) and norm.eps == mixer.eps for norm in _norms(layer) if norm)
 
 
 def _groups(layer: Any) -> list[Sequence[Linear]]:
@@ -131,7 +154,8 @@ def _norms(layer: Any) -> list[Norm | None]:
 
 def _described(layer: Any, rotary: Rotary) -> StepLayer | None:
     groups = [[plain_factors(each) for each in group] for group in _groups(layer)]
-    if not all(each and each.keep == 1 for group in groups for each in group):
+    is_plain = all(each and each.keep == 1 for group in groups for each in group)
+    if not (is_plain and _is_known(rotary, Rotary)):
         return None
     mixer = layer.mixer
     return StepLayer(

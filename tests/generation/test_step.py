@@ -10,6 +10,7 @@ from pymlxc import core as mx
 from pymlxc.api.models.loading import LoadConfig, load_internal
 from pymlxc.core.kernels import table
 from pymlxc.generation.generate import prefill
+from pymlxc.models.layer import Layer
 from pymlxc.nn import cache as caches
 from pymlxc.nn.lora import training
 from support import tiny
@@ -87,6 +88,38 @@ def test_each_family_with_left_padding(tmp_path, family):
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_moe", "gpt_oss", "lfm2"])
 def test_other_families_go_layer_by_layer(tmp_path, family):
     check(load_internal(tiny.make_model(tmp_path / "m", family, tokenizer=False)), fused=False)
+
+
+@pytest.mark.parametrize("name", ["layer", "mixer", "feed_forward", "rotary"])
+def test_a_trait_that_the_kernel_has_not_heard_of_goes_layer_by_layer(llama, name):
+    model = load_internal(llama)
+    layer, rotary = model.layers[1], model.positions.rotations(0, 1, False)[1].rotary
+    ({"layer": layer, "rotary": rotary} | vars(layer))[name].is_causal = False
+    check(model, fused=False)
+
+
+def test_another_kind_of_layer_or_norm_is_not_taken_for_the_usual(llama):
+    class Doubling(Layer):
+        def forward(self, *inputs):
+            return 2 * super().forward(*inputs)
+
+    model = load_internal(llama)
+    model.layers[0].__class__ = Doubling
+    check(model, fused=False)
+    model = load_internal(llama)
+    model.layers[0].before_feed = model.layers[0].before_feed._replace(eps=1.0)
+    check(model, fused=False)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"attention_bias": True, "mlp_bias": True},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}},
+    ],
+)
+def test_biases_and_scaled_positions(tmp_path, config):
+    check(load_internal(tiny.make_model(tmp_path / "m", tokenizer=False, **config)), (0, 3))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
