@@ -70,6 +70,7 @@ def in_bytes(x):
     return (np.rint(runs / unit) * unit).reshape(x.shape)
 
 
+@pytest.mark.filterwarnings("ignore:.*changed nothing")
 @pytest.mark.parametrize(("group", "inner"), [(32, 32), (32, 608), (64, 576), (128, 384)])
 @pytest.mark.parametrize("rows", [1, 15, 24, 25])
 def test_int8_rounds_a_few_rows_before_4_bit_weights(rows, group, inner):

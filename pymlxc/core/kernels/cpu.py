@@ -12,7 +12,7 @@ from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dropout import dropout_key
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import table
-from pymlxc.core.kernels.precision import current, is_narrow
+from pymlxc.core.kernels.precision import is_int8, is_narrow, note_product
 from pymlxc.core.kernels.table import Choices, are_constant, kernel, suit
 from pymlxc.core.native import BUILD, ints, lib, text, version
 from pymlxc.core.shaping import broadcast_to, stack
@@ -58,7 +58,7 @@ def _reads(w: Array, scales: Any, biases: Any, bits: int) -> bool:
 
 def _form(bits: int) -> int:
     """The bits of codes, as the kernels take them in the present precision."""
-    return bits | _BY_BYTES if current.get() == "int8" and not trace.is_differentiating() else bits
+    return bits | _BY_BYTES if is_int8() else bits
 
 
 def _takes_weight(x: Array, w: Array, scales: Any, biases: Any, bits: int, *_: Any) -> bool:
@@ -109,6 +109,8 @@ def _adapted(x: Array, layers: Any, scale: float, keep: float) -> list[Array]:
         describe_layer(base, a, b, parts, forms)
         if a is not None and keep < 1:
             parts.append(dropout_key())
+    if is_int8():
+        note_product(x.size // x.dim(-1), ((base.bits, base.biases) for base, *_ in layers))
     return list_ops.pymlxc_project(x, parts, *ints(forms), scale, keep, is_narrow())
 
 
@@ -116,6 +118,8 @@ def _adapted(x: Array, layers: Any, scale: float, keep: float) -> list[Array]:
 def _quantized(
     x: Array, w: Array, scales: Any, biases: Any, bits: int, _: int, transpose: bool, __: str
 ) -> Array:
+    if transpose and is_int8():
+        note_product(x.size // x.dim(-1), [(bits, biases)])
     return ops.pymlxc_linear(x, w, scales, biases, None, transpose, _form(bits), is_narrow())
 
 
@@ -134,6 +138,8 @@ def _experts(
     shape = np.broadcast_shapes(chosen.shape, x.shape[:-2])
     rows = broadcast_to(x, (*shape, *x.shape[-2:]))
     chosen = broadcast_to(indexing.in_range(chosen, w.dim(0), negative=False), shape)
+    if is_int8():  # Each expert's rows are a product of their own.
+        note_product(chosen.size // w.dim(0), [(bits, biases)])
     return ops.pymlxc_linear(rows, w, scales, biases, chosen, True, _form(bits), is_narrow())
 
 

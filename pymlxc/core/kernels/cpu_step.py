@@ -9,7 +9,7 @@ from pymlxc.core import host, trace
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import cpu
-from pymlxc.core.kernels.precision import current, is_narrow
+from pymlxc.core.kernels.precision import current, is_int8, is_narrow, note_product
 from pymlxc.core.kernels.table import kernel
 from pymlxc.core.native import ints, lib
 
@@ -55,6 +55,8 @@ def _token_step(x: Array, span: Any, caches: Sequence[Any], step: Any) -> Array:
     first = (
         host.from_numpy(np.zeros((span.rows, 1), np.int32)) if span.first is None else span.first
     )
+    if is_int8():
+        note_product(span.rows, ((each.bits, each.biases) for each in step.linears))
     x, *buffers = list_ops.mlx_closure_apply(step.prepared, [x, *buffers, positions, first])
     for cache, keys, values in zip(caches, buffers[::2], buffers[1::2], strict=True):
         cache._filled([keys, values])
