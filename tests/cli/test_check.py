@@ -7,7 +7,7 @@ import pytest
 from pymlxc.api.check import compare
 from pymlxc.cli.main import main
 from pymlxc.core import stop_gradient
-from pymlxc.core.kernels import table
+from pymlxc.core.kernels import cpu, table
 from support.backends import pretend_mac
 
 
@@ -36,6 +36,16 @@ def test_it_passes_on_metals_branches_and_calls_every_op(monkeypatch, capsys):
     assert (code, report["passed"], report["device"]) == (0, True, "gpu")
     assert {"gated", "spread", "adamw"} <= {row["path"] for row in report["comparisons"]}
     assert called == set(table.TABLE), "add a model that uses the op to api/check/cases.py"
+
+
+@pytest.mark.skipif(not cpu.in_use(), reason="the CPU kernels are absent or off")
+def test_it_compares_the_cpus_kernels_for_decoding_and_for_large_work(monkeypatch, capsys):
+    monkeypatch.setattr(compare, "CASES", {"dense": compare.CASES["4-bit"]})
+    assert main(["check", "--json", "--quiet", "--device", "cpu"]) == 0
+    rows = json.loads(capsys.readouterr().out)["comparisons"]
+    found = {row["path"]: row["difference"] for row in rows}
+    assert {"token_step", "table_rows", "join", "large products"} <= found.keys()
+    assert found["int8"] > 100 * found["all kernels"]
 
 
 def test_a_wrong_gradient_is_traced_to_its_kernel(plant, capsys):

@@ -11,11 +11,12 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.api.check.cases import CASES, Case, write_model
-from pymlxc.api.check.work import Results, one_step, training_run
-from pymlxc.core.kernels import table
+from pymlxc.api.check.work import Results, large_products, one_step, training_run
+from pymlxc.common.precisions import PRECISIONS
+from pymlxc.core.kernels import cpu, table
 
 # Of a difference's norm, relative to the expected one's.
-_LIMITS = {"float32": 1e-3, "bfloat16": 0.1}
+_LIMITS = {"float32": 1e-3, "bfloat16": 0.1, "int8": 0.05}
 _RUN_LIMIT = 0.01
 
 
@@ -45,6 +46,8 @@ def compare_all(on_model: Callable[[str], None]) -> tuple[list[Comparison], list
             with _plainly():
                 paths[name] = write_model(case, Path(scratch, name))
             found += _compare_paths(name, case, paths[name], {each.path for each in found})
+        if _on_cpu_kernels():
+            found += _compare_large_products()
 
         def train() -> Results:
             results = training_run(paths["dense"])
@@ -63,10 +66,12 @@ def _compare_paths(model: str, case: Case, path: Path, seen: set[str]) -> Iterat
         expected = one_step(path, case, "float32")
     reached: dict[str, None] = {}
 
-    def compare(name: str, allows: Callable[[str], object]) -> Comparison:
-        with _choosing(allows), mx.cpu_precision(case.dtype):
+    def compare(
+        name: str, allows: Callable[[str], object], precision: str = case.dtype
+    ) -> Comparison:
+        with _choosing(allows), mx.cpu_precision(precision):
             run = partial(one_step, path, case, None)
-            return Comparison(name, model, *_differ(run, expected, _LIMITS[case.dtype]))
+            return Comparison(name, model, *_differ(run, expected, _LIMITS[precision]))
 
     # With every kernel turned down, each op is reached, and offers the kernel that it would run.
     yield compare("no kernel", reached.setdefault)
@@ -74,6 +79,21 @@ def _compare_paths(model: str, case: Case, path: Path, seen: set[str]) -> Iterat
     for name in reached:
         if name not in seen or not together.passed:
             yield compare(name, name.__eq__)
+    if case.bits == 4 and _on_cpu_kernels():
+        yield compare("int8", bool, "int8")
+
+
+def _on_cpu_kernels() -> bool:
+    return cpu.in_use() and cpu.takes()
+
+
+def _compare_large_products() -> Iterator[Comparison]:
+    with _plainly():
+        expected = large_products()
+    for precision in PRECISIONS:
+        with mx.cpu_precision(precision):
+            found = _differ(large_products, expected, _LIMITS[precision])
+        yield Comparison("large products", precision, *found)
 
 
 def _differ(

@@ -1,5 +1,6 @@
 """What is computed on a model, on the default device, to be compared with another run."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from pymlxc.common.adamw_config import AdamWConfig
 from pymlxc.core import Array
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.step import TokenStep
+from pymlxc.nn import Linear
 from pymlxc.nn.adamw import Moments, advance, norm_of
+from pymlxc.nn.joined import flattened
 from pymlxc.tuning.full import FullTuning
 from pymlxc.tuning.settings import ALL_LINEAR, LoRASettings
 from pymlxc.tuning.trainable import Trainable
@@ -51,6 +54,7 @@ def one_step(path: Path, case: Case, dtype: str | None) -> Results:
     (total,), grads = mx.value_and_grad(loss, *range(len(params))).apply(*working)
     found = {"the loss": total}
     found |= {f"the gradient of {name}": grad for name, grad in zip(names, grads, strict=True)}
+    found["the weights end to end"] = flattened(params)[0]
     # AdamW divides by the gradient's size, so it is given one that every run has exactly.
     start = _random_like(params[:1])
     updated, moments = advance(start, Moments.of(start), _random_like(start), 0.1, AdamWConfig())
@@ -59,6 +63,23 @@ def one_step(path: Path, case: Case, dtype: str | None) -> Results:
     for name, tokens in {"a prompt": _IDS[:1, :-1], "a token": _IDS[:1, -1:]}.items():
         found[f"the logits of {name}"] = step.next_logits(mx.from_numpy(tokens), caches, None)
     return {name: array.astype(mx.DTYPE_FLOAT32).numpy() for name, array in found.items()}
+
+
+def large_products() -> Results:
+    """Products that a CPU cuts otherwise than a tiny model's: with shared packing, or in slices."""
+    rng, found = np.random.default_rng(0), {}
+    for name, (rows, outputs) in {"many rows": (1600, 100), "a wide head": (30, 16_400)}.items():
+        x, weight, slope = (
+            mx.from_numpy(rng.standard_normal(shape, np.float32))
+            for shape in ((rows, 70), (outputs, 70), (rows, outputs))
+        )
+        (y,), (gradient,) = mx.vjp(partial(_projected, Linear(weight)), [x], [slope])
+        found |= {f"the product of {name}": y, f"the gradient of {name}": gradient}
+    return {name: array.numpy() for name, array in found.items()}
+
+
+def _projected(layer: Linear, inputs: list[Array]) -> list[Array]:
+    return [layer.forward(inputs[0])]
 
 
 def training_run(path: Path) -> Results:
