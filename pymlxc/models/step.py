@@ -125,10 +125,10 @@ def _through(x: Array, span: Span, caches: Sequence[object], step: TokenStep, /)
     return x
 
 
-def _is_known(block: Any, kind: type) -> bool:
+def _is_known(block: object, kind: type) -> bool:
     if type(block) is not kind:
         return False
-    traits = block._asdict() if kind is Norm else vars(block)
+    traits = block._asdict() if isinstance(block, Norm) else vars(block)
     stated, off = map(str.split, _KNOWN[kind])
     return traits.keys() == {*stated, *off} and not any(traits[name] for name in off)
 

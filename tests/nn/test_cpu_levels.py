@@ -35,7 +35,7 @@ def test_the_other_levels(level):
 
 
 @functools.cache
-def digest_of_results(threads, model):
+def digests(threads, model):
     script = """
         import hashlib, os
         from pymlxc import core as mx, nn
@@ -48,7 +48,10 @@ def digest_of_results(threads, model):
 
         mx.set_default_device("cpu"), mx.seed(0)
         shapes = [(1, 333, 210), (210,), (210, 210), (9, 210), (210, 9), (210, 1001)]
-        inputs, digest = [mx.random_normal(0, 0.1, shape) for shape in shapes], hashlib.sha256()
+        inputs = [mx.random_normal(0, 0.1, shape) for shape in shapes]
+
+        def note(name, array):
+            print(name, hashlib.sha256(array.numpy().tobytes()).hexdigest())
 
         def loss(arrays):
             x, gain, w, a, b, head = arrays
@@ -65,20 +68,19 @@ def digest_of_results(threads, model):
                 for array in mx.value_and_grad(loss, *range(6)).apply(*inputs)[1]:
                     array = nn.new_adamw(0.1).step([array], [array])[0] + array
                     assert mx.any(mx.abs(array) > 0).item()
-                    digest.update(array.numpy().tobytes())
+                    note(f"a gradient of {array.shape} in {precision}", array)
 
         head = nn.Linear(mx.random_normal(0, 0.1, (16411, 50)))
         slope = mx.vjp(lambda xs: [head.forward(xs[0])], [head.weight[:40]], [head.weight.T[:40]])
-        digest.update(slope[1][0].numpy().tobytes())
+        note("a deep product", slope[1][0])
 
         context = prefill(load_internal(os.environ["MODEL"]), [[*range(3, 200)], [7, 8], [9]])
         for precision in "float32", "int8":
             with cpu_precision(precision):
                 context.advance(mx.array([[3], [4], [5]]))
-            digest.update(context.logits.numpy().tobytes())
-        print(digest.hexdigest())
+            note(f"a token in {precision}", context.logits)
     """
-    return output_of(script, PYMLXC_NUM_THREADS=str(threads), MODEL=str(model))
+    return output_of(script, PYMLXC_NUM_THREADS=str(threads), MODEL=str(model)).splitlines()
 
 
 @pytest.fixture(scope="module")
@@ -94,4 +96,4 @@ def quantised(tmp_path_factory):
 
 @pytest.mark.parametrize("threads", [2, 13])
 def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads, quantised):
-    assert digest_of_results(threads, quantised) == digest_of_results(1, quantised)
+    assert digests(threads, quantised) == digests(1, quantised)

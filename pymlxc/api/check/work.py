@@ -67,7 +67,8 @@ def one_step(path: Path, case: Case, dtype: str | None) -> Results:
 
 def large_products() -> Results:
     """Products that a CPU cuts otherwise than a tiny model's: with shared packing, or in slices."""
-    rng, found = np.random.default_rng(0), {}
+    rng = np.random.default_rng(0)
+    found: dict[str, Array] = {}
     for name, (rows, outputs) in {"many rows": (1600, 100), "a wide head": (30, 16_400)}.items():
         x, weight, slope = (
             mx.from_numpy(rng.standard_normal(shape, np.float32))
