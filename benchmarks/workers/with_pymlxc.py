@@ -9,7 +9,7 @@ from protocol import Work
 import pymlxc as mlx
 from pymlxc import Array
 from pymlxc.core.kernels import cuda, gpu
-from pymlxc.generation.generate import GenerateConfig, sample_batch
+from pymlxc.generation.generate import GenerateConfig, complete, prefill, sample_batch
 from pymlxc.models.batch import TokenRow, make_batch
 
 
@@ -103,12 +103,24 @@ def decode(work: Work) -> None:
     net = mlx.training_model(mlx.load_model(work["model"], device="cpu"))
 
     def generate() -> list[int]:
-        prompts, config = [work["prompt"]] * work["rows"], GenerateConfig(max_tokens=work["tokens"])
-        with mlx.cpu_precision(work["precision"]):
-            return [token for row in sample_batch(net, prompts, config) for token in row]
+        return sample_batch(net, [work["prompt"]], GenerateConfig(max_tokens=work["tokens"]))[0]
 
     protocol.announce([*generate()])
     protocol.serve(lambda: len(generate()))
+
+
+def continuing(work: Work) -> None:
+    net = mlx.training_model(mlx.load_model(work["model"], device="cpu"))
+    context = prefill(net, [work["prompt"]] * work["rows"])
+    # The first token comes from the prompt's logits, so it is neither timed nor counted.
+    config = GenerateConfig(max_tokens=work["tokens"] + 1)
+
+    def generate() -> int:
+        with mlx.cpu_precision(work["precision"]):
+            return sum(len(row) - 1 for row in complete(context.copy(), config))
+
+    protocol.announce([int(context.logits.numpy()[0].argmax())])
+    protocol.serve(generate)
 
 
 def ramp(*shape: int) -> Array:
