@@ -20,7 +20,7 @@ def model_reference(root: StrPath) -> str:
     if found := _IN_CACHE.fullmatch(path):
         with suppress(ImportError, OSError):
             # A copy in another cache would not be found by its name.
-            cache = require("huggingface_hub", "llm").constants.HF_HUB_CACHE
+            cache = require("huggingface_hub.constants", "llm").HF_HUB_CACHE
             if os.path.samefile(found["cache"], cache):
                 return hub_reference(path)
     return path

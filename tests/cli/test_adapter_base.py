@@ -10,6 +10,7 @@ import pymlxc as mlx
 from pymlxc.cli.main import main
 from pymlxc.common.records import read_json
 from support import tiny
+from support.arrays import output_of
 from support.chats import echo_chats, write_jsonl
 
 COMMIT = "0123456789" * 4
@@ -64,6 +65,12 @@ def test_a_model_from_the_hub_goes_by_its_name_and_commit(tmp_path, monkeypatch)
         Path("peft/adapter_config.json"), ["revision"], base_model_name_or_path=f"/gone{snapshot}"
     )
     assert mlx.adapter_base("peft") == f"me/tiny--v2@{COMMIT}"
+
+
+def test_a_path_in_the_hubs_cache_is_named_before_the_hub_was_ever_used(tmp_path):
+    snapshot = tmp_path / f"models--me--tiny/snapshots/{COMMIT}"
+    script = f"from pymlxc.packs.references import *; print(model_reference({str(snapshot)!r}))"
+    assert output_of(script, HF_HUB_CACHE=str(tmp_path)) == f"me/tiny@{COMMIT}"
 
 
 def test_a_relative_path_of_another_program_is_sought_beside_the_adapter(tmp_path, monkeypatch):
