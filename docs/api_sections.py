@@ -96,7 +96,7 @@ SECTIONS = [
         "Make and read arrays",
         "arrays.md",
         "array Array eval",
-        "core.arrays core.host core.dtype core.creation core.io core.gguf_io",
+        "core.arrays core.evaluation core.host core.dtype core.creation core.io core.gguf_io",
         "ArrayElement",
     ),
     Section(

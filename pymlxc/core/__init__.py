@@ -98,6 +98,13 @@ from pymlxc.core.elementwise import (
     view as view,
     where as where,
 )
+from pymlxc.core.evaluation import (
+    detach as detach,
+    eval as eval,
+    eval_async as eval_async,
+    materialize as materialize,
+    materialize_async as materialize_async,
+)
 from pymlxc.core.export import (
     Closure as Closure,
     ClosureKwargs as ClosureKwargs,
@@ -132,15 +139,10 @@ from pymlxc.core.grad import (
 )
 from pymlxc.core.host import (
     array as array,
-    detach as detach,
-    eval as eval,
-    eval_async as eval_async,
     from_bytes as from_bytes,
     from_numpy as from_numpy,
     from_value as from_value,
     from_values as from_values,
-    materialize as materialize,
-    materialize_async as materialize_async,
 )
 from pymlxc.core.indexing import (
     put_along_axis as put_along_axis,

@@ -98,7 +98,7 @@ class Array(Handle):
 
     def is_row_contiguous(self) -> builtins.bool:
         """Whether the elements lie in row-major order. Only evaluation settles that."""
-        host.eval(self)
+        evaluation.eval(self)
         return builtins.bool(query("bool", lib._mlx_array_is_row_contiguous, self))
 
     # Reading. Each evaluates, follows strides and converts, whatever the dtype.
@@ -308,6 +308,7 @@ def free(*arrays: Array | None) -> int:
 from pymlxc.core import (  # noqa: E402
     dlpack,
     elementwise,
+    evaluation,
     host,
     products,
     reduction,

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable
 from typing import Protocol
 
-from pymlxc.core import host, trace
+from pymlxc.core import evaluation, trace
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.closure import ArrayFunction, outputs_of
 from pymlxc.core.native import lib
@@ -74,7 +74,7 @@ class _Compactor:
         if trace.is_traced(array):
             return array
         if _serial(array) not in self._made:
-            host.eval(compact := contiguous(array))
+            evaluation.eval(compact := contiguous(array))
             self._made[_serial(array)] = compact
         return self._made[_serial(array)]
 

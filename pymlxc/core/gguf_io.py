@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from pymlxc.common.atomic import atomic_file
 from pymlxc.common.records import StrPath, errors_about
-from pymlxc.core import host
+from pymlxc.core import evaluation
 from pymlxc.core.arrays import Array, ops
 from pymlxc.core.io import all_tensors
 from pymlxc.core.native import c_string, ffi, lib, query
@@ -137,7 +137,7 @@ def save_gguf(path: StrPath, weights: Mapping[str, Array]) -> None:
         array = contiguous(array)
         if "%" in name or array.ndim > MOST_AXES or not array.size:
             raise ValueError(f"GGUF cannot hold {name!r} of shape {array.shape}")
-        host.eval(array)
+        evaluation.eval(array)
         lib.mlx_io_gguf_set_array(gguf, c_string(name), array)
     with scratch_folder() as folder:
         written = Path(folder, "arrays.gguf")

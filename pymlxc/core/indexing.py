@@ -7,7 +7,7 @@ clamped into range when they are computed, so none can reach foreign memory.
 import builtins
 from collections.abc import Callable, Sequence
 
-from pymlxc.core import host, trace
+from pymlxc.core import evaluation, host, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.elementwise import clip, mapped_together
@@ -30,7 +30,7 @@ def clamped(indices: Array, length: int, lowest: int = 0) -> Array:
 def in_range(indices: Array, length: int, *, negative: bool = True) -> Array:
     """`indices`, safe for an axis of `length`. Negative ones count from its end, if allowed."""
     lowest = -length if negative else 0
-    if not host.is_available(indices) or trace.is_traced(indices):
+    if not evaluation.is_available(indices) or trace.is_traced(indices):
         return clamped(indices, length, lowest)
     return _checked(indices, length, lowest, "index")
 

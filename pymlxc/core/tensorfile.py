@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO
 
-from pymlxc.core import host
+from pymlxc.core import evaluation, host
 from pymlxc.core.arrays import Array
 from pymlxc.core.dtype import DType
 from pymlxc.core.native import c_string, lib
@@ -102,7 +102,7 @@ class TensorFile:
             get = lib.mlx_map_string_to_array_get
             self._lazy = {key: get(tensors, c_string(key)) for key in self.specs}
         array = self._lazy.pop(name)
-        host.eval(array)
+        evaluation.eval(array)
         return array
 
     def _read_without_mlx(self, name: str) -> Array:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pymlxc.core import host, indexing, trace
+from pymlxc.core import evaluation, host, indexing, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.creation import arange, zeros
 from pymlxc.core.dtype import DType
@@ -148,8 +148,8 @@ def masked_scatter(a: Array, mask: Array, source: Array) -> Array:
 
 def _start(a: Array, start: Array, axes: Places, sizes: Sequence[int]) -> tuple[object, ...]:
     each = list(live(start).reshape(-1))
-    if host.is_available(start) and not trace.is_traced(start):
-        host.eval(*each)  # So that they are checked, not clamped.
+    if evaluation.is_available(start) and not trace.is_traced(start):
+        evaluation.eval(*each)  # So that they are checked, not clamped.
     safe, places = _corners(a, each, axes, sizes)
     # MLX does not count these from the end.
     return stack([i % a.shape[axis] for i, axis in zip(safe, places, strict=True)]), *ints(places)

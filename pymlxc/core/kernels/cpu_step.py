@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pymlxc.core import host, trace
+from pymlxc.core import evaluation, host, trace
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import cpu
@@ -33,7 +33,7 @@ def _function_of(layers: Sequence[Any]) -> object:
                 cpu.describe_layer(base, a, b, parts, forms)
                 numbers += [] if a is None else [scale]
     settings = host.from_numpy(np.array(numbers, np.float32))
-    host.eval(settings, *parts)
+    evaluation.eval(settings, *parts)
     return lib.pymlxc_token_step(parts, *ints(forms), settings)
 
 
