@@ -33,6 +33,7 @@ CHOICES: Choices = Choices(
     widens=False,
     lora_dtypes=(DType.BFLOAT16, DType.FLOAT64),  # float16 is too narrow for a young B.
     multiplies_codes=_multiplies_codes,
+    teacher_logits=2**25,
     tile_elements=2**27,
     dense_elements=2**28,
 )

@@ -22,6 +22,7 @@ class Choices(NamedTuple):
     widens: bool  # Whether 16-bit products are faster in float32.
     lora_dtypes: tuple[DType, ...]  # LoRA's products keep these. Others become float32.
     multiplies_codes: Callable[[Array, Array], bool]  # For x and scales; else it dequantises.
+    teacher_logits: int = 2**22  # How many of a teacher's logits distillation holds at a time.
     stack_multiple: int = 0  # Projections whose widths it divides train as one. 0 stacks none.
     pad_multiple: int = 128  # Of padded lengths. cuDNN takes seconds to plan for each new one.
     splits_rows: bool = False  # Whether packed rows attend one by one, in place of under a mask.

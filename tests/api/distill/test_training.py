@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
+from pymlxc.core import kernels
 from pymlxc.models.decoder import Decoder
-from pymlxc.train.methods.distill import teacher as teacher_module
 from support import tiny
 from support.chats import echo_chats
 
@@ -51,8 +51,8 @@ def logits_of(model, ids, vocab):
 @pytest.mark.parametrize("heads", [(320, 296), (296, 320)])
 @pytest.mark.parametrize("length", [7, 8, 9, 24])
 def test_padded_heads_are_compared_on_the_shared_ids(tmp_path, monkeypatch, heads, length):
-    for name in ("_CPU_CHUNK_VALUES", "_GPU_CHUNK_VALUES"):
-        monkeypatch.setattr(teacher_module, name, 8 * tiny.VOCAB_SIZE)
+    choices = kernels.choices()._replace(teacher_logits=8 * tiny.VOCAB_SIZE)
+    monkeypatch.setattr(kernels, "choices", lambda: choices)
     teacher, student = (
         mlx.load_model(tiny.make_model(tmp_path / str(size), seed=size, vocab_size=size))
         for size in heads

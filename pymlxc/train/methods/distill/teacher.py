@@ -8,7 +8,7 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.array_store import Arrays, ArrayStore
-from pymlxc.core import Array
+from pymlxc.core import Array, kernels
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.layout import TOKENIZER_FILE
@@ -17,10 +17,6 @@ from pymlxc.train.loop.precision import as_teacher
 from pymlxc.train.methods.distill.settings import DistillSettings
 from pymlxc.train.methods.distill.soft_loss import log_probabilities, lumped, top_ids
 from pymlxc.tuning.lora import LoRA
-
-# Logits held at once. A GPU needs larger chunks to stay busy.
-_CPU_CHUNK_VALUES = 1 << 22
-_GPU_CHUNK_VALUES = 1 << 25
 
 
 def _hashed_order(name: str) -> tuple[int, int]:
@@ -68,8 +64,8 @@ class Teacher:
         self.cache = ArrayStore(config.teacher_cache_bytes)
         self._temperature = config.temperature
         self._top_k = config.teacher_top_k if config.teacher_top_k < self.vocab else 0
-        values = _GPU_CHUNK_VALUES if student.device == mx.DEVICE_GPU else _CPU_CHUNK_VALUES
-        self.chunk_rows = max(1, values // self.vocab)
+        with mx.using_device(student.device):
+            self.chunk_rows = max(1, kernels.choices().teacher_logits // self.vocab)
 
     def targets(
         self, rows: Sequence[TokenRow], size: int, exact: bool, cached: bool = True
