@@ -12,21 +12,14 @@ from pathlib import Path
 import pytest
 
 from pymlxc.cli.main import main
-from support import tiny
-from support.chats import echo_chats, write_jsonl
+from support.chats import echo_chats
+from support.fixtures import workspace  # noqa: F401
 from support.runs import finish, ring
 
 TRAIN = "train --model model --data train.jsonl --out out --lr 1e-2"
 EVAL = "eval --model model --data valid.jsonl"
 DISTILL = "distill --teacher model --model model --data train.jsonl --out student --lr 1e-2"
-
-
-@pytest.fixture(autouse=True)
-def workspace(tmp_path, monkeypatch):
-    tiny.make_model(tmp_path / "model")
-    write_jsonl(tmp_path / "train.jsonl", echo_chats(12))
-    write_jsonl(tmp_path / "valid.jsonl", echo_chats(4, start=100))
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("workspace")
 
 
 @pytest.fixture

@@ -17,8 +17,7 @@ from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin
 from tensorboard.util.tensor_util import make_ndarray
 
 from pymlxc.cli.main import main
-from support import tiny
-from support.chats import echo_chats, write_jsonl
+from support.fixtures import workspace  # noqa: F401
 from support.runs import finish, logged, make_trainer, ring, start
 
 TRAIN = (
@@ -29,12 +28,8 @@ KINDS = ("train", "validation")
 
 
 @pytest.fixture(autouse=True)
-def offline(tmp_path, monkeypatch):
+def offline(tmp_path, monkeypatch, workspace):  # noqa: F811
     """Every address that W&B knows is a socket of ours, which nothing may connect to."""
-    tiny.make_model(tmp_path / "model")
-    write_jsonl(tmp_path / "train.jsonl", echo_chats(12))
-    write_jsonl(tmp_path / "valid.jsonl", echo_chats(4, start=100))
-    monkeypatch.chdir(tmp_path)
     for name in list(os.environ):
         if name.startswith("WANDB_") or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)

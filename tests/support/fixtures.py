@@ -6,6 +6,7 @@ from pymlxc.model import load_model
 from pymlxc.models.batch import Layout
 from pymlxc.models.decoder import Decoder
 from support import tiny
+from support.chats import echo_chats, write_jsonl
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +25,15 @@ def model(pack):
 @pytest.fixture(params=tiny.ARCHITECTURES)
 def any_model(request, pack):
     return load_model(pack(request.param))
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """A current folder with ./model, ./train.jsonl and ./valid.jsonl."""
+    tiny.make_model(tmp_path / "model")
+    write_jsonl(tmp_path / "train.jsonl", echo_chats(12))
+    write_jsonl(tmp_path / "valid.jsonl", echo_chats(4, start=100))
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(params=Layout, ids=lambda layout: layout.name.lower())
