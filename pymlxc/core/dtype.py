@@ -67,6 +67,7 @@ class DType(enum.Enum):
 
 _BY_NAME = {name: dtype for dtype in DType for name in (str(dtype), dtype.safetensors_name)}
 BY_CODE = tuple(DType)
+HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def code(dtype: object) -> int:

@@ -8,11 +8,9 @@ from collections.abc import Callable
 
 from pymlxc.core import indexing, kernels, trace
 from pymlxc.core.arrays import Array, live, ops
-from pymlxc.core.dtype import DType
+from pymlxc.core.dtype import HALVES, DType
 from pymlxc.core.native import c_string
 from pymlxc.core.shaping import unless_empty
-
-_HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def widened(product: Callable[..., Array], *arrays: Array) -> Array:
@@ -21,7 +19,7 @@ def widened(product: Callable[..., Array], *arrays: Array) -> Array:
         if 0 in live(array).shape:  # MLX writes out of bounds in some empty products.
             return ops.mlx_zeros_like(product(*arrays))
     dtype = arrays[0].dtype
-    if dtype in _HALVES and kernels.choices().widens and all(a.dtype is dtype for a in arrays):
+    if dtype in HALVES and kernels.choices().widens and all(a.dtype is dtype for a in arrays):
         return product(*(array.astype(DType.FLOAT32) for array in arrays)).astype(dtype)
     return product(*arrays)
 

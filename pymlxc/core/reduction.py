@@ -7,15 +7,14 @@ from collections.abc import Callable
 
 from pymlxc.core import device, host, shaping, trace
 from pymlxc.core.arrays import Array, Axes, Operand, live, ops
-from pymlxc.core.dtype import DType
+from pymlxc.core.dtype import HALVES, DType
 from pymlxc.core.elementwise import is_close
 from pymlxc.core.native import IS_MLX_0_31, lib
 from pymlxc.core.shaping import over_axes, unless_empty
 
 # MLX accumulates in the array's own dtype, so that a bfloat16 sum of ones can stop at 256.
-_HALVES = (DType.FLOAT16, DType.BFLOAT16)
 _ACCUMULATORS = {
-    **dict.fromkeys(_HALVES, DType.FLOAT32),
+    **dict.fromkeys(HALVES, DType.FLOAT32),
     **dict.fromkeys((DType.INT8, DType.INT16), DType.INT32),
     **dict.fromkeys((DType.UINT8, DType.UINT16), DType.UINT32),
 }
@@ -29,7 +28,7 @@ def _widely(compute: Callable[[Array], Array], a: Array) -> Array:
     if dtype.itemsize >= 4 or dtype is DType.BOOL:
         return compute(a)
     result = compute(a.astype(_ACCUMULATORS[dtype]))
-    return result.astype(dtype) if dtype in _HALVES else result
+    return result.astype(dtype) if dtype in HALVES else result
 
 
 def _inexact(a: Array) -> Array:

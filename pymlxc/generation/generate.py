@@ -168,12 +168,10 @@ def stop_ids(decoder: Decoder, config: GenerateConfig) -> frozenset[int]:
     return decoder.stop_ids.union(config.stop_tokens)
 
 
-def complete(
-    context: Context, config: GenerateConfig, cancel: threading.Event | None = None
-) -> list[list[int]]:
+def complete(context: Context, config: GenerateConfig) -> list[list[int]]:
     """Decode every row to its end, and return the new ids with the stop token, if one came."""
     completions: list[list[int]] = [[] for _ in range(context.logits.shape[0])]
-    for step in decode(context, config, cancel):
+    for step in decode(context, config):
         for row, token in step.items():
             completions[row].append(token)
     return completions
@@ -184,14 +182,13 @@ def sample_batch(
     prompts: Sequence[Sequence[int]],
     config: GenerateConfig,
     key: Array | None = None,
-    cancel: threading.Event | None = None,
 ) -> list[list[int]]:
     """Continue prompts together, with draws that derive from `key`. Stop tokens are included."""
     if not prompts:
         return []
-    context = prefill(decoder, [checked_prompt(decoder, prompt) for prompt in prompts], cancel)
+    context = prefill(decoder, [checked_prompt(decoder, prompt) for prompt in prompts])
     with nullcontext() if key is None else mx.random_stream(key):
-        return complete(context, config, cancel)
+        return complete(context, config)
 
 
 def _left_padded(prompts: list[tuple[int, ...]]) -> tuple[NDArray[np.int32], Array | None]:

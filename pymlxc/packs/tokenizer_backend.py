@@ -9,7 +9,7 @@ from pymlxc.packs.layout import TOKENIZER_CONFIG_FILE
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
 _EXTRA_TOKEN_KEYS = ("extra_special_tokens", "additional_special_tokens")
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's mark for a space
 
 
 def make_backend(text: str, settings: Mapping[str, Any], name: object) -> Any:
@@ -67,7 +67,7 @@ def _marks_spaces(backend: Any) -> bool:
     """Whether it is SentencePiece's kind. Some byte-level tokenizers name Llama's class too."""
     text = backend.normalizer.normalize_str("a b") if backend.normalizer else "a b"
     words = backend.pre_tokenizer.pre_tokenize_str(text) if backend.pre_tokenizer else [(text, 0)]
-    return any(_SPACE in word for word, _ in words)
+    return any(SPACE in word for word, _ in words)
 
 
 def _as_llama(tokenizers: Any, backend: Any, settings: Mapping[str, Any]) -> Any:
@@ -75,10 +75,10 @@ def _as_llama(tokenizers: Any, backend: Any, settings: Mapping[str, Any]) -> Any
     scheme = "always" if settings.get("legacy") else "first"
     if settings.get("add_prefix_space") is False:
         scheme, steps = "never", tokenizers.decoders
-        reading = [steps.Replace(_SPACE, " "), steps.ByteFallback(), steps.Fuse()]
+        reading = [steps.Replace(SPACE, " "), steps.ByteFallback(), steps.Fuse()]
         backend.decoder = steps.Sequence(reading)  # a space at the start is now the text's own
     backend.normalizer = None
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(SPACE, scheme, split=False)
     # Added tokens are matched in the form that the normaliser gave them when they were loaded.
     return tokenizers.Tokenizer.from_str(backend.to_str())
 

@@ -8,9 +8,9 @@ from typing import Any
 from pymlxc.packs.gguf_model.splitters import SPLITTERS
 from pymlxc.packs.layout import TOKENIZER_FILE
 from pymlxc.packs.tokenizer import Tokenizer
+from pymlxc.packs.tokenizer_backend import SPACE
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
 
@@ -68,7 +68,7 @@ def _kind(tokenizer: Tokenizer, index: int, model: Mapping[str, Any]) -> str:
     if index in tokenizer.special_ids:
         return "CONTROL"
     # Gemma lists its runs of spaces as added tokens. llama.cpp would print those unconverted.
-    if index in tokenizer.added_ids and not (is_piece_model and _SPACE in token):
+    if index in tokenizer.added_ids and not (is_piece_model and SPACE in token):
         return "USER_DEFINED"
     return "NORMAL"
 

@@ -9,8 +9,8 @@ from pymlxc.packs.gguf_model.file import GGUFFile
 from pymlxc.packs.gguf_model.splitters import SPLITTERS
 from pymlxc.packs.layout import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from pymlxc.packs.settings import Settings
+from pymlxc.packs.tokenizer_backend import SPACE
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _PADDING = re.compile(r"\[PAD\d+]")  # fills the list up to the size of the model's head
 _LONGEST_PIECE = 256
@@ -131,11 +131,11 @@ def _by_score(keys: Settings, vocab: dict[str, int], kinds: list[int]) -> list[l
 def _pieces(
     vocab: dict[str, int], merges: list[list[str]], unknown: str | None, adds_space: bool
 ) -> dict[str, Any]:
-    writing: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}]
-    reading: list[Any] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+    writing: list[Any] = [{"type": "Replace", "pattern": {"String": " "}, "content": SPACE}]
+    reading: list[Any] = [{"type": "Replace", "pattern": {"String": SPACE}, "content": " "}]
     reading += [{"type": "ByteFallback"}, {"type": "Fuse"}]
     if adds_space:
-        writing.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        writing.insert(0, {"type": "Prepend", "prepend": SPACE})
         reading.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     fallback = {"byte_fallback": True, "unk_token": unknown, "fuse_unk": True}
     return {
