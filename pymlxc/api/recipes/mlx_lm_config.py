@@ -1,6 +1,5 @@
 """The settings of mlx-lm's `lora` command, as ours with the same effect."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from pymlxc.common.checks import (
 from pymlxc.common.settings import Setting
 from pymlxc.packs.config import load_config
 from pymlxc.packs.hub import resolve_model
+from pymlxc.train.data.hub import is_hub_name
 from pymlxc.train.data.sources import validation_source
 from pymlxc.train.loop.trackers.names import tracker_names
 from pymlxc.tuning.settings import ALL_LINEAR, NAMES
@@ -74,6 +74,7 @@ _FOLLOWERS = {
     "schedule": ("decay_steps", "decay_factor", "final_lr_ratio"),
     "warmup_steps": ("warmup_start",),
 }
+_FORMER = {"lora_layers": "num_layers", "use_dora": "fine_tune_type: lora or dora"}
 _WITHOUT_EFFECT = {
     "test": "run pymlxc eval on the test rows afterwards",
     "test_batches": "pymlxc eval takes --max-samples",
@@ -85,14 +86,17 @@ _WITHOUT_EFFECT = {
 
 def own_keys(written: Mapping[Any, Any]) -> list[str]:
     """Those that only mlx-lm has."""
-    return [key for key in map(normal, written) if key in KEYS and key not in spellings("train")]
+    theirs = (KEYS.keys() | _FORMER.keys()) - spellings("train").keys()
+    return [key for key in map(normal, written) if key in theirs]
 
 
 def checked(written: Mapping[Any, Any]) -> Values:
     """The keys that have a value, each read as its kind."""
     values = {}
     for key, value in written.items():
-        if (name := normal(key)) not in KEYS:
+        if (name := normal(key)) in _FORMER:
+            raise ValueError(f"{key} is from an older mlx-lm; write {_FORMER[name]}")
+        if name not in KEYS:
             raise ValueError(unknown_key("train", key, KEYS))
         if name in values:
             raise ValueError(f"it gives {name} twice; keep one")
@@ -210,13 +214,20 @@ def _split(table: Table, key: str, default: str) -> str:
     subset = Table("hf_dataset's config", table.values.get("config", {}), "name", "revision")
     if not (path := table.get("path", None, TEXT)):
         raise ValueError("hf_dataset needs a path")
-    if not re.fullmatch(r"[\w.-]+", split := table.get(key, default, TEXT)):
+    if not is_hub_name(path):
         raise ValueError(
-            f"hf_dataset's {key} is {split}, and a slice of a split cannot be read; name a whole "
-            f"split, or give --data {path}:train --valid 0.1"
+            f"hf_dataset's path is {path}; name a data set of the Hub as owner/name, or give "
+            "files of your own with --data"
         )
     revision, name = (subset.get(each, None, TEXT) for each in ("revision", "name"))
-    return ":".join(filter(None, [f"{path}@{revision}" if revision else path, name, split]))
+    split = table.get(key, default, TEXT)
+    place = ":".join(filter(None, [f"{path}@{revision}" if revision else path, name, split]))
+    if not is_hub_name(place):
+        raise ValueError(
+            f"hf_dataset's {key} is {split}; it must be one split or a slice of one, such as "
+            "train[:1000] or train[-10%:]"
+        )
+    return place
 
 
 def _columns(features: Mapping[str, Any]) -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""Data sets on the Hugging Face Hub, named as owner/name[@revision][:subset][:split]."""
+"""Data sets on the Hugging Face Hub, named as owner/name[@revision][:subset][:split][slice]."""
 
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
@@ -20,6 +21,7 @@ from pymlxc.train.data.splits import (
 
 _NAME = re.compile(
     r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?(?P<words>(:[\w./-]+)*)"
+    r"(?P<slice>\[(?P<start>-?\d+%?)?:(?P<stop>-?\d+%?)?\])?"
 )
 _CARD = "README.md"
 
@@ -42,6 +44,27 @@ def hub_files(text: str, split: str) -> list[Path]:
             f"there is no file or folder {text}, and it could not be looked up as a data set on "
             f"the Hugging Face Hub: {error}"
         ) from error
+
+
+def hub_rows(text: str, count: Callable[[], int]) -> slice:
+    """The rows that a name's slice keeps. Bounds mean what they do in `datasets`.
+
+    `count` gives the split's rows, and is called only for a share or a bound from the end.
+    """
+    name = _NAME.fullmatch(text)
+    assert name is not None
+    bounds: list[str | None] = [name["start"], name["stop"]]
+    if all(bound is None or bound.isdigit() for bound in bounds):
+        return slice(*(bound and min(int(bound), sys.maxsize) for bound in bounds))
+    total = count()
+
+    def row(bound: str) -> int:
+        number = int(bound.removesuffix("%"))
+        if bound.endswith("%") and abs(number) > 100:
+            raise ValueError(f"the slice of {text} has {bound}, and a share is at most 100%")
+        return round(number * total / 100) if bound.endswith("%") else number
+
+    return slice(*slice(*(bound and row(bound) for bound in bounds)).indices(total))
 
 
 def _download(text: str, split: str) -> list[Path]:

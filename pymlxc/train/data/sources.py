@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain, islice
 from numbers import Real
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeGuard, runtime_checkable
 
 from pymlxc.common.records import StrPath
 from pymlxc.train.data.files import file_records
-from pymlxc.train.data.hub import NoSuchSplitError, hub_files, is_hub_name
+from pymlxc.train.data.hub import NoSuchSplitError, hub_files, hub_rows, is_hub_name
 from pymlxc.train.data.keys import KNOWN_KEYS
 from pymlxc.train.data.record import Record
 from pymlxc.train.data.sample import SFTSample
@@ -48,8 +49,8 @@ def source_rows(
     if split not in SPLIT_NAMES:
         raise ValueError(f"split must be 'train' or 'valid', got {split!r}")
     if places := named_places(source):
-        files = [file for place in places for file in place_files(place, split)]
-        return (record for file in files for record in path_records(file, encoding, known))
+        found = [(place, place_files(place, split)) for place in places]
+        return chain.from_iterable(_place_records(*each, encoding, known) for each in found)
     if isinstance(source, SFTDataset):
         return _drain(source)
     if hasattr(source, "read"):
@@ -63,6 +64,18 @@ def source_rows(
         "data must be a path, an open file or an iterable of rows, "
         f"not {type(source).__name__}{advice}"
     )
+
+
+def _place_records(
+    place: StrPath, files: list[Path], encoding: str | None, known: frozenset[str]
+) -> Iterator[Record]:
+    def records() -> Iterator[Record]:
+        return (record for file in files for record in path_records(file, encoding, known))
+
+    if not (isinstance(place, str) and is_hub_name(place)):
+        return records()
+    rows = hub_rows(place, lambda: sum(1 for _ in records()))
+    return islice(records(), rows.start, rows.stop)
 
 
 def path_records(

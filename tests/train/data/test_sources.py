@@ -16,9 +16,10 @@ import pytest
 from pyarrow import parquet
 
 from pymlxc.api.data import DataError, DatasetConfig, DataWarning, load_dataset
-from pymlxc.train.data import reading, workers
+from pymlxc.train.data import hub, reading, workers
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.rows import encode_samples
+from pymlxc.train.data.sources import source_rows
 
 PAIRS = [("The harbour is", " calm."), ("a | b", "c\n")]
 ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -158,13 +159,32 @@ def test_a_data_set_comes_from_the_hub_and_then_from_the_cache(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         *counts, choice, absent = load(
-            "owner/tides", "owner/tides:odd", "owner/tides:x", "owner/no"
+            "owner/tides", "owner/tides:odd", "owner/tides:train[50%:]", "owner/tides:x", "owner/no"
         )
         server.shutdown()
-    assert counts == ["2", "1"]
+    assert counts == ["2", "1", "1"]
     assert "odd:train" in choice and "no file or folder owner/no, nor such a data set" in absent
     cached, mistyped = load("owner/tides", "dta/trian", HF_HUB_OFFLINE="1")
     assert cached == "2" and mistyped.startswith("there is no file or folder dta/trian")
+
+
+@pytest.mark.parametrize(
+    ("bounds", "kept"),
+    [
+        *((":3", range(3)), ("22:99", range(22, 25)), ("-2:", range(23, 25)), (":", range(25))),
+        *((":80%", range(20)), ("-10%:", range(23, 25)), ("10%:-23", range(2, 2))),
+        *(("6%:14%", range(2, 4)), ("0:-99", range(0)), (f"24:{10**30}", range(24, 25))),
+    ],
+)
+def test_a_slice_keeps_the_rows_that_datasets_keeps(tmp_path, monkeypatch, bounds, kept):
+    shards = [tmp_path / "0.txt", tmp_path / "1.txt"]
+    for shard, numbers in zip(shards, (range(21), range(21, 25)), strict=True):
+        shard.write_text("".join(f"row {n}\n" for n in numbers))
+    monkeypatch.setattr(hub, "_download", lambda *_: shards)
+    rows = source_rows([f"owner/tides:train[{bounds}]", shards[1]], "train", None)
+    assert [row.fields["text"] for row in rows] == [f"row {n}" for n in (*kept, *range(21, 25))]
+    with pytest.raises(ValueError, match="a share is at most 100%"):
+        load_dataset("owner/tides:train[:101%]")
 
 
 def test_a_mistyped_path_is_a_missing_file_without_the_hubs_package(monkeypatch):
