@@ -10,9 +10,20 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _ROOT = Path("/")
-# By the version of control groups: their folder, the files of limit and use, and the page cache.
-_GROUPS_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_{}_file"
-_GROUPS_V2 = "", "memory.max", "memory.current", "{}_file"
+# By the version of control groups: their folder, the files of limit and use, and the caches.
+_GROUPS_V1 = (
+    "memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ["total_active_file", "total_inactive_file"],
+)
+_GROUPS_V2 = (
+    "",
+    "memory.max",
+    "memory.current",
+    ["active_file", "inactive_file", "slab_reclaimable"],
+)
+_ZFS_FIGURES = "proc/spl/kstat/zfs/arcstats"
 
 
 class HostRoom(NamedTuple):
@@ -35,7 +46,7 @@ def host_room() -> HostRoom:
     if "MemAvailable" not in machine:  # macOS, whose swap grows as it is needed
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return HostRoom(total - resident_memory(), 2 * total)
-    free = min([machine["MemAvailable"], *_group_room()])
+    free = min([machine["MemAvailable"] + _zfs_cache(), *_group_room()])
     left = [
         limit - status.get(used, 0)
         for kind, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData"))
@@ -44,19 +55,25 @@ def host_room() -> HostRoom:
     return HostRoom(min([free, *left]), min([free + machine.get("SwapFree", 0), *left]))
 
 
+def _zfs_cache() -> int:
+    """What ZFS gives back on demand. It may be most of the memory, and is not in MemAvailable."""
+    sizes = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", _text(_ZFS_FIGURES), re.M))
+    return max(int(sizes.get("size", 0)) - int(sizes.get("c_min", 0)), 0)
+
+
 def _group_room() -> Iterator[int]:
-    """What each control group around the process leaves. Its page cache can be taken back."""
+    """What each control group around the process leaves. Its caches can be taken back."""
     for controllers, own in re.findall(r"^\d+:(.*?):/(.*)$", _text("proc/self/cgroup"), re.M):
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit, used, cache = _GROUPS_V1 if controllers else _GROUPS_V2
+        mount, limit, used, caches = _GROUPS_V1 if controllers else _GROUPS_V2
         # A container sees its own group at the top, whatever its path is.
         for group in (PurePosixPath(own), *PurePosixPath(own).parents):
             folder = f"sys/fs/cgroup/{mount}/{group}"
             with suppress(ValueError):  # There is no such group, or its limit is "max".
                 room = int(_text(f"{folder}/{limit}")) - int(_text(f"{folder}/{used}"))
                 pages = _figures(f"{folder}/memory.stat")
-                yield room + sum(pages.get(cache.format(age), 0) for age in ("active", "inactive"))
+                yield room + sum(pages.get(cache, 0) for cache in caches)
 
 
 def _figures(name: str) -> dict[str, int]:

@@ -40,17 +40,23 @@ def test_bad_sizes_are_refused(text):
                 "proc/self/cgroup": "0::/a/b\n",
                 "sys/fs/cgroup/a/memory.max": "9000\n",
                 "sys/fs/cgroup/a/memory.current": "5000\n",
-                "sys/fs/cgroup/a/memory.stat": "anon 4500\nactive_file 200\ninactive_file 300\n",
+                "sys/fs/cgroup/a/memory.stat": "anon 4400\nactive_file 200\ninactive_file 300\n"
+                "slab_reclaimable 70\nslab_unreclaimable 30\n",
             },
-            4500,
+            4570,
+        ),
+        (
+            {"proc/spl/kstat/zfs/arcstats": "c_min    4    100\nsize    4    900\nl2_size  4  7\n"},
+            8000 * 1024 + 800,
         ),
         (
             {
                 "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/abc\n",
                 "sys/fs/cgroup/memory/memory.limit_in_bytes": "7000\n",
                 "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000\n",
+                "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 50\n",
             },
-            6000,
+            6050,
         ),
     ],
 )

@@ -105,7 +105,8 @@ class Recipe:
     def _model(self, config: RunConfig) -> Model:
         get = self.settings.get
         model, teacher = self.settings["model"], get("teacher", "")
-        check_model_fits(model, config, teacher_path=teacher, device=get("device", ""))
+        if config.checks_memory():
+            check_model_fits(model, config, teacher_path=teacher, device=get("device", ""))
         return self._load("model", "adapter", get("context_length", 0))
 
     def _load(self, model: str, adapter: str, context_length: int = 0) -> Model:

@@ -8,7 +8,7 @@ from pymlxc.common.checks import FRACTION, POSITIVE_AMOUNT, POSITIVE_COUNT, Kind
 from pymlxc.common.precisions import PRECISIONS
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
-from pymlxc.common.sizes import SIZE
+from pymlxc.common.sizes import SIZE, size_in_bytes
 from pymlxc.train.loop.shares import STEPS_OR_SHARE
 from pymlxc.train.loop.trackers.names import TRACKERS, check_trackers
 
@@ -36,6 +36,9 @@ class RunSettings:
     )
     memory_limit: int | str = Setting(0, SIZE, tags=OMITEMPTY, flag="--memory-limit").means(
         "a size such as 12GB; split batches and recompute layers as far as needed to stay within it"
+    )
+    memory_check: bool = Setting(True, flag="--no-memory-check").means(
+        "refuse a run that seems too large for the device, before its first step"
     )
     dry_run: bool = Setting(False, tags=OMITEMPTY, flag="--dry-run").means(
         "measure the run's memory and time, and train and write nothing"
@@ -128,6 +131,10 @@ class RunSettings:
         """The learning rate after warm-up and before decay."""
         return self.adamw.learning_rate
 
+    def checks_memory(self) -> bool:
+        """Whether a run that seems too large is refused. A limit and a dry run ask for that."""
+        return bool(self.memory_check or self.dry_run or size_in_bytes(self.memory_limit))
+
     def follows_length(self) -> bool:
         """Whether the fall of the rate depends on how long the run is."""
         return self.schedule != "constant" and not self.decay_steps
@@ -146,7 +153,7 @@ class RunSettings:
         }
         if problem := next(filter(idle.get, idle), None):
             raise ValueError(problem)
-        check_trackers(self.report_to, bool(self.checkpoint_dir))
+        check_trackers(self.report_to, bool(self.checkpoint_dir) or self.dry_run)
         if self.resume and not (self.checkpoint_dir or self.resume_path):
             raise ValueError("resume needs checkpoint_dir, the folder of the run to continue")
 

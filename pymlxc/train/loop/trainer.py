@@ -90,7 +90,7 @@ class Trainer(Process[Window[Item]], Generic[Item]):
             data.validation, objective, settings, self._ranks, self._display
         )
         with mx.using_device(self._device):
-            check_state_fits(trainable, settings.memory_limit)
+            check_state_fits(trainable, settings)
             self._start()
         with self._on_device():
             self._size_up()

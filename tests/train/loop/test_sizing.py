@@ -2,7 +2,10 @@
 
 import gc
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +30,7 @@ from support.memory import (
     run_method,
 )
 from support.methods import pairs
-from support.runs import make_trainer
+from support.runs import TESTS, finish, make_trainer, ring
 
 pytestmark = pytest.mark.cpu_only
 LONG = 12  # times the rows' usual length
@@ -220,6 +223,31 @@ def test_a_late_batch_that_cannot_fit_is_found_at_the_start(workspace, monkeypat
     assert main([*TRAIN.split(), "--no-shuffle", "--steps", "2", *flags.split()]) == 0
 
 
+ON_A_RANK = """
+import sys, pytest
+from pymlxc.cli.main import main
+from support.memory import count_arrays_only
+count_arrays_only(pytest.MonkeyPatch(), int(sys.argv[1]))
+sys.exit(main(sys.argv[2:]))
+"""
+
+
+def test_a_dry_run_fails_if_any_rank_lacks_memory(workspace):
+    line = [*TRAIN.split(), "--no-shuffle", "--dry-run", "--json", "--distributed-timeout", "20"]
+    path = {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", ON_A_RANK, str(available), *line],
+            env=os.environ | path | own,
+            stdout=subprocess.PIPE,
+        )
+        for available, own in zip((2**40, 2 * MB), ring(workspace), strict=True)
+    ]
+    found = json.loads(finish(*ranks)[0][0])
+    assert not found["fits"] and "another rank's memory" in found["advice"]
+    assert [rank.returncode for rank in ranks] == [1, 1]
+
+
 def test_the_check_is_free_for_a_small_run_and_changes_no_other(folder, monkeypatch):
     with monkeypatch.context() as patched:
         patched.setattr(Gauge, "run", None)
@@ -246,6 +274,27 @@ def test_a_model_that_is_too_large_is_not_loaded(
     monkeypatch.setattr(PackWeights, "read", lambda *_: pytest.fail("it read a tensor"))
     assert main([*flags.split(), *TRAIN.split()[1:]]) == 1
     assert re.search(words, capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("available", [0, 4 * MB])
+def test_a_run_that_the_check_refuses_can_be_started(workspace, monkeypatch, capsys, available):
+    count_arrays_only(monkeypatch, available)
+    assert main(TRAIN.split()) == 1 and "add --no-memory-check" in capsys.readouterr().err
+    unchecked = [*TRAIN.split(), "--no-memory-check"]
+    assert main([*unchecked, "--dry-run"]) == main([*unchecked, "--memory-limit", "2MB"]) == 1
+    monkeypatch.setattr(Gauge, "run", None)
+    assert main(unchecked) == 0 and Path("out/step-000003").exists()
+
+
+def test_a_mac_may_swap_for_its_gpu(folder, monkeypatch):
+    pretend_mac(monkeypatch)
+    size = mlx.get_active_memory() + (folder / "model.safetensors").stat().st_size
+    small = device.DeviceInfo(memory_size=size * 3 // 4, max_recommended_working_set_size=size // 2)
+    monkeypatch.setattr(device, "get_device_info", lambda: small)
+    assert mlx.check_model_fits(folder) > 0
+    small.memory_size = small.max_recommended_working_set_size = size // 3
+    with pytest.raises(MemoryError, match="was not loaded"):
+        mlx.check_model_fits(folder)
 
 
 def test_the_limit_counts_the_whole_process_on_a_cpu(folder):

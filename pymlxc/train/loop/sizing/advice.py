@@ -10,6 +10,8 @@ from pymlxc.tuning.full import FullTuning
 
 QUANTISE = "train on a 4-bit base from `pymlxc quantize`"
 ADAPT = "use --method lora, or --layers or --freeze to train fewer weights"
+IF_WRONG = ". To start the run all the same, add --no-memory-check"
+ANOTHER_RANK = "the run does not fit in another rank's memory"
 WHOLE_BATCHES = (
     "dropout on experts or on the head draws for a whole batch at once, so splitting batches "
     "would change the result"

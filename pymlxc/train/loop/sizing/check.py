@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from pymlxc.common.errors import MLXError
-from pymlxc.train.loop.sizing.advice import too_large
+from pymlxc.train.loop.sizing.advice import IF_WRONG, too_large
 from pymlxc.train.loop.sizing.ladder import Ladder
 from pymlxc.train.loop.sizing.room import Room
 from pymlxc.train.loop.sizing.run import Run
@@ -19,7 +19,7 @@ def check_run(run: Run[Any]) -> None:
     """Raise `MemoryError` if the worst batch is sure not to fit, and warn if it may not."""
     room = run.room()
     if run.floor() > room.most:
-        raise MemoryError(too_large(run, room, run.floor(), None, False))
+        raise MemoryError(too_large(run, room, run.floor(), None, False) + IF_WRONG)
     checked = 0
     for training in (True, False):
         if (ladder := run.ladder(training)) is None:
@@ -49,7 +49,8 @@ def _check(run: Run[Any], room: Room, ladder: Ladder, goal: int) -> None:
             text = too_large(run, room, ladder.expected(goal), ladder, False)
             warnings.warn(f"memory may run out: {text}", RuntimeWarning, stacklevel=2)
             return
-    raise MemoryError(too_large(run, room, max(ladder.expected(goal), room.free), ladder, False))
+    peak = max(ladder.expected(goal), room.free)
+    raise MemoryError(too_large(run, room, peak, ladder, False) + IF_WRONG)
 
 
 def is_granted(ladder: Ladder, goal: int) -> bool:

@@ -2,7 +2,7 @@
 
 from pymlxc.train.loop.objective import Item
 from pymlxc.train.loop.sized import RunEstimate
-from pymlxc.train.loop.sizing.advice import too_large
+from pymlxc.train.loop.sizing.advice import ANOTHER_RANK, too_large
 from pymlxc.train.loop.sizing.check import is_far_outside, is_granted
 from pymlxc.train.loop.sizing.ladder import Ladder
 from pymlxc.train.loop.sizing.room import Room
@@ -26,6 +26,9 @@ def estimate(run: Run[Item], validations: int, chosen: bool) -> RunEstimate:
                 advice = too_large(run, room, peak, ladder, False)
                 break
             peak = max(peak, ladder.expected(goal))
+    # Timing waits for every rank, and only the first one reports.
+    if run.ranks.any(bool(advice)) and not advice:
+        advice = ANOTHER_RANK
     scale = run.remaining.steps / max(run.remaining.steps_read, 1)
     result = RunEstimate(
         trainable_parameters=run.parameters,

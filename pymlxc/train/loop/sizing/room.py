@@ -50,7 +50,8 @@ def find_room(limit: int = 0, on_host: int = 0) -> Room:
         free, most = (held + more - coming for more in host_room())
         room = Room(free, most, max(resident_memory() - held, 0) + coming)
     elif working_set := (info := device.get_device_info()).max_recommended_working_set_size:
-        room = Room(working_set, max(info.memory_size, working_set))  # Metal can go past it.
+        # Metal can go past that, and macOS then swaps, as it does for a CPU.
+        room = Room(working_set, 2 * max(info.memory_size, working_set))
     else:
         # Other programs may hold part of the card, and so do CUDA's own libraries.
         left = device.free_device_memory()

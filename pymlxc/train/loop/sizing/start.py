@@ -11,7 +11,7 @@ from pymlxc.train.loop.objective import Objective
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.loop.report import RunReport
 from pymlxc.train.loop.sized import MemoryChoice
-from pymlxc.train.loop.sizing.advice import WHOLE_BATCHES
+from pymlxc.train.loop.sizing.advice import ANOTHER_RANK, WHOLE_BATCHES
 from pymlxc.train.loop.sizing.check import check_run
 from pymlxc.train.loop.sizing.choice import choose
 from pymlxc.train.loop.sizing.estimate import estimate
@@ -45,7 +45,7 @@ def size_up(
             report.memory_choice, objective.checkpoint = choice, choice.gradient_checkpointing
             objective.splitter = replace(objective.splitter, tokens=choice.micro_batch_tokens)
             say(f"to stay within {size_text(run.limit)}: {choice}")
-        elif not (is_plain or settings.dry_run):
+        elif settings.memory_check and not (is_plain or settings.dry_run):
             check_run(run)
     if settings.dry_run:
         report.estimate = estimate(
@@ -65,4 +65,4 @@ def _refused_together(ranks: Ranks) -> Iterator[None]:
         ranks.any(True)
         raise
     if ranks.any(False):
-        raise MemoryError("the run does not fit in another rank's memory")
+        raise MemoryError(ANOTHER_RANK)

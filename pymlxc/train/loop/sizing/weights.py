@@ -11,7 +11,8 @@ from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.layout import is_other_modality
 from pymlxc.packs.model_weights import ModelWeights
 from pymlxc.packs.weights import PackWeights
-from pymlxc.train.loop.sizing.advice import ADAPT, QUANTISE
+from pymlxc.train.loop.settings import RunSettings
+from pymlxc.train.loop.sizing.advice import ADAPT, IF_WRONG, QUANTISE
 from pymlxc.train.loop.sizing.room import Room, find_room
 from pymlxc.tuning.full import FullTuning
 from pymlxc.tuning.trainable import Trainable
@@ -42,9 +43,11 @@ def check_weights_fit(
     return size
 
 
-def check_state_fits(trainable: Trainable, limit: float | str) -> None:
+def check_state_fits(trainable: Trainable, settings: RunSettings) -> None:
     """The same for a loaded model, before the optimiser's state is made or read."""
-    values, room = trainable.values(), find_room(size_in_bytes(limit))
+    if not settings.checks_memory():
+        return
+    values, room = trainable.values(), find_room(size_in_bytes(settings.memory_limit))
     count = sum(value.size for value in values)
     others = max(mx.get_active_memory() - sum(value.num_bytes() for value in values), 0)
     if (peak := others + _STATE_BYTES * count) > room.most:
@@ -56,7 +59,7 @@ def _refusal(subject: str, peak: int, room: Room, remedies: list[str]) -> Memory
     remedies = ["raise --memory-limit"] * bool(room.limit) + remedies
     return MemoryError(
         f"{subject} needs more than {size_text(room.needed(peak))} before any batch, and {room}. "
-        f"To fit, {'; or '.join(remedies)}"
+        f"To fit, {'; or '.join(remedies)}{'' if room.limit else IF_WRONG}"
     )
 
 
