@@ -34,7 +34,7 @@ class _Given(argparse.Action):
     """Stores a value, and notes that it was given, which one equal to the default cannot show."""
 
     def __call__(self, _: Any, args: argparse.Namespace, value: Any, flag: Any = None) -> None:
-        setattr(args, self.dest, value)
+        setattr(args, self.dest, self.const if self.nargs == 0 else value)
         args.given = {*getattr(args, "given", ()), self.dest}
 
 
@@ -47,6 +47,20 @@ def add_settings(group: argparse._ArgumentGroup, config: type, *without: type) -
         if setting.flag and name not in inherited:
             text = re.sub("`(.*?)`", lambda quoted: flags.get(quoted[1], quoted[1]), setting.help)
             rivals[setting.one_of].add_argument(setting.flag, dest=name, **_form(setting, text))
+
+
+def add_opposite(parser: argparse.ArgumentParser, switch: argparse.Action) -> None:
+    """Add `--no-x` for `--x`, or the reverse. It gives the default, so the help page omits it."""
+    name = switch.option_strings[0].removeprefix("--")
+    parser.add_argument(
+        f"--{name.removeprefix('no-')}" if name.startswith("no-") else f"--no-{name}",
+        dest=switch.dest,
+        action=_Given,
+        nargs=0,
+        const=switch.default,
+        default=switch.default,
+        help=argparse.SUPPRESS,
+    )
 
 
 def _form(setting: Setting, text: str) -> dict[str, Any]:

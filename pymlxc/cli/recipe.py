@@ -10,7 +10,13 @@ from pymlxc.train.methods.presets import PRESETS
 
 def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
     """Add the flags that give a training command many settings at once."""
-    group = parser.add_argument_group("many settings at once (other flags win)")
+    for action in list(parser._actions):
+        if isinstance(action.const, bool) and action.dest not in ("json", "progress"):
+            flags.add_opposite(parser, action)
+    group = parser.add_argument_group(
+        "many settings at once",
+        "Other flags win. Each switch has an opposite, such as --no-pack or --shuffle.",
+    )
     kinds = "our settings, or mlx-lm's" if command == "train" else "settings"
     group.add_argument(
         "-c",

@@ -9,6 +9,7 @@ import pymlxc as mlx
 from pymlxc.api.recipes.keys import SETTINGS, keys_of
 from pymlxc.cli import recipe
 from pymlxc.cli.main import build_parser, main
+from pymlxc.common.checks import SWITCH
 from support import tiny
 from support.chats import chat, echo_chats, write_jsonl
 
@@ -113,6 +114,39 @@ def test_every_flag_is_a_key_with_the_same_default(command):
     assert (config.batch_size, config.max_grad_norm) == (4, 1)
 
 
+@pytest.mark.parametrize("command", SETTINGS)
+def test_a_flag_undoes_each_switch_of_a_file(command):
+    text = OURS + {"distill": "teacher: model", "grpo": "reward: exact_answer"}.get(command, "")
+    switches = {name: it for name, it in keys_of(command).items() if it.kind is SWITCH and it.flag}
+    assert {"shuffle", "resume", "dry_run"} <= switches.keys()
+    for name, setting in switches.items():
+        value, plain = not setting.default, setting.flag.replace("--no-", "--")
+        undo = plain.replace("--", "--no-") if plain == setting.flag else plain
+        for flags, expected in (("", value), (undo, not value), (f"{undo} {setting.flag}", value)):
+            chosen = gathered(f"{text}\n{name}: {value}", flags, command=command)
+            assert chosen.settings[name] is expected, (name, flags)
+
+
+def test_a_files_dry_run_and_resume_act_as_the_flags_do(capsys):
+    def steps(text, flags=""):
+        Path("run.yaml").write_text(text)
+        assert main(["train", "-c", "run.yaml", "--json", *flags.split()]) == 0
+        return json.loads(capsys.readouterr().out)["steps"]
+
+    dry = "model: model\ndata: data\nsteps: 2\ndry_run: true\n"
+    assert steps(dry, "--report-to tensorboard") == steps(dry, "--out out") == 2
+    assert {path.name for path in Path().iterdir()} == {"model", "data", "run.yaml"}
+    assert steps(dry, "--out out --no-dry-run") == 2 and Path("out/step-000002").exists()
+    assert steps("out: out\nresume: true\nsteps: 3", "--dry-run") == 1
+    assert steps("out: out\nresume: true\nsteps: 3") == 3
+
+
+def test_a_preset_flag_that_the_file_overrules_is_reported():
+    text = f"{OURS}rank: 3\nlr: 7e-5\nseed: 1\nalpha: 5"
+    with pytest.warns(UserWarning, match="run.yaml sets rank, learning_rate, so the preset"):
+        assert gathered(text, "--preset recommended --alpha 7").config().rank == 3
+
+
 def test_a_flags_name_has_the_flags_unit():
     for key, size in (("teacher_cache_mb", 3 << 20), ("teacher_cache_bytes", 3)):
         chosen = gathered(f"{OURS}teacher: model\n{key}: 3", command="distill")
@@ -148,7 +182,9 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (f"{THEIRS}optimizer_config: {{adam: {{weight_decay: 1}}}}", "unknown key 'weight_decay'"),
         (f"{THEIRS}lora_parameters: {{alpha: 16}}", "mlx-lm reads scale"),
         (f"{THEIRS}lr_schedule: {{name: step_decay, arguments: [1]}}", "must be the list"),
-        (f"{THEIRS}hf_dataset: {{path: a/b}}", "train_split is train[:80%]"),
+        (f"{THEIRS}hf_dataset: {{path: a/b, train_split: a+b}}", "train_split is a+b"),
+        (f"{THEIRS}hf_dataset: {{path: billsum}}", "a data set of the Hub as owner/name"),
+        ("model: m\nlora_layers: 4", "lora_layers is from an older mlx-lm; write num_layers"),
         (f"{THEIRS}iters: 3\ngrad_accumulation_steps: 4", "one update takes 4 batches"),
     ],
     ids=lambda value: value[-24:],
@@ -194,6 +230,8 @@ def test_mlx_lms_keys_and_flags_keep_its_meanings():
     assert (full.method, full.layers) == ("full", tiny.make_config()["num_hidden_layers"])
     hub = "hf_dataset: {path: a/b, config: {name: main}, train_split: train, valid_split: test}"
     assert gathered(THEIRS + hub).settings["valid"] == ["a/b:main:test"]
+    usual = gathered(THEIRS + "hf_dataset: {path: a/b}").settings
+    assert (usual["data"], usual["valid"]) == (["a/b:train[:80%]"], ["a/b:train[-10%:]"])
     with pytest.raises(ValueError, match="all that a preset would set"):
         gathered(THEIRS, "--preset recommended")
 

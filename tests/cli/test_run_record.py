@@ -114,6 +114,10 @@ def test_a_folder_without_a_usable_record_is_explained(refusal):
     assert "is one checkpoint" in refusal("train --resume --out out/step-000002")
     tiny.edit_json(Path("out/pymlxc_run.json"), version=2)
     assert "a newer pymlxc wrote it" in refusal("train --resume --out out")
+    tiny.edit_json(Path("out/pymlxc_run.json"), version=1, settings={"rank": [1]})
+    assert "move it away and give the flags" in refusal("train --resume --out out")
+    Path("out/pymlxc_run.json").write_text("")
+    assert "move it away and give the flags" in refusal(f"train --data data {RUN} --resume")
     Path("out/pymlxc_run.json").unlink()
     assert "has no pymlxc_run.json" in refusal("train --resume --out out")
     assert main(f"train --data data {RUN} --resume --steps 5".split()) == 0

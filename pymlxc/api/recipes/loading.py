@@ -27,7 +27,7 @@ from pymlxc.packs.base_model import adapter_base, moved_with
 from pymlxc.packs.layout import RUN_FILE
 from pymlxc.train.loop.folder import METRICS_FILE, STATE_FILE, list_checkpoints
 from pymlxc.train.methods.mlx_lm_names import advice
-from pymlxc.train.methods.presets import SHAPE, preset_values
+from pymlxc.train.methods.presets import PRESETS, SHAPE, preset_values
 from pymlxc.tuning.settings import OF_ANY_METHOD
 
 _REQUIRED = ("model", "teacher", "data", "reward", "checkpoint_dir")
@@ -64,7 +64,7 @@ def resume_run(folder: StrPath, *, progress: bool = False, **settings: Any) -> A
     `settings` are keys of a config, such as `steps`, and take the place of the recorded ones.
     For handlers or `cancel`, call `load_recipe(out=folder, resume=True).run(...)`.
     """
-    command = read_run_record(folder).command
+    command = _usable_record(folder)[0].command
     return load_recipe(command=command, out=folder, resume=True, **settings).run(progress=progress)
 
 
@@ -78,10 +78,11 @@ def gather(
 ) -> Recipe:
     recipe = Recipe(command, dict(given))
     _add_config(recipe, source, dict(written), mlx_lm_flags or {})
-    values, record = recipe.settings, _record(recipe)
-    recorded = _recorded(record, values["checkpoint_dir"]) if record else {}
+    values, (record, recorded) = recipe.settings, _record(recipe)
     if preset := values.pop("preset", None):
         kind = {name: recorded[name] for name in ("adapter", "method") if name in recorded}
+        if "preset" in given:
+            _report_overruled(preset, source, values, given)
         _lay_under(recipe, preset_values(preset, command, kind | values))
     if record:
         _lay_under(recipe, recorded)
@@ -175,6 +176,17 @@ def _from_mlx_lm(recipe: Recipe, written: Values, flags: Values) -> Values:
     return values
 
 
+def _report_overruled(preset: str, source: str, values: Values, given: Values) -> None:
+    """The caller who names a preset may not know that the file sets the same things."""
+    from_file = {name: value for name, value in values.items() if name not in given}
+    if kept := [name for name, v in PRESETS[preset].items() if from_file.get(name, v) != v]:
+        warnings.warn(
+            f"{source} sets {', '.join(kept)}, so the preset {preset} does not; take them out of "
+            "it to get the preset's values",
+            stacklevel=4,
+        )
+
+
 def _lay_under(recipe: Recipe, lower: Values) -> list[str]:
     """Add the values that nothing above has set or ruled out. Return the names of the others."""
     keys, above = keys_of(recipe.command), recipe.settings
@@ -188,19 +200,33 @@ def _lay_under(recipe: Recipe, lower: Values) -> list[str]:
     return left
 
 
-def _record(recipe: Recipe) -> RunRecord | None:
+def _record(recipe: Recipe) -> tuple[RunRecord | None, Values]:
+    """That of the run to resume, if there is one, and its settings."""
     folder = recipe.settings.get("checkpoint_dir")
     if not (recipe.settings.get("resume") and folder and Path(folder, RUN_FILE).exists()):
-        return None
-    record = read_run_record(folder)
+        return None, {}
+    record, values = _usable_record(folder)
     if record.command != recipe.command:
         raise ValueError(
             f"cannot resume from {folder}: it is a run of {record.command}, not of {recipe.command}"
         )
-    return record
+    return record, values
 
 
-def _recorded(record: RunRecord, folder: str) -> Values:
+def _usable_record(folder: StrPath) -> tuple[RunRecord, Values]:
+    try:
+        record = read_run_record(folder)
+        with errors_about(Path(folder, RUN_FILE)):
+            COMMAND.check("command", record.command)
+        return record, _recorded(record, folder)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. The checkpoints do not need this file: to resume without it, move it away "
+            "and give the flags that the run was started with"
+        ) from None
+
+
+def _recorded(record: RunRecord, folder: StrPath) -> Values:
     """The record's settings, with the new place of each file that moved together with the run."""
 
     def found(value: Any) -> Any:
@@ -209,7 +235,7 @@ def _recorded(record: RunRecord, folder: str) -> Values:
         if not isinstance(value, str):
             return value
         path, colon, member = value.rpartition(":") if ".py:" in value else (value, "", "")
-        return moved_with(path, record.folder or folder, folder) + colon + member
+        return moved_with(path, record.folder or os.fspath(folder), folder) + colon + member
 
     with errors_about(Path(folder, RUN_FILE)):
         values = checked_values(record.command, record.settings)
