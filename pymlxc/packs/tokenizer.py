@@ -218,11 +218,13 @@ class Tokenizer:
         """The whole prompt for a chat, BOS included: encode it without adding special tokens.
 
         `variables`, such as `enable_thinking`, go to the template. A model without a template gets
-        the fixed one whose turn markers are in its vocabulary, or else plain lines.
+        the fixed one whose turn markers are in its vocabulary, or else plain lines. If a template
+        writes no generation prompt, the header of the assistant's turn is one, as in training.
         """
         if self.chat_template is not None:
             variables = self.special_tokens | variables
-            return self.chat_template.render(messages, add_generation_prompt, tools, **variables)
+            text = self.chat_template.render(messages, add_generation_prompt, tools, **variables)
+            return text + self._missing_cue if add_generation_prompt else text
         if tools:
             raise ValueError(f"tools need a chat template, and {self.path.parent} has none")
         name, bos = self._fallback
@@ -264,6 +266,33 @@ class Tokenizer:
     def cue(self) -> str:
         """What the chat format writes between a user's text and the reply."""
         return self._text_after(["user"], add_generation_prompt=True)
+
+    def is_bypassed_by(self, prompt: str) -> bool:
+        """Whether a chat model is given a prompt that its user has not written in its format."""
+        if not (prompt and self.has_chat_template):
+            return False
+        cue = self.cue.strip()
+        return not (cue and cue in prompt)
+
+    @cached_property
+    def _missing_cue(self) -> str:
+        """The header of the assistant's turn, if the template's prompt stops short of it."""
+        chat = [{"role": role, "content": f"Text7f3a{role}"} for role in ("user", "assistant")]
+
+        def render(messages: list[dict[str, str]], cue: bool) -> str:
+            return self.template_named().render(messages, cue, None, **self.special_tokens)
+
+        try:
+            prompt, whole = render(chat[:1], True), render(chat, False)
+            if prompt != render(chat[:1], False) or not whole.startswith(prompt):
+                return ""
+        except ValueError:
+            return ""
+        header, found, ending = whole.removeprefix(prompt).partition(chat[1]["content"])
+        stops = filter(None, map(self.id_token, self.stop_ids()))
+        pasts = (ending.partition(stop)[2].strip() for stop in stops)
+        always_cues = any(past and prompt.rstrip().endswith(past) for past in pasts)
+        return header.rstrip(" ") if found and not always_cues else ""
 
     def stop_ids(self) -> list[int]:
         """The ids that end generation: EOS, those in the model's configs, and the end of a turn."""

@@ -81,15 +81,7 @@ class SampleEncoder:
         if sample.text:
             return [TextRow(["", sample.text], not self._no_eos)], ()
         row = TextRow([sample.prompt, sample.response], not self._no_eos)
-        return [row], (_PLAIN_PAIRS,) if self._skips_template(sample.prompt) else ()
-
-    def _skips_template(self, prompt: str) -> bool:
-        """Whether a chat model is given a prompt that its user has not written in its format."""
-        tokenizer = self._tokenizer
-        if not (prompt and tokenizer.has_chat_template):
-            return False
-        cue = tokenizer.cue.strip()
-        return not (cue and cue in prompt)
+        return [row], (_PLAIN_PAIRS,) if self._tokenizer.is_bypassed_by(sample.prompt) else ()
 
     def _shortened(self, row: TextRow, limit: int) -> TextRow:
         text = "".join(row.pieces)

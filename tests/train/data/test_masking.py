@@ -75,7 +75,7 @@ def test_a_rewritten_turn_is_trained_as_it_would_be_generated(tmp_path):
     assert text_of(tokenizer, later.ids).startswith(tokenizer.render_chat(row["messages"][:5]))
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "no_cue"])
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_each_reply_follows_the_very_ids_that_chat_sends(tmp_path, name):
     tokenizer = make_tokenizer(tmp_path, TEMPLATES[name])
     messages = chat("q1", "a1", "q2", "\na2", system="rules")["messages"]
