@@ -13,6 +13,9 @@ from pymlxc.train.methods.mlx_lm_names import advice
 EXIT_FAILED = 1
 EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
+_MISHAPS = frozenset(
+    {"skipped_steps", "stopped_early", "truncated", "left_out", "padding_share", "equal", "empty"}
+)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,11 @@ class HelpPage(argparse.RawDescriptionHelpFormatter):
         if action.nargs == 0 or default in (None, "", [], argparse.SUPPRESS):
             return text
         return f"{text} (default: {_readable(default).replace('%', '%%')})"
+
+
+def eventful(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values without the counts of mishaps that did not happen, which people need not read."""
+    return {name: value for name, value in values.items() if value or name not in _MISHAPS}
 
 
 def note(message: str) -> None:

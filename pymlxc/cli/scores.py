@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
-from pymlxc.cli.command import Report
+from pymlxc.cli.command import Report, eventful
 
 if TYPE_CHECKING:
     from pymlxc.api.eval import EvalAnswers, EvalReport
@@ -18,7 +18,7 @@ _LEAD = 40  # characters that are shown before the first difference in a long te
 
 def describe(values: Mapping[str, Any], report: EvalReport) -> str:
     """One line for each of the command's `values`, and then the answers that scored lowest."""
-    own = {name: value for name, value in values.items() if not name.startswith("base_")}
+    own = {name: value for name, value in eventful(values).items() if not name.startswith("base_")}
     lines = Report(own).render(as_json=False).splitlines()
     width = max(map(len, lines))
     for at, name in enumerate(own):

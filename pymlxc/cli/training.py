@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import signal
 import sys
 import threading
@@ -11,7 +12,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags, sizing
-from pymlxc.cli.command import Report, note
+from pymlxc.cli.command import Report, eventful, note
 from pymlxc.common.progress import Unfailing
 from pymlxc.train.loop.settings import RunSettings
 from pymlxc.train.loop.signals import TERMINATING
@@ -19,6 +20,11 @@ from pymlxc.tuning.settings import LoRASettings
 
 if TYPE_CHECKING:
     from pymlxc.train.loop.report import RunReport
+
+# Figures that `--json` and `metrics.jsonl` have, and that would bury the rest in a summary.
+_DETAIL = re.compile(
+    "logps/|logits/|rewards/(chosen|rejected)|entropy|token_accuracy|num_tokens|cache"
+)
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -82,4 +88,7 @@ def run_report(report: RunReport, args: argparse.Namespace, own: Mapping[str, An
         before = report.baseline.metrics
         values.update({f"valid_{name}_before": value for name, value in before.items()})
     saved = "model" if args.method == "full" else "adapter"
-    return Report({**values, saved: args.checkpoint_dir, **own}, silent=report.rank > 0)
+    values |= {saved: args.checkpoint_dir, **own}
+    shown = {name: value for name, value in eventful(values).items() if not _DETAIL.search(name)}
+    shown[saved] = shown.pop(saved)  # The last line says where the result is.
+    return Report(values, Report(shown).render(False), silent=report.rank > 0)
