@@ -21,9 +21,10 @@ from pymlxc.common.settings import declared, without_zeros
 from pymlxc.packs.layout import RUN_FILE
 from pymlxc.train.data.dataset import source_of
 from pymlxc.train.data.hub import is_hub_name
+from pymlxc.train.data.prompts import read_prompt
 from pymlxc.train.data.reading import Reading
-from pymlxc.train.data.shapes import DatasetConfig
-from pymlxc.train.data.sources import named_places, validation_source
+from pymlxc.train.data.shapes import DatasetConfig, is_turns
+from pymlxc.train.data.sources import Places, named_places, validation_source
 from pymlxc.train.loop.events import Handlers, TrainingEvent
 from pymlxc.train.loop.shares import steps_of
 from pymlxc.train.methods.grpo.rewards import AnswerReward
@@ -40,7 +41,8 @@ class RunRecord:
     """What a run was made from. `settings` has the keys of a config file, with absolute paths.
 
     `unrecorded` names the inputs that no file can hold, such as rows that were in memory.
-    `folder` is where the run was when this was written.
+    `folder` is where the run was when this was written. `plain_prompts` is true if the model has
+    a chat template and the first row's prompt did not go through it.
     """
 
     format: str = FORMAT
@@ -50,6 +52,7 @@ class RunRecord:
     settings: dict[str, Any] = field(default_factory=dict)
     unrecorded: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
+    plain_prompts: bool = False
 
 
 class Named(list[Any]):
@@ -120,6 +123,7 @@ def recorder(
             ),
             unrecorded=[name for name, value in known.items() if value is None],
             versions=_versions(),
+            plain_prompts=_has_plain_prompts(model, dataset, values),
         )
         try:
             write_json(folder / RUN_FILE, record)
@@ -149,6 +153,27 @@ def reward_names(functions: Sequence[Any]) -> list[str] | None:
     if all(isinstance(each, AnswerReward) and each.weight == 1 for each in functions):
         return [each.name for each in functions] or ["contains_answer"]
     return None
+
+
+def _has_plain_prompts(model: AdaptableDecoder, dataset: Any, values: dict[str, Any]) -> bool:
+    if values.get("as_chat") or values.get("chat") or not model.has_tokenizer:
+        return False
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The run has read these rows, and has told of them.
+            if not isinstance(data := source_of(dataset), Reading):
+                how = DatasetConfig(
+                    encoding=values.get("encoding"), columns=values.get("columns", {})
+                )
+                data = Reading(Places(values["data"] or ()), how, limit=1)
+            row = data.columns.row(data.first_fields())
+        prompt = None if "text" in row else read_prompt(row)
+    except (OSError, ValueError):
+        return False
+    if not prompt or prompt.turns or any(map(is_turns, row.left.values())):
+        return False
+    is_grpo_chat = bool(prompt.system) and "reward" in values
+    return not is_grpo_chat and model.tokenizer().is_bypassed_by(prompt.text)
 
 
 def _shape(model: AdaptableDecoder, config: RunConfig) -> dict[str, Any]:

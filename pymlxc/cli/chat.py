@@ -29,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    from pymlxc.api.as_trained import warn_if_plain
     from pymlxc.api.models import Conversation
     from pymlxc.cli.dialogue import Dialogue
     from pymlxc.cli.terminal import Entries
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> Report:
                 "pymlxc: warning: the model has no chat template, so it gets a plain one; "
                 "`pymlxc generate` continues a text as it is"
             )
+        warn_if_plain(args.adapter or args.model, "`pymlxc generate --raw` asks it in the same way")
         dialogue = Dialogue(model, chat, Entries(args.encoding), args.json, args.progress)
         dialogue.adapter = "both" if args.compare_base else "on"
         dialogue.run()

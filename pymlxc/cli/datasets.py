@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
+from pymlxc.cli.command import note
 from pymlxc.train.data.settings import DatasetBatchConfig
 
 if TYPE_CHECKING:
@@ -47,12 +48,25 @@ def add_reading_flags(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--encoding", metavar="NAME", help="for files that are not Unicode")
 
 
-def add_data_flags(parser: argparse.ArgumentParser, training: bool, split: str = "valid") -> None:
+def add_data_flags(
+    parser: argparse.ArgumentParser, training: bool, split: str = "valid", as_trained: bool = False
+) -> None:
     """Add the flags of `add_source_flags`, and those of `DatasetBatchConfig`."""
     group = parser.add_argument_group("data")
     add_source_flags(group, training, split)
     add_as_chat(group)
+    if as_trained:
+        add_no_as_chat(group)
     flags.add_settings(group, DatasetBatchConfig)
+
+
+def add_no_as_chat(group: argparse._ActionsContainer) -> None:
+    """Add the flag that overrules what `load_as_trained` finds in a run's record."""
+    group.add_argument(
+        "--no-as-chat",
+        action="store_true",
+        help="read prompts as plain text, even if the adapter was trained with --as-chat",
+    )
 
 
 def add_as_chat(group: argparse._ArgumentGroup) -> None:
@@ -81,6 +95,23 @@ def load_split(args: argparse.Namespace, places: list[Any], split: str) -> Readi
     from pymlxc.train.data.dataset import open_data
 
     return open_data(places, dataset_config(args), split=split)
+
+
+def load_as_trained(args: argparse.Namespace, places: list[Any], **how: Any) -> Reading:
+    """`load_split` for held-out rows. The run's record stands in for flags that are left out."""
+    from pymlxc.api.as_trained import open_as_trained
+
+    if args.as_chat and args.no_as_chat:
+        raise ValueError("--as-chat and --no-as-chat contradict each other")
+    return open_as_trained(
+        places,
+        args.adapter or args.model,
+        as_chat=False if args.no_as_chat else args.as_chat or None,
+        columns=dataset_config(args).columns,
+        encoding=args.encoding,
+        tell=lambda text: note(f"pymlxc: note: {text}"),
+        **how,
+    )
 
 
 def data_values(report: DataReport) -> dict[str, Any]:

@@ -31,7 +31,7 @@ _FIGURES = (
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
-    datasets.add_data_flags(parser, training=False)
+    datasets.add_data_flags(parser, training=False, as_trained=True)
     count: dict[str, Any] = {"type": flags.of_kind(POSITIVE_COUNT), "metavar": "N"}
     file: dict[str, Any] = {"type": flags.path, "metavar": "FILE"}
     add = parser.add_argument_group("evaluation").add_argument
@@ -53,7 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.eval import EvalConfig, run_model_eval
-    from pymlxc.api.eval.answers import named_metrics
+    from pymlxc.api.eval.answers import named_metrics, needs_replies
     from pymlxc.api.eval.predictions import check_output
 
     given = {name: value for name in _FOR_METRICS if (value := getattr(args, name))}
@@ -74,7 +74,13 @@ def run(args: argparse.Namespace) -> Report:
         predictions_path=predictions,
         **given,
     )
-    dataset = datasets.load_split(args, args.data, "valid")
+    # A command line that release 0.1.0 took must keep its result.
+    is_released = "model" in getattr(args, "given", ()) and not (
+        metrics or args.compare_base or args.columns
+    )
+    dataset = datasets.load_as_trained(
+        args, args.data, needs_replies=needs_replies(metrics), only_warn=is_released
+    )
     if predictions:
         check_output(Path(predictions), dataset)
     if args.report:
@@ -83,7 +89,7 @@ def run(args: argparse.Namespace) -> Report:
     if args.report:
         report.save(args.report)
     own, base = _figures(report), _figures(report.base) if report.base else {}
-    rest = {"samples": report.metrics.samples}
+    rest = {"samples": report.metrics.samples} if report.metrics.tokens else {}
     rest |= datasets.data_values(report.data) if report.data else {}
     values = own | {f"base_{name}": value for name, value in base.items()} | rest
     values["seconds"] = report.duration
@@ -94,6 +100,7 @@ def _figures(report: EvalReport) -> dict[str, Any]:
     """Those that are measured for the base too."""
     loss, answers = report.metrics, report.answers
     figures = {"loss": loss.loss, "perplexity": loss.perplexity, "tokens": loss.tokens}
+    figures = figures if loss.tokens else {}  # prompts alone have no loss
     if answers is None:
         return figures
     counts = {name: getattr(answers, name) for name in ("scored", "unscored", "cut_short")}

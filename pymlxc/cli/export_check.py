@@ -13,7 +13,15 @@ if TYPE_CHECKING:
     from pymlxc.api.export import ExportChecker
 
 _USUAL_LENGTH = 2048  # as in train and eval
-_NEED_CHECK = ("max_samples", "columns", "encoding", "as_chat", "max_seq_len", "device")
+_NEED_CHECK = (
+    "max_samples",
+    "columns",
+    "encoding",
+    "as_chat",
+    "no_as_chat",
+    "max_seq_len",
+    "device",
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     )
     datasets.add_reading_flags(group)
     datasets.add_as_chat(group)
+    datasets.add_no_as_chat(group)
     group.add_argument(
         "--max-seq-len",
         type=flags.of_kind(COUNT),
@@ -58,7 +67,7 @@ def checker_from(args: argparse.Namespace) -> ExportChecker | None:
 
     length = _USUAL_LENGTH if args.max_seq_len is None else args.max_seq_len
     return ExportChecker(
-        datasets.load_split(args, args.check, "valid"),
+        datasets.load_as_trained(args, args.check),
         args.model,
         args.adapter or "",
         batch=DatasetBatchConfig(4, length),

@@ -29,6 +29,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    from pymlxc.api.as_trained import warn_if_plain
+
     prompt = _read_stdin() if args.prompt == "-" else args.prompt
     if not prompt.strip():
         raise ValueError("the prompt is empty")
@@ -37,6 +39,7 @@ def run(args: argparse.Namespace) -> Report:
         if args.raw or not (args.system or model.tokenizer().has_chat_template):
             stream = model.generate_stream(prompt, **settings)
         else:
+            warn_if_plain(args.adapter or args.model, "pass --raw to ask it in the same way")
             turns = (("system", args.system), ("user", prompt))
             messages = [{"role": role, "content": text} for role, text in turns if text]
             stream = model.chat_stream(messages, **settings)

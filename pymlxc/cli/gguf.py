@@ -29,6 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    from pymlxc.api.as_trained import warn_if_plain
     from pymlxc.packs.gguf.export import quantize_model_pack_to_gguf
 
     if checker := export_check.checker_from(args):
@@ -47,6 +48,8 @@ def run(args: argparse.Namespace) -> Report:
         labels=dict(args.labels),
         progress=args.progress,
     )
+    remedy = """send prompts to llama-server's /completion, or to Ollama with "raw": true"""
+    warn_if_plain(args.adapter or args.model, remedy)
     for text in result.notes:
         note(f"pymlxc: note: {text}")
     values = {

@@ -2,15 +2,19 @@
 
 import re
 
-# What opens and closes a thought: in most families, then in Mistral's, Gemma 4 and gpt-oss.
+# What opens and closes a thought: in most families, then in Mistral's, Gemma 4, gpt-oss and
+# Command A.
 _BLOCKS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought", "<channel|>"),
     ("<|channel|>analysis<|message|>", "<|end|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
 )
-# gpt-oss gives the reply a header of its own.
-_HEADER = re.compile(r"\s*(<\|start\|>assistant)?(<\|channel\|>final<\|message\|>)?")
+# The last two give the reply a header of its own.
+_HEADER = re.compile(
+    r"\s*(<\|start\|>assistant)?(<\|channel\|>final<\|message\|>|<\|START_RESPONSE\|>)?"
+)
 
 
 def split_thought(text: str, prompt: str = "", cut: bool = False) -> tuple[str, str]:

@@ -75,3 +75,11 @@ def test_predictions_that_serve_as_the_data_are_not_replaced(capsys):
     again = ["--data", "p.jsonl", "--columns", "response=reference", "--predictions", "p.jsonl"]
     assert main(["eval", "--model", "model", *SCORED, *again]) == 2
     assert "which is the data" in capsys.readouterr().err
+
+
+def test_prompts_alone_get_a_score_and_no_loss(capsys, folder):
+    chats.write_jsonl(folder / "rows.jsonl", [{"prompt": "abc"}, {"prompt": "a"}])
+    active_adapter(mlx.load_model("model")).save("adapter")
+    flags = ["--adapter", "adapter", "--compare-base", "--as-chat", "--report", "r"]
+    found = figures(capsys, "--metric", "mine.py:size", "--max-tokens", "2", *flags)
+    assert found["size"] == found["base_size"] == 2 and not {"loss", "base_loss"} & set(found)

@@ -16,7 +16,7 @@ from pymlxc.generation.thoughts import split_thought
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.notices import Tally, warn_of
 from pymlxc.train.data.record import DataError
-from pymlxc.train.methods.grpo.rewards import judge, load_reward, reward_name
+from pymlxc.train.methods.grpo.rewards import AnswerReward, judge, load_reward, reward_name
 from pymlxc.train.methods.grpo.sampler import rollout_of
 from pymlxc.train.methods.grpo.types import GRPORewardContext, GRPORewardFunc
 
@@ -38,12 +38,20 @@ def named_metrics(metrics: Metrics) -> dict[str, GRPORewardFunc]:
     return named
 
 
+def needs_replies(metrics: Mapping[str, GRPORewardFunc]) -> bool:
+    """Whether rows need a reply. Only the user's own functions can score without one."""
+    return not metrics or any(isinstance(each, AnswerReward) for each in metrics.values())
+
+
 def check_questions(questions: Sequence[Question], max_tokens: int) -> None:
     """Tell of rows that cannot be scored or cannot be matched. Raise if none can be scored."""
     events = Tally()
     for question in questions:
         if question.skipped:
             events.add(f"are not scored, {question.skipped}", question.sample.origin)
+        elif not question.reply_tokens:
+            what = "have no reply, so they have no loss and the metrics see an empty reference"
+            events.add(what, question.sample.origin)
         elif question.reply_tokens > max_tokens:
             what = f"have a reply longer than the {max_tokens:,} tokens of an answer"
             events.add(f"{what}; raise --max-tokens", question.sample.origin)

@@ -10,9 +10,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pymlxc import core as mx
-from pymlxc.api.eval.answers import answer, check_questions, named_metrics, unanswered, warn_of_cuts
+from pymlxc.api.as_trained import open_as_trained
+from pymlxc.api.eval.answers import (
+    answer,
+    check_questions,
+    named_metrics,
+    needs_replies,
+    unanswered,
+    warn_of_cuts,
+)
 from pymlxc.api.eval.predictions import EvalPrediction, check_output, saved
-from pymlxc.api.eval.questions import Question, read_questions
+from pymlxc.api.eval.questions import Question, has_replies, read_questions
 from pymlxc.api.eval.report import EvalAnswers, EvalConfig, EvalReport
 from pymlxc.api.eval.run import new_model_eval_runner, run_dataset_eval
 from pymlxc.api.models import training_model
@@ -20,7 +28,8 @@ from pymlxc.api.models.adapter import AdaptableDecoder, load_adapter
 from pymlxc.common.checks import check_count
 from pymlxc.common.options import configured
 from pymlxc.common.progress import progress_bar
-from pymlxc.train.data.dataset import Data, open_data
+from pymlxc.common.records import StrPath
+from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.record import DataError
 from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.methods.grpo.rewards import AnswerReward
@@ -49,6 +58,8 @@ def run_model_eval(
     Args:
         model: A model from `load_model`, with whatever adapter it has.
         dataset: A file, a folder with a valid split, a data set's name on the Hub, or rows.
+            With `metrics` or `compare_base`, they are read with the `as_chat` and `columns` that
+            the adapter's run recorded, unless they come from `load_dataset`.
         cfg: An `EvalConfig`. Without one, only the loss is measured.
         cancel: Setting this event ends the evaluation with `Cancelled`.
         progress: Whether to show progress on stderr.
@@ -66,8 +77,18 @@ def run_model_eval(
     with bounded_cache(0, decoder.device == mx.DEVICE_GPU):
         if cfg.metrics or cfg.compare_base:
             return _in_full(decoder, dataset, cfg, cancel, progress)
+        check_count("max_samples", cfg.max_samples)
+        # Release 0.1.0 measured this, and knew nothing of a run's record.
+        rows = open_as_trained(
+            dataset, _trained(decoder, cfg), limit=cfg.max_samples, only_warn=True
+        )
         runner = new_model_eval_runner(decoder)
-        return run_dataset_eval(runner, dataset, cfg, cancel=cancel, progress=progress)
+        return run_dataset_eval(runner, rows, cfg, cancel=cancel, progress=progress)
+
+
+def _trained(decoder: AdaptableDecoder, cfg: EvalConfig) -> StrPath:
+    """The folder that may have the record of the run which made the model what it is."""
+    return cfg.adapter_path or (decoder.adapter.info().path if decoder.adapter else decoder.name)
 
 
 def _in_full(
@@ -84,9 +105,14 @@ def _in_full(
     metrics = named_metrics(cfg.metrics)
     if cfg.compare_base and decoder.adapter is None and not cfg.adapter_path:
         raise ValueError("compare_base switches the adapter off, and the model has none")
-    reading = open_data(dataset, split="valid", limit=cfg.max_samples)
+    needs = needs_replies(metrics)
+    trained = _trained(decoder, cfg)
+    reading = open_as_trained(dataset, trained, limit=cfg.max_samples, needs_replies=needs)
+    has_loss = needs or has_replies(reading)
     if not all(isinstance(each, AnswerReward) for each in metrics.values()):
         reading.told = True  # as in GRPO, the other columns are there for the user's function
+    if cfg.quality_probes and not has_loss:
+        raise DataError(f"quality probes look at the loss, and {reading.name} has no replies")
     path = Path(cfg.predictions_path).expanduser() if cfg.predictions_path else None
     if path:
         check_output(path, reading)
@@ -95,11 +121,15 @@ def _in_full(
     loss_only = replace(cfg, adapter_path="", metrics=[], predictions_path="", compare_base=False)
 
     def start() -> _Side:
-        questions = list(read_questions(decoder, reading)) if metrics else []
+        questions = list(read_questions(decoder, reading, needs)) if metrics else []
         if metrics:
             check_questions(questions, cfg.max_tokens)
-        runner = new_model_eval_runner(decoder)
-        report = run_dataset_eval(runner, reading, loss_only, cancel=cancel, progress=progress)
+        if has_loss:
+            runner = new_model_eval_runner(decoder)
+            report = run_dataset_eval(runner, reading, loss_only, cancel=cancel, progress=progress)
+        else:
+            info = decoder.info()
+            report = EvalReport(model_info=info, adapter=info.adapter, config=loss_only)
         return _Side(report, questions, unanswered(questions))
 
     def finish(side: _Side, name: str) -> EvalAnswers:

@@ -18,7 +18,7 @@ from pymlxc.train.data.prompts import read_prompt
 from pymlxc.train.data.reading import Reading, entries
 from pymlxc.train.data.record import DataError, Record
 from pymlxc.train.data.sample import SFTSample
-from pymlxc.train.data.shapes import LEFT_OUT, as_context
+from pymlxc.train.data.shapes import LEFT_OUT, PROMPT_ALONE, as_context
 from pymlxc.train.methods.grpo.samples import with_answer
 from pymlxc.train.methods.grpo.types import GRPOSample
 
@@ -34,20 +34,51 @@ class Question:
     skipped: str = ""  # completes "3 of 10 samples are not scored, ..."
 
 
-def read_questions(decoder: Decoder, reading: Reading) -> Iterator[Question]:
+def read_questions(decoder: Decoder, reading: Reading, needs_replies: bool) -> Iterator[Question]:
     """One question for each row, in the format and the tokens that the model now has."""
     encoder = SampleEncoder(decoder.tokenizer())
     for block in reading.blocks():
-        samples = [_to_last_reply(sample) for sample in reading.samples(block, Tally())]
+        given = reading.samples(block, Tally())
+        opens = [not needs_replies and _is_open(sample) for sample in given]
+        samples = [
+            _to_last_reply(_with_stand_in(sample) if is_open else sample)
+            for sample, is_open in zip(given, opens, strict=True)
+        ]
         encoded = encoded_samples(encoder, samples, decoder.context_length)
-        for entry, sample, (rows, _) in zip(entries(block), samples, encoded, strict=True):
+        for entry, sample, is_open, (rows, _) in zip(
+            entries(block), samples, opens, encoded, strict=True
+        ):
             question = _question(decoder, sample, rows)
+            if is_open:
+                question.sample.reference_answer, question.reply_tokens = "", 0
             columns = _columns(reading, entry) if isinstance(entry, Record) else sample.meta
             thought = question.sample.reasoning
             if not question.skipped:
                 with_answer(question.sample, columns)
                 question.sample.reasoning = thought or question.sample.reasoning
             yield question
+
+
+def has_replies(reading: Reading) -> bool:
+    """Whether any row could have a loss."""
+    return any(
+        each.response or each.text or len(each.ids) or any(map(is_reply, each.messages))
+        for each in reading
+    )
+
+
+def _is_open(sample: SFTSample) -> bool:
+    """Whether it is a prompt alone. A blank reply is more likely a fault of the data."""
+    if not sample.messages:
+        return sample.meta.get("format") == PROMPT_ALONE
+    return sample.messages[-1]["role"] != "assistant" and not any(map(is_reply, sample.messages))
+
+
+def _with_stand_in(sample: SFTSample) -> SFTSample:
+    """The sample with some reply, by which the end of its prompt is found as any other's is."""
+    if not sample.messages:
+        return replace(sample, response="?")
+    return replace(sample, messages=[*sample.messages, {"role": "assistant", "content": "?"}])
 
 
 def _to_last_reply(sample: SFTSample) -> SFTSample:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pymlxc.api.as_trained import open_as_trained
 from pymlxc.api.export.scoring import Scores, score
 from pymlxc.api.models.base_model import BaseModel
 from pymlxc.api.models.loading import LoadConfig, load_internal
@@ -27,7 +28,7 @@ from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.lineage import AlreadyFusedWarning
 from pymlxc.packs.source import SourceModel
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.dataset import Data, open_data
+from pymlxc.train.data.dataset import Data
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.record import DataError
 from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples
@@ -58,8 +59,8 @@ class ExportChecker:
     """Compares exports of a model and adapter with the two themselves, on your own rows.
 
     Making one reads and tokenises the rows but loads no weights, so make it before you export.
-    `data` is as for `run_model_eval`, and `max_samples` takes only the first rows. Without
-    `model_path`, the model is the one that the adapter names.
+    `data` is read as `run_model_eval` reads it for metrics, and `max_samples` takes only the first
+    rows. Without `model_path`, the model is the one that the adapter names.
 
     Example:
         >>> model = mlx.load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -87,7 +88,7 @@ class ExportChecker:
         if adapter_path and not model_path:
             model_path = adapter_base(adapter_path)
         self._model, self._adapter, self._device = model_path, adapter_path, device
-        self._reading = open_data(data, split="valid", limit=max_samples)
+        self._reading = open_as_trained(data, adapter_path or model_path, limit=max_samples)
         root = resolve_model(model_path)
         self._config, self._layers = load_config(root), set[str]()
         carried, size = {}, self._config.vocab_size

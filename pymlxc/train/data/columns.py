@@ -24,6 +24,10 @@ _RIVALS = (
 )
 
 
+class MissingColumnError(DataError):
+    """A row lacks a column that the user named."""
+
+
 class Columns:
     """Renames fields by a mapping from our key to the data's column, or to "" to ignore it."""
 
@@ -39,7 +43,8 @@ class Columns:
                 f"columns: {key!r} is not a key that is read; put our key first and the data's "
                 "column second, as in prompt=question,response=sql"
             )
-        self._gone = {*self._sources.values(), *(names.keys() - self._sources.keys())}
+        #: The columns that are read under another name, or ignored.
+        self.named = {*self._sources.values(), *(names.keys() - self._sources.keys())}
         self._hidden = set(self._sources).union(
             *(rivals for keys, rivals in _RIVALS if not self._sources.keys().isdisjoint(keys))
         )
@@ -48,13 +53,15 @@ class Columns:
 
     def row(self, fields: Mapping[str, object]) -> Row:
         """A record's fields under our keys."""
-        if not self._gone:
+        if not self.named:
             return Row(fields)
         missing = [column for column in self._sources.values() if column not in fields]
-        kept = {key: value for key, value in fields.items() if key not in self._gone}
+        kept = {key: value for key, value in fields.items() if key not in self.named}
         for key, column in self._sources.items():
             if column in missing and key in KNOWN_KEYS - {"input"}:
-                raise DataError(f"there is no column {column!r}; the row has {', '.join(fields)}")
+                raise MissingColumnError(
+                    f"there is no column {column!r}; the row has {', '.join(fields)}"
+                )
         hidden = Row({key: kept.pop(key) for key in fields if key in self._hidden and key in kept})
         row = Row(kept | {key: fields.get(column) for key, column in self._sources.items()})
         row.passed_over += hidden.unused() + [f"the absent column {name!r}" for name in missing]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pymlxc.common.checks import check_type
 from pymlxc.common.settings import check_settings
-from pymlxc.train.data.columns import Columns
+from pymlxc.train.data.columns import Columns, MissingColumnError
 from pymlxc.train.data.edits import normal_sample
 from pymlxc.train.data.notices import Tally
 from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
@@ -49,6 +49,8 @@ class Reading:
         self.name, self.places, self.split = source_name(data), named_places(data), split
         #: Whether the user has been told of the keys that are not used.
         self.told = False
+        #: If not, a row may be a prompt alone.
+        self.needs_replies = True
         #: The rows read so far.
         self.count = 0
         rows = source_rows(data, split, config.encoding, self.columns.known)
@@ -83,7 +85,7 @@ class Reading:
                     sample = normal_sample(entry.sample(), left)
                 else:
                     row = self.columns.row(entry.fields)
-                    sample, left = read_sample(row, self.config), row.unused()
+                    sample, left = read_sample(row, self.config, self.needs_replies), row.unused()
             except DataError as error:
                 raise type(error)(f"{entry.origin}: {error}") from None
             for name in dict.fromkeys(left) if left else ():
@@ -102,7 +104,26 @@ class Reading:
         stored = (entry for block in self.blocks() for entry in entries(block))
         part = Reading(stored, self.config, self.split, limit)
         part.name, part.places, part.told = self.name, self.places, self.told
+        part.needs_replies = self.needs_replies
         return part
+
+    def read_as(self, config: DatasetConfig) -> "Reading":
+        """Make the records into samples by another config from now on."""
+        self.columns, self.config, self._begun = Columns(config.columns), config, False
+        return self
+
+    def first_fields(self) -> dict[str, Any]:
+        """The first record's fields. A sample that a program made has none."""
+        first = next((entry for block in self.blocks() for entry in entries(block)), None)
+        return first.fields if isinstance(first, Record) else {}
+
+    def has_columns(self) -> bool:
+        """Whether the first record has the columns that the config names."""
+        try:
+            self.columns.row(fields := self.first_fields())
+        except MissingColumnError:
+            return False
+        return not fields.keys().isdisjoint(self.columns.named)
 
     def check_start(self) -> "Reading":
         """Raise at once if there are no rows, or if one of the first is bad."""

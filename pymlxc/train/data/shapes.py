@@ -23,6 +23,8 @@ from pymlxc.train.data.values import as_list, as_switch, as_text
 
 #: The key of `meta` that says why a sample was emptied.
 LEFT_OUT = "left_out"
+#: The format in `meta` of a plain prompt that has no reply, as opposed to a blank one.
+PROMPT_ALONE = "prompt"
 
 
 class PreferenceRowError(DataError):
@@ -45,9 +47,9 @@ class DatasetConfig:
     columns: dict[str, str] = field(default_factory=dict)
 
 
-def read_sample(row: Row, config: DatasetConfig) -> SFTSample:
-    """Take what fine-tuning uses of a row."""
-    sample = _sample(row, config)
+def read_sample(row: Row, config: DatasetConfig, needs_reply: bool = True) -> SFTSample:
+    """Take what fine-tuning uses of a row. A prompt alone is an error if it `needs_reply`."""
+    sample = _sample(row, config, needs_reply)
     if row.left:
         _take_repeats(row, sample)
         key = row.first(LABEL_KEYS) if sample.messages or sample.response else ""
@@ -59,7 +61,7 @@ def read_sample(row: Row, config: DatasetConfig) -> SFTSample:
     return sample
 
 
-def _sample(row: Row, config: DatasetConfig) -> SFTSample:
+def _sample(row: Row, config: DatasetConfig, needs_reply: bool) -> SFTSample:
     if "input_ids" in row:
         return _token_sample(row, "input_ids")
     if "segments" in row and "text" not in row and (sample := _segments(row)):
@@ -78,6 +80,10 @@ def _sample(row: Row, config: DatasetConfig) -> SFTSample:
         return _chat(prompt, prompt.as_chat() if prompt.turns else [], row, config)
     if key := row.first(TOKEN_KEYS):
         return _token_sample(row, key)
+    if prompt and (prompt.text or prompt.turns) and not needs_reply:
+        if config.as_chat or prompt.turns:
+            return _chat(prompt, prompt.as_chat(), row, config)
+        return SFTSample(prompt.as_text(), meta={"format": PROMPT_ALONE})
     if row.mentions(("text", "input_ids", *CHAT_KEYS)):
         return SFTSample(meta={"format": "text"})  # empty, so it is left out and counted
     raise DataError(f"the keys found ({row.listing()}) fit none of the forms: {ACCEPTED_FORMS}")

@@ -73,8 +73,7 @@ def test_the_prompt_is_the_one_that_chat_sends(template, tmp_path):
     (got,) = evaluate(model, [row], max_tokens=1).answers.predictions
     tokenizer = model.internal().tokenizer()
     sent = tokenizer.render_chat(row["messages"][:-1], mood="glad", **variables)
-    # Where a template has no cue, training puts the turn's header before the reply.
-    assert got.prompt == sent + "<|im_start|>assistant\n" * (template == chats.TEMPLATES["no_cue"])
+    assert got.prompt == sent
     assert (got.question, got.reference) == ("three", "four")
 
 
@@ -111,10 +110,41 @@ def test_a_thought_is_not_compared(tmp_path):
         ("<think>never closed", "", ("never closed", "")),
         ("yes <think>x</think>", "", ("", "yes <think>x</think>")),
         ("<|channel|>final<|message|>yes", "", ("", "yes")),
+        ("<|START_RESPONSE|>yes", "", ("", "yes")),
+        ("<|START_THINKING|>so<|END_THINKING|><|START_RESPONSE|>yes", "", ("so", "yes")),
     ],
 )
 def test_a_thought_is_told_from_the_reply(text, prompt, parts):
     assert split_thought(text, prompt) == parts
+
+
+def test_an_answer_on_the_line_that_ends_a_thought_is_exact():
+    text, sample = "<think>so</think>Answer: 4", mlx.GRPOSample(expected_answer="4")
+    rollout = mlx.GRPORollout(text, answer=text, reply=split_thought(text)[1])
+    assert mlx.grpo_reward_exact_answer()(mlx.GRPORewardContext(sample, rollout)).score == 1
+
+
+def test_own_metrics_score_prompts_alone(says_ab):
+    rows = [{"prompt": "x\n", "wanted": "Ab"}, {**chat("y"), "wanted": "c"}]
+
+    def right(context):
+        assert context.sample.reference_answer == context.sample.expected_answer == ""
+        return context.rollout.reply == context.sample.meta["wanted"]
+
+    with pytest.warns(mlx.DataWarning, match="2 of 2 samples have no reply"):
+        report = evaluate(says_ab, rows, [right])
+    sent = ["x\n", "<|im_start|>user\ny<|im_end|>\n<|im_start|>assistant\n"]
+    assert [each.prompt for each in report.answers.predictions] == sent
+    assert (report.answers.scores, report.metrics.tokens) == ({"right": 0.5}, 0)
+    with pytest.raises(mlx.DataError, match="fit none of the forms"):
+        evaluate(says_ab, rows, [right, "exact_match"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_prompts_alone_leave_the_loss_of_the_other_rows(says_ab):
+    report = evaluate(says_ab, [chat("?", "Ab"), chat("?"), chat("?", "")], [lambda _: 1])
+    assert report.metrics.loss == mlx.run_model_eval(says_ab, [chat("?", "Ab")]).metrics.loss
+    assert [bool(each.skipped) for each in report.answers.predictions] == [False, False, True]
 
 
 def test_only_a_cut_answer_is_all_thought_when_the_prompt_opens_one(tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 from pymlxc.generation.thoughts import split_thought
 from pymlxc.train.data.record import DataError
 from pymlxc.train.loop.objective import function_name
+from pymlxc.train.methods.grpo.samples import split_answer
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 from pymlxc.train.methods.grpo.types import (
     GRPOReward,
@@ -34,7 +35,9 @@ def _contains(sample: GRPOSample, rollout: GRPORollout) -> bool:
 
 
 def _exact_answer(sample: GRPOSample, rollout: GRPORollout) -> bool:
-    return rollout.answer.strip().lower() == sample.expected_answer.strip().lower()
+    # The end of a thought, or the reply's header, may share the last line of the whole text.
+    answers = (rollout.answer, split_answer(rollout.reply or "")[1])
+    return sample.expected_answer.strip().lower() in (each.strip().lower() for each in answers)
 
 
 def _contains_answer(sample: GRPOSample, rollout: GRPORollout) -> bool:
