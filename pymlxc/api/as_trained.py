@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pymlxc.api.run_record import read_run_record
 from pymlxc.common.records import StrPath
@@ -75,17 +76,35 @@ def open_as_trained(
     reading = Reading(data, replace(given, columns=columns or form.columns), "valid", limit)
     reading.needs_replies = needs_replies
     wanted = replace(given, as_chat=form.as_chat if as_chat is None else as_chat)
-    if not columns and reading.has_columns():
-        wanted.columns = form.columns
+    wanted.columns = columns or _present(form.columns, reading.first_fields())
     if as_chat and form.plain_prompts:
         warn_if_plain(trained, "leave out --as-chat to ask it in the same way")
-    if flags := _difference(reading, given, wanted):
+    try:
+        flags = _difference(reading, given, wanted)
+        reading.read_as(wanted).check_start()
+    except DataError as error:
+        if columns or wanted.columns == form.columns:
+            raise
+        lacking = f"{trained} was trained with {_flag(form.columns)}, which these rows do not fit"
+        raise type(error)(f"{error}. Note that {lacking}") from error
+    if flags:
         if only_warn and _can_be_read(reading.read_as(given)):
             notice = f"{trained} was trained with {flags}; pass that to read these rows in that way"
             warnings.warn(notice, DataWarning, stacklevel=3)
             return reading
         tell(f"the rows are read with {flags}, as {trained} was trained")
-    return reading.read_as(wanted).check_start()
+    return reading.read_as(wanted)
+
+
+def _present(columns: dict[str, str], fields: dict[str, Any]) -> dict[str, str]:
+    """Those of a run's columns that a row with these fields can be read by."""
+    if fields.keys().isdisjoint(Columns(columns).named):
+        return {}
+    return {k: v for k, v in columns.items() if not Columns({k: v}).lacking(fields)}
+
+
+def _flag(columns: dict[str, str]) -> str:
+    return "--columns " + ",".join(f"{key}={column}" for key, column in columns.items())
 
 
 def _difference(reading: Reading, given: DatasetConfig, wanted: DatasetConfig) -> str:
@@ -95,7 +114,7 @@ def _difference(reading: Reading, given: DatasetConfig, wanted: DatasetConfig) -
         plain = reading.read_as(replace(wanted, as_chat=False)).check_start()
         flags += ["--as-chat"] * any(sample.prompt for sample in islice(plain, BLOCK_ROWS))
     if wanted.columns != given.columns:
-        flags.append("--columns " + ",".join(f"{k}={v}" for k, v in wanted.columns.items()))
+        flags.append(_flag(wanted.columns))
     return " ".join(flags)
 
 

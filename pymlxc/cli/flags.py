@@ -107,7 +107,9 @@ def add_source_model(group: argparse._ActionsContainer, implied: bool = True) ->
     """Add `--model`. If it is `implied`, `recipe.complete` takes it from `--adapter`."""
     text = "a folder, GGUF file or Hugging Face name"
     text += " (default: the one that --adapter names)" if implied else ""
-    group.add_argument("--model", type=path, required=not implied, metavar="M", help=text)
+    group.add_argument(
+        "--model", action=_Given, type=path, required=not implied, metavar="M", help=text
+    )
     group.set_defaults(model_is_implied=implied)
 
 

@@ -71,6 +71,14 @@ def test_a_released_command_line_keeps_its_result_and_warns(run, loss):
     assert "run was trained with --as-chat;" in err and "was trained" not in quiet
 
 
+def test_rows_may_have_only_some_of_the_columns(run, loss, tmp_path, capsys):
+    words = ["eval", "--adapter", "run", "--data", str(data := tmp_path / "rows.jsonl")]
+    chats.write_jsonl(data, [{"q": row["q"], "response": row["sql"]} for row in OWN])
+    assert run(*words)[0]["loss"] == loss
+    chats.write_jsonl(data, [{"sql": "a"}])
+    assert main(words) == 2 and f"trained with --columns {FORM[2]}" in capsys.readouterr().err
+
+
 def test_rows_that_need_nothing_get_no_note(run):
     assert "was trained" not in run("eval", "--adapter", "run", "--data", "chats.jsonl")[1]
 

@@ -83,3 +83,11 @@ def test_prompts_alone_get_a_score_and_no_loss(capsys, folder):
     flags = ["--adapter", "adapter", "--compare-base", "--as-chat", "--report", "r"]
     found = figures(capsys, "--metric", "mine.py:size", "--max-tokens", "2", *flags)
     assert found["size"] == found["base_size"] == 2 and not {"loss", "base_loss"} & set(found)
+
+
+def test_a_metric_file_may_be_upper_case_but_may_not_exit(capsys, folder):
+    (folder / "mine.py").rename(folder / "OTHER.PY")
+    assert figures(capsys, "--metric", "OTHER.PY:size", "--max-tokens", "1")["size"] == 7
+    (folder / "script.py").write_text("raise SystemExit(0)")
+    assert run("--metric", "script.py:size") == 2
+    assert "script.py failed to load" in capsys.readouterr().err

@@ -24,10 +24,6 @@ _RIVALS = (
 )
 
 
-class MissingColumnError(DataError):
-    """A row lacks a column that the user named."""
-
-
 class Columns:
     """Renames fields by a mapping from our key to the data's column, or to "" to ignore it."""
 
@@ -57,12 +53,14 @@ class Columns:
             return Row(fields)
         missing = [column for column in self._sources.values() if column not in fields]
         kept = {key: value for key, value in fields.items() if key not in self.named}
-        for key, column in self._sources.items():
-            if column in missing and key in KNOWN_KEYS - {"input"}:
-                raise MissingColumnError(
-                    f"there is no column {column!r}; the row has {', '.join(fields)}"
-                )
+        if missing and (needed := self.lacking(fields)):
+            raise DataError(f"there is no column {needed[0]!r}; the row has {', '.join(fields)}")
         hidden = Row({key: kept.pop(key) for key in fields if key in self._hidden and key in kept})
         row = Row(kept | {key: fields.get(column) for key, column in self._sources.items()})
         row.passed_over += hidden.unused() + [f"the absent column {name!r}" for name in missing]
         return row
+
+    def lacking(self, fields: Mapping[str, object]) -> list[str]:
+        """The named columns that a record cannot do without, and does not have."""
+        needed = (column for key, column in self._sources.items() if key in KNOWN_KEYS - {"input"})
+        return [column for column in needed if column not in fields]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pymlxc.common.checks import check_type
 from pymlxc.common.settings import check_settings
-from pymlxc.train.data.columns import Columns, MissingColumnError
+from pymlxc.train.data.columns import Columns
 from pymlxc.train.data.edits import normal_sample
 from pymlxc.train.data.notices import Tally
 from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
@@ -116,14 +116,6 @@ class Reading:
         """The first record's fields. A sample that a program made has none."""
         first = next((entry for block in self.blocks() for entry in entries(block)), None)
         return first.fields if isinstance(first, Record) else {}
-
-    def has_columns(self) -> bool:
-        """Whether the first record has the columns that the config names."""
-        try:
-            self.columns.row(fields := self.first_fields())
-        except MissingColumnError:
-            return False
-        return not fields.keys().isdisjoint(self.columns.named)
 
     def check_start(self) -> "Reading":
         """Raise at once if there are no rows, or if one of the first is bad."""

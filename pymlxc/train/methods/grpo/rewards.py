@@ -8,6 +8,7 @@ import statistics
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 from pymlxc.generation.thoughts import split_thought
@@ -101,7 +102,7 @@ def load_reward(name: str, kind: str = "reward") -> GRPORewardFunc:
     if name in BUILT_IN:
         return AnswerReward(name, 1.0)
     file, _, member = name.rpartition(":")
-    if not file.endswith(".py"):
+    if not file.lower().endswith(".py"):
         raise ValueError(
             f"unknown {kind} {name!r}; choose from {', '.join(BUILT_IN)} or file.py:function"
         )
@@ -119,7 +120,8 @@ def load_reward(name: str, kind: str = "reward") -> GRPORewardFunc:
 
 
 def _run_file(path: Path) -> dict[str, object]:
-    spec = importlib.util.spec_from_file_location(f"_pymlxc_reward_{path.stem}", path)
+    loader = SourceFileLoader(f"_pymlxc_reward_{path.stem}", str(path))  # also for `.PY`
+    spec = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     assert spec is not None and spec.loader is not None
     # Registered because dataclasses and pickle look a class's module up by name.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -127,7 +129,7 @@ def _run_file(path: Path) -> dict[str, object]:
     sys.path.append(str(path.resolve().parent))
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # A script may exit, and with 0 that would pass.
         raise ValueError(f"{path} failed to load: {type(error).__name__}: {error}") from error
     return vars(module)
 
