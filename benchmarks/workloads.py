@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pymlxc as mlx
-from pymlxc.packs.adapter_files import AdapterWeights, write_adapter
+from pymlxc.packs.adapters.files import AdapterWeights, write_adapter
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.source import SourceModel
 

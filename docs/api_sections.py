@@ -76,7 +76,7 @@ SECTIONS = [
         "model-operations.md",
         "inspect_model_pack inspect_lora_adapter read_gguf_info compare_packs",
         "packs.pack packs.pack_types packs.gguf_info packs.gguf_types packs.compare "
-        "packs.adapter_files api.models.discovery",
+        "packs.adapters.files api.models.discovery",
     ),
     Section(
         "Keep a session",

@@ -20,7 +20,7 @@ from pymlxc.generation.generate_config import GenerateOption
 from pymlxc.generation.results import Messages, Prompt
 from pymlxc.generation.session import ModelSession
 from pymlxc.generation.snapshot import KVSnapshot
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.packs.base_model import adapter_base
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from pymlxc.cli.command import Report
 from pymlxc.cli.pack_flags import ADAPTER_FORMATS, add_output
 
 if TYPE_CHECKING:
-    from pymlxc.packs.adapter_files import LoRAAdapterInfo
+    from pymlxc.packs.adapters.files import LoRAAdapterInfo
 
 SUMMARY = "Convert a LoRA adapter between the formats of go-mlx, mlx-lm, PEFT and pymlxc"
 EXAMPLE = "pymlxc convert --adapter adapter --to peft --out adapter-peft"

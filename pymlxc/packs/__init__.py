@@ -1,13 +1,13 @@
 """Models and adapters as files on disk."""
 
 from pymlxc.common.exports import publish as _publish
-from pymlxc.packs.adapter_files import (
-    LoRAAdapterInfo as LoRAAdapterInfo,
-    inspect_lora_adapter as inspect_lora_adapter,
-)
 from pymlxc.packs.adapter_ops import (
     convert_lora_adapter as convert_lora_adapter,
     merge_lora_adapters as merge_lora_adapters,
+)
+from pymlxc.packs.adapters.files import (
+    LoRAAdapterInfo as LoRAAdapterInfo,
+    inspect_lora_adapter as inspect_lora_adapter,
 )
 from pymlxc.packs.base_model import adapter_base as adapter_base
 from pymlxc.packs.chat_template import format_gemma_prompt as format_gemma_prompt

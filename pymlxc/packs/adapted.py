@@ -11,8 +11,8 @@ import numpy as np
 from pymlxc.common.records import StrPath
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import lineage
-from pymlxc.packs.adapter_files import inspect_lora_adapter, read_adapter
-from pymlxc.packs.adapter_tables import BaseTables, fitted
+from pymlxc.packs.adapters.files import inspect_lora_adapter, read_adapter
+from pymlxc.packs.adapters.tables import BaseTables, fitted
 from pymlxc.packs.layout import HEAD, TABLE, TABLES, canonical_name
 from pymlxc.packs.source import DenseTensor, Floats, SourceModel
 

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from pymlxc import core as mx
 from pymlxc.common.records import StrPath
-from pymlxc.packs.adapter_files import (
+from pymlxc.packs.adapters.files import (
     LoRAAdapterInfo,
     inspect_lora_adapter,
     read_adapter,
     write_adapter,
 )
-from pymlxc.packs.adapter_tables import BaseTables, fitted
-from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.adapters.tables import BaseTables, fitted
+from pymlxc.packs.adapters.weights import AdapterWeights
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.merge import ModelMergeSource, source_weights
 from pymlxc.packs.output import check_output

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pymlxc.common.records import StrPath, read_json
-from pymlxc.packs.adapter_files import locate
+from pymlxc.packs.adapters.files import locate
 from pymlxc.packs.hub import is_hub_name
 from pymlxc.packs.layout import RUN_FILE
 from pymlxc.packs.references import hub_reference

@@ -12,7 +12,7 @@ from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs import output
 from pymlxc.packs.adapted import Adaptation, Rounding
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.packs.base_model import adapter_base
 from pymlxc.packs.layout import INDEX_FILE
 from pymlxc.packs.output import LORA_FUSE_PROVENANCE_FILE, Piece

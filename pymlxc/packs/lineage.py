@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pymlxc.common.records import read_json
-from pymlxc.packs.adapter_weights import AdapterWeights, wide
+from pymlxc.packs.adapters.weights import AdapterWeights, wide
 from pymlxc.packs.layout import FUSE_PROVENANCE_FILE, FUSED_ADAPTERS_KEY
 from pymlxc.packs.source import Floats
 

@@ -16,8 +16,8 @@ from pymlxc.nn.dora import DoRALinear
 from pymlxc.nn.lora import LoRALinear, working_dtype
 from pymlxc.nn.site import Site
 from pymlxc.nn.tables import TokenRows
-from pymlxc.packs.adapter_files import USUAL_FORMAT, read_adapter, write_adapter
-from pymlxc.packs.adapter_weights import AdapterWeights, Rows
+from pymlxc.packs.adapters.files import USUAL_FORMAT, read_adapter, write_adapter
+from pymlxc.packs.adapters.weights import AdapterWeights, Rows
 from pymlxc.packs.layout import HEAD, TABLE
 from pymlxc.tuning.settings import LoRASettings
 from pymlxc.tuning.tokens import base_tables, resize

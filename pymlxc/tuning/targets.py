@@ -8,7 +8,7 @@ from functools import partial
 
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn import SwitchLinear
-from pymlxc.packs.adapter_experts import is_bare_router
+from pymlxc.packs.adapters.experts import is_bare_router
 from pymlxc.packs.experts import JOINED
 from pymlxc.packs.layout import HEAD, LAYER_KEY, TABLE, TABLES, layer_paths
 from pymlxc.tuning.settings import ALL_LINEAR, LoRASettings, are_given

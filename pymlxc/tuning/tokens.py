@@ -9,7 +9,7 @@ from pymlxc import core as mx
 from pymlxc.models.decoder import Decoder
 from pymlxc.nn import Embedding, Linear
 from pymlxc.nn.tables import resized
-from pymlxc.packs.adapter_tables import BaseTables
+from pymlxc.packs.adapters.tables import BaseTables
 from pymlxc.packs.layout import HEAD, TABLE
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.packs.tokenizer_files import TokenizerFiles

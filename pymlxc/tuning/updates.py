@@ -10,8 +10,8 @@ from pymlxc.nn.dora import DoRALinear
 from pymlxc.nn.expert_lora import LoRAExperts
 from pymlxc.nn.lora import LoRALinear, new_lora_linear
 from pymlxc.nn.tables import LoRATable, TokenRows, rows_of
-from pymlxc.packs.adapter_tables import fitted
-from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.adapters.tables import fitted
+from pymlxc.packs.adapters.weights import AdapterWeights
 from pymlxc.packs.layout import HEAD, TABLE, TABLES
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 from pymlxc.tuning.settings import LoRASettings

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pymlxc.packs import ModelMergeSource, convert_lora_adapter, merge_lora_adapters
-from pymlxc.packs.adapter_files import inspect_lora_adapter, read_adapter, write_adapter
+from pymlxc.packs.adapters.files import inspect_lora_adapter, read_adapter, write_adapter
 from support import packs, tiny
 
 FORMATS = ("go-mlx", "mlx-lm", "peft")

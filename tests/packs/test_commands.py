@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pymlxc.cli.main import main
-from pymlxc.packs.adapter_files import read_adapter
+from pymlxc.packs.adapters.files import read_adapter
 from support import packs
 
 COMMANDS = {

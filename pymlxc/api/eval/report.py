@@ -11,7 +11,7 @@ from pymlxc.api.eval.predictions import EvalPrediction
 from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.atomic import write_json
 from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.train.data.rows import DataReport
 from pymlxc.train.data.sample import SFTSample
 from pymlxc.train.data.settings import DatasetBatchConfig

@@ -37,7 +37,7 @@ from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import check_settings
 from pymlxc.models.decoder import Decoder
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data, SFTDataset, read_samples
 from pymlxc.train.data.feed import encode_for

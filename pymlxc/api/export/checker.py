@@ -16,7 +16,7 @@ from pymlxc.common.checks import check_count, check_type
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import check_settings
 from pymlxc.core import DeviceType
-from pymlxc.packs.adapter_files import read_adapter
+from pymlxc.packs.adapters.files import read_adapter
 from pymlxc.packs.base_model import adapter_base
 from pymlxc.packs.config import load_config
 from pymlxc.packs.gguf.architecture import gguf_form

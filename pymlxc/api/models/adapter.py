@@ -20,7 +20,7 @@ from pymlxc.models.decoder import Decoder
 from pymlxc.nn import AdamW, LoRALinear
 from pymlxc.nn.optim import global_norm
 from pymlxc.packs import lineage
-from pymlxc.packs.adapter_files import LoRAAdapterInfo, inspect_lora_adapter, read_adapter
+from pymlxc.packs.adapters.files import LoRAAdapterInfo, inspect_lora_adapter, read_adapter
 from pymlxc.packs.layout import layer_paths
 from pymlxc.tuning.lora import LoRA, off_its_model
 from pymlxc.tuning.settings import LoRASettings, are_given

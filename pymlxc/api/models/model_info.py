@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from pymlxc.common.records import untagged
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.adapters.files import LoRAAdapterInfo
 
 
 @untagged

@@ -24,7 +24,7 @@ from pymlxc.common.records import StrPath
 from pymlxc.common.settings import without_zeros
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
 from pymlxc.models.decoder import Decoder
-from pymlxc.packs.adapter_files import check_adapter_target
+from pymlxc.packs.adapters.files import check_adapter_target
 from pymlxc.packs.output import check_output
 from pymlxc.train.data.dataset import Data, open_data
 from pymlxc.train.data.encoding import with_bos

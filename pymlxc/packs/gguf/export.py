@@ -21,7 +21,7 @@ from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.packs import lineage, output
 from pymlxc.packs.adapted import Adaptation, AdaptedModel, Rounding
-from pymlxc.packs.adapter_files import LoRAAdapterInfo
+from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.packs.base_model import adapter_base
 from pymlxc.packs.config import DecoderConfig
 from pymlxc.packs.gguf import architecture

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pymlxc import core as mx
 from pymlxc.core.tensorfile import TensorFile
-from pymlxc.packs.adapter_config import MLX_LM, PEFT, PEFT_PREFIX, AdapterConfig
-from pymlxc.packs.adapter_experts import PARAMETER, is_bare_router, is_stack, unflattened
-from pymlxc.packs.adapter_weights import AdapterWeights, Rows
+from pymlxc.packs.adapters.config import MLX_LM, PEFT, PEFT_PREFIX, AdapterConfig
+from pymlxc.packs.adapters.experts import PARAMETER, is_bare_router, is_stack, unflattened
+from pymlxc.packs.adapters.weights import AdapterWeights, Rows
 from pymlxc.packs.experts import JOINED
 from pymlxc.packs.layout import (
     HEAD,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pymlxc import core as mx
-from pymlxc.packs.adapter_experts import as_stacks
-from pymlxc.packs.adapter_weights import AdapterWeights, Rows, wide
+from pymlxc.packs.adapters.experts import as_stacks
+from pymlxc.packs.adapters.weights import AdapterWeights, Rows, wide
 from pymlxc.packs.layout import HEAD, TABLE, TABLES
 from pymlxc.packs.source import Floats, SourceModel
 

@@ -12,7 +12,7 @@ from pymlxc.common.atomic import atomic_folder, write_json
 from pymlxc.common.records import OMITEMPTY, StrPath, errors_about, file_sha256
 from pymlxc.common.writable import check_writable
 from pymlxc.core.tensorfile import TensorFile
-from pymlxc.packs.adapter_config import (
+from pymlxc.packs.adapters.config import (
     ADAPTER_FORMATS,
     GO_MLX,
     PEFT,
@@ -20,10 +20,10 @@ from pymlxc.packs.adapter_config import (
     AdapterConfig,
     read_adapter_config,
 )
-from pymlxc.packs.adapter_reading import adapted_layers, read_weights
-from pymlxc.packs.adapter_tables import BaseTables
-from pymlxc.packs.adapter_weights import AdapterWeights as AdapterWeights
-from pymlxc.packs.adapter_writing import Base, in_format, usual_format
+from pymlxc.packs.adapters.reading import adapted_layers, read_weights
+from pymlxc.packs.adapters.tables import BaseTables
+from pymlxc.packs.adapters.weights import AdapterWeights as AdapterWeights
+from pymlxc.packs.adapters.writing import Base, in_format, usual_format
 from pymlxc.packs.layout import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHT_FILES,

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pymlxc import core as mx
-from pymlxc.packs.adapter_config import GO_MLX, MLX_LM, PEFT, PEFT_PREFIX, PYMLXC, VERSION
-from pymlxc.packs.adapter_experts import (
+from pymlxc.packs.adapters.config import GO_MLX, MLX_LM, PEFT, PEFT_PREFIX, PYMLXC, VERSION
+from pymlxc.packs.adapters.experts import (
     PARAMETER,
     as_parameters,
     flattened,
@@ -16,8 +16,8 @@ from pymlxc.packs.adapter_experts import (
     is_stack,
     needs_model,
 )
-from pymlxc.packs.adapter_tables import BaseTables, whole_table
-from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.adapters.tables import BaseTables, whole_table
+from pymlxc.packs.adapters.weights import AdapterWeights
 from pymlxc.packs.layout import HEAD, LAYER_KEY, TABLE, TABLES, layer_paths
 from pymlxc.packs.references import name_and_revision
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pymlxc import core as mx
 from pymlxc.core import Array
-from pymlxc.packs.adapter_weights import AdapterWeights
+from pymlxc.packs.adapters.weights import AdapterWeights
 from pymlxc.packs.experts import JOINED, band_of
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.families.family import ExpertsForm
