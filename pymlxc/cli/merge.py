@@ -61,7 +61,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc.packs.adapter_ops import merge_lora_adapters
-    from pymlxc.packs.merge import ModelMergeSource, merge_model_packs
+    from pymlxc.packs.merge import merge_model_packs
+    from pymlxc.packs.merge_types import ModelMergeSource
 
     paths = args.model or args.adapter
     _check_flags(args, len(paths))

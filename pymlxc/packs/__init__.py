@@ -39,7 +39,8 @@ from pymlxc.packs.gguf_types import (
     GGUFTensorInfo as GGUFTensorInfo,
     GGUFValidationIssue as GGUFValidationIssue,
 )
-from pymlxc.packs.merge import (
+from pymlxc.packs.merge import merge_model_packs as merge_model_packs
+from pymlxc.packs.merge_types import (
     MODEL_MERGE_DARE as MODEL_MERGE_DARE,
     MODEL_MERGE_LINEAR as MODEL_MERGE_LINEAR,
     MODEL_MERGE_SLERP as MODEL_MERGE_SLERP,
@@ -49,7 +50,6 @@ from pymlxc.packs.merge import (
     ModelMergeProvenance as ModelMergeProvenance,
     ModelMergeResult as ModelMergeResult,
     ModelMergeSource as ModelMergeSource,
-    merge_model_packs as merge_model_packs,
 )
 from pymlxc.packs.output import (
     LORA_FUSE_PROVENANCE_FILE as LORA_FUSE_PROVENANCE_FILE,

@@ -13,7 +13,7 @@ from pymlxc.packs.adapters.files import (
 from pymlxc.packs.adapters.tables import BaseTables, fitted
 from pymlxc.packs.adapters.weights import AdapterWeights
 from pymlxc.packs.hub import resolve_model
-from pymlxc.packs.merge import ModelMergeSource, source_weights
+from pymlxc.packs.merge_types import ModelMergeSource, source_weights
 from pymlxc.packs.output import check_output
 from pymlxc.packs.references import model_reference
 from pymlxc.packs.source import SourceModel
