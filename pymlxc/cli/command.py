@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from pymlxc.common.progress import say
+from pymlxc.common.records import plain
 from pymlxc.train.methods.mlx_lm_names import advice
 
 EXIT_FAILED = 1
@@ -35,7 +35,7 @@ class Report:
         if self.silent:
             return ""
         if as_json:
-            return json.dumps(_without_non_finite(self.values), default=str)
+            return json.dumps(plain(self.values), default=str)
         if self.text is not None:
             return self.text
         shown = {
@@ -108,14 +108,3 @@ def _readable(value: object) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(_readable, value))
     return str(value)
-
-
-def _without_non_finite(value: object) -> object:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    if isinstance(value, Mapping):
-        return {key: _without_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_non_finite(item) for item in value]
-    return value

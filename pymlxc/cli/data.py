@@ -1,20 +1,18 @@
 """`pymlxc data`: show a dataset as training will see it."""
 
 import argparse
-import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report
+from pymlxc.cli.terminal import inert
 from pymlxc.common.checks import COUNT
 from pymlxc.train.data.settings import DatasetBatchConfig
 
 SUMMARY = "Print a dataset's rows with the trained tokens in «», and a summary of them all"
 EXAMPLE = "pymlxc data --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl"
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +38,7 @@ def run(args: argparse.Namespace) -> Report:
     summary = asdict(found.report) | {"lengths": found.lengths, "loss_share": found.loss_share}
     del summary["padding_share"]  # it depends on the run's order
     # A row's text must not be able to steer the terminal.
-    parts = [_CONTROL.sub(lambda c: ascii(c[0])[1:-1], f"# {r.origin}\n{r}") for r in found.rows]
+    parts = [inert(f"# {r.origin}\n{r}") for r in found.rows]
     shown = [{"origin": r.origin, "text": str(r), "pieces": r.pieces} for r in found.rows]
     return Report(
         summary | {"notices": found.notices, "shown": shown},

@@ -90,15 +90,8 @@ def dataset_config(args: argparse.Namespace) -> DatasetConfig:
     return DatasetConfig(as_chat=as_chat, encoding=args.encoding, columns=columns)
 
 
-def load_split(args: argparse.Namespace, places: list[Any], split: str) -> Reading:
-    """Open the files and check their first rows, so that a mistake shows before a model loads."""
-    from pymlxc.train.data.dataset import open_data
-
-    return open_data(places, dataset_config(args), split=split)
-
-
 def load_as_trained(args: argparse.Namespace, places: list[Any], **how: Any) -> Reading:
-    """`load_split` for held-out rows. The run's record stands in for flags that are left out."""
+    """Open held-out rows before a model loads. The run's record stands in for flags left out."""
     from pymlxc.api.as_trained import open_as_trained
 
     if args.as_chat and args.no_as_chat:

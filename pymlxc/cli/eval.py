@@ -10,8 +10,6 @@ from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report
 from pymlxc.cli.scores import describe
 from pymlxc.common.checks import POSITIVE_COUNT
-from pymlxc.common.records import read_json
-from pymlxc.common.writable import check_replaceable
 from pymlxc.train.data.settings import DatasetBatchConfig
 
 if TYPE_CHECKING:
@@ -108,14 +106,9 @@ def _figures(report: EvalReport) -> dict[str, Any]:
 
 
 def _check_report(args: argparse.Namespace) -> None:
+    from pymlxc.api.eval.report import check_report_path
+
     path = Path(args.report)
     if args.predictions and path.resolve() == Path(args.predictions).resolve():
         raise ValueError(f"--report and --predictions both name {path}")
-    check_replaceable("--report", path, "an earlier report", _is_report)
-
-
-def _is_report(path: Path) -> bool:
-    try:
-        return {"model_info", "metrics"} <= read_json(path).keys()
-    except ValueError:
-        return False
+    check_report_path(path)

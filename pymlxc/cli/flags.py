@@ -8,11 +8,10 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.common.checks import PATH, SWITCH, Kind
-from pymlxc.common.settings import Setting, declared
+from pymlxc.common.settings import Setting, declared, keywords_for
 
 if TYPE_CHECKING:
     from pymlxc.model import Model
@@ -86,14 +85,12 @@ def _form(setting: Setting, text: str) -> dict[str, Any]:
 
 def values(args: argparse.Namespace, config: type) -> dict[str, Any]:
     """The keywords for a config class, from the flags of `add_settings`."""
-    found: dict[str, Any] = {}
-    for each in fields(config):
-        setting, nested = each.metadata.get("setting"), each.default_factory
-        if isinstance(nested, type) and is_dataclass(nested):
-            found[each.name] = nested(**values(args, nested))
-        elif setting and setting.flag and (value := getattr(args, each.name)) is not None:
-            found[each.name] = value if setting.unit == 1 else value * setting.unit
-    return found
+    found = {
+        name: value if setting.unit == 1 else value * setting.unit
+        for _, name, setting in declared(config)
+        if setting.flag and (value := getattr(args, name)) is not None
+    }
+    return keywords_for(config, found)
 
 
 def path(text: str) -> str:
@@ -137,11 +134,11 @@ def add_model_flags(
 
 def load_model_from(args: argparse.Namespace) -> Model:
     """Load the model that the flags of `add_model_flags` name."""
-    return open_model(args.model, args.adapter, args.device, args.context_length)
-
-
-def open_model(name: str, adapter: str | None, device: str | None, context: int = 0) -> Model:
-    """Load a model, leaving what the user did not give to the library's defaults."""
     from pymlxc.model import load_model
 
-    return load_model(name, adapter_path=adapter or "", device=device or "", context_length=context)
+    return load_model(
+        args.model,
+        adapter_path=args.adapter or "",
+        device=args.device or "",
+        context_length=args.context_length,
+    )

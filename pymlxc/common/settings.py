@@ -90,3 +90,14 @@ def as_declared_now(saved: Mapping[str, Any], config: Any) -> dict[str, Any]:
         if it.resume and (name not in saved or (it.zero_is_default and not saved[name])):
             result[name] = it.default
     return result
+
+
+def keywords_for(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A config class's keywords. A value goes to a nested config before the one that holds it."""
+    nested = {f.name: f.default_factory for f in fields(kind) if is_dataclass(f.default_factory)}
+    found: dict[str, Any] = {}
+    for name, inner in nested.items():
+        assert isinstance(inner, type)
+        found[name] = inner(**(own := keywords_for(inner, values)))
+        values = {key: value for key, value in values.items() if key not in own}
+    return found | {f.name: values[f.name] for f in fields(kind) if f.name in values}

@@ -10,7 +10,8 @@ from pymlxc.api.config import batch_shortcuts
 from pymlxc.api.eval.predictions import EvalPrediction
 from pymlxc.api.models.model_info import ModelInfo
 from pymlxc.common.atomic import write_json
-from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath
+from pymlxc.common.records import DURATION, OMITEMPTY, SKIP, StrPath, read_json
+from pymlxc.common.writable import check_replaceable
 from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.train.data.rows import DataReport
 from pymlxc.train.data.sample import SFTSample
@@ -137,3 +138,15 @@ class EvalReport:
     def save(self, path: StrPath) -> None:
         """Write the report as JSON, under go-mlx's keys."""
         write_json(Path(path).expanduser(), self)
+
+
+def check_report_path(path: Path) -> None:
+    """Raise unless a report could be saved there, and would replace none but an earlier one."""
+    check_replaceable("--report", path, "an earlier report", _is_report)
+
+
+def _is_report(path: Path) -> bool:
+    try:
+        return {"model_info", "metrics"} <= read_json(path).keys()
+    except ValueError:
+        return False

@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from pymlxc.api import distill, grpo, preference, sft
 from pymlxc.api.config import RunConfig
 from pymlxc.api.models import LoRAConfig
-from pymlxc.api.recipes.keys import SETTINGS, Values, keys_of
+from pymlxc.api.recipes.keys import SETTINGS, keys_of
 from pymlxc.api.root_model import Model, load_model
 from pymlxc.api.run_record import Named
 from pymlxc.api.sizing import check_model_fits
+from pymlxc.common.settings import keywords_for
 from pymlxc.train.data.dataset import open_data
 from pymlxc.train.data.shapes import DatasetConfig
 from pymlxc.train.data.sources import Places, validation_source
@@ -47,7 +48,7 @@ class Recipe:
         """The method's checked config, such as an `SFTConfig`, with the command's defaults."""
         keys, chosen = keys_of(self.command), self.settings
         defaults = {name: it.cli_default for name, it in keys.items() if it.cli_default is not None}
-        keywords = _keywords(SETTINGS[self.command], defaults | chosen)
+        keywords = keywords_for(SETTINGS[self.command], defaults | chosen)
         lora = {name: chosen[name] for name in SHAPE if name in chosen}
         if "adapter" in chosen and LoRASettings(**lora) != LoRASettings():
             raise ValueError(
@@ -117,17 +118,6 @@ class Recipe:
             device=get("device", ""),
             context_length=context_length,
         )
-
-
-def _keywords(kind: type, values: Values) -> Values:
-    """Those for a config class. A value goes to a nested config before the one that holds it."""
-    nested = {f.name: f.default_factory for f in fields(kind) if is_dataclass(f.default_factory)}
-    found: Values = {}
-    for name, inner in nested.items():
-        assert isinstance(inner, type)
-        found[name] = inner(**(own := _keywords(inner, values)))
-        values = {key: value for key, value in values.items() if key not in own}
-    return found | {f.name: values[f.name] for f in fields(kind) if f.name in values}
 
 
 def _prompts(places: list[Any], reading: DatasetConfig, split: str) -> Named:
