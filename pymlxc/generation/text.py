@@ -8,7 +8,7 @@ from pymlxc import core as mx
 from pymlxc.generation.generate import checked_prompt
 from pymlxc.generation.results import Message, Messages, Metrics, Prompt, Token
 from pymlxc.models.decoder import Decoder
-from pymlxc.packs.tokenizer import StreamDecoder
+from pymlxc.packs.tokenizer_stream import StreamDecoder
 
 # Enough tokens to hold a character's bytes and the word before it.
 _LEAD_IN = 16

@@ -32,9 +32,9 @@ from pymlxc.packs.tokenizer_files import (
     SETTINGS_FILES,
     TokenizerFiles,
 )
+from pymlxc.packs.tokenizer_stream import StreamDecoder
 from pymlxc.packs.tokenizer_words import EncodeAll, by_words
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_TOKEN = 64
 _CHARACTERS_A_TOKEN = 6  # more than most text has
 # No token holds this character, so what follows it is tokenised as the rest of a text.
@@ -134,7 +134,7 @@ class Tokenizer:
         anchor = self.encode("a", add_special_tokens=False)
         return self.decode([*anchor, id]).removeprefix(self.decode(anchor))
 
-    def stream_decoder(self) -> "StreamDecoder":
+    def stream_decoder(self) -> StreamDecoder:
         """A decoder for tokens that arrive one at a time."""
         return StreamDecoder(self)
 
@@ -373,40 +373,6 @@ class Tokenizer:
         else:
             names = _USUAL_TOKENS[role]
         return next((index for index, found in map(self.token_id, names) if found), None)
-
-
-class StreamDecoder:
-    """Decodes token by token, holding back the bytes of a character until it is whole."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        # A token's text depends on the one before it, so the last ones given out stay as context.
-        self._context: list[int] = []
-        self._held: list[int] = []
-
-    def push(self, token: int) -> str:
-        """Take the next token and return the text that it completes, which may be ""."""
-        if token in self._tokenizer.special_ids or not self._tokenizer.id_token(token):
-            return ""
-        self._held.append(token)
-        text = self._held_text()
-        return "" if text.endswith(_INCOMPLETE) else self._release(text)
-
-    def flush(self) -> str:
-        """Return what is still held at the end; an unfinished character reads as U+FFFD."""
-        return self._release(self._held_text()) if self._held else ""
-
-    def _held_text(self) -> str:
-        before = self._tokenizer.decode(self._context)
-        text = self._tokenizer.decode(self._context + self._held)
-        if text.startswith(before):
-            return text[len(before) :]
-        # With byte fallback, one stray byte spoils the characters before it as well.
-        return self._tokenizer.decode(self._held)
-
-    def _release(self, text: str) -> str:
-        self._context, self._held = self._held, []
-        return text
 
 
 def _batch_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
