@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,9 +20,13 @@ model: model
 train: true
 data: data
 num_layers: 1
-batch_size: 4
+"""
+GENTLE = """\
+lora_parameters: {rank: 256, scale: 20.0, dropout: 0.0}
+lr_schedule: {name: cosine_decay, arguments: [2e-5, 8, 1e-6], warmup: 3}
+"""
+STEEP = """\
 grad_accumulation_steps: 2
-max_seq_length: 64
 lr_schedule: {name: cosine_decay, arguments: [1e-3, 6, 1e-4], warmup: 4, warmup_init: 1e-5}
 """
 
@@ -38,13 +43,17 @@ def folder(tmp_path, monkeypatch):
     mx.enable_compile()
 
 
-def train_both(config, theirs="theirs", ours="ours"):
+def train_theirs(out):
     from mlx_lm import lora
 
-    Path("config.yaml").write_text(config)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sys, "argv", ["lora", "-c", "config.yaml", "--adapter-path", theirs])
+        patch.setattr(sys, "argv", ["lora", "-c", "config.yaml", "--adapter-path", out])
         lora.main()
+
+
+def train_both(config, theirs="theirs", ours="ours"):
+    Path("config.yaml").write_text(config)
+    train_theirs(theirs)
     assert main(["train", "-c", "config.yaml", "--adapter-path", ours, "--quiet"]) == 0
 
 
@@ -65,7 +74,26 @@ def flat(adapter):
 
 def held_out_loss(adapter=""):
     model = mlx.load_model("model", adapter_path=adapter)
-    return mlx.run_model_eval(model, "held_out.jsonl", max_seq_len=63).metrics.loss
+    return mlx.run_model_eval(model, "held_out.jsonl").metrics.loss
+
+
+def colours(count, seed, fewest, most):
+    """Chats whose replies are so many random words, so that only their form can be learnt."""
+    rng, words = np.random.default_rng(seed), ["red", "green", "blue", "black", "white", "grey"]
+    counts = rng.integers(fewest, most + 1, count)
+    return [chat(f"name {n} colours", " ".join(rng.choice(words, n))) for n in counts]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_one_config_gives_the_same_shape_and_a_loss_within_2_percent(seed):
+    """Each has its own first weights and order. A high rank and a low rate make seeds agree."""
+    write_jsonl(Path("data/train.jsonl"), colours(32, 0, 16, 22))
+    write_jsonl(Path("held_out.jsonl"), colours(16, 1, 16, 22))
+    train_both(f"{CONFIG}{GENTLE}iters: 12\nseed: {seed}")
+    base, theirs, ours = map(held_out_loss, ("", "theirs", "ours"))
+    print(f"loss: base {base:.3f}, mlx-lm {theirs:.3f}, ours {ours:.3f}")
+    assert shape("ours") == shape("theirs") and len(shape("theirs")) == 7
+    assert theirs < 0.6 * base and ours == pytest.approx(theirs, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -75,23 +103,36 @@ def held_out_loss(adapter=""):
         "mask_prompt: true\noptimizer: adamw\n"
         "optimizer_config: {adamw: {weight_decay: 5, betas: [0.8, 0.9], bias_correction: true}}",
     ],
+    ids=["adam", "adamw, masked"],
 )
-def test_the_same_shape_and_from_the_same_start_the_same_loss(more):
-    """Each update sees all rows, and they are cut, so that mlx-lm learns no padding token."""
-    rows = [chat("a", "b", f"{n}", f"{n} {n * 7 % 10} " * 30) for n in range(12)]
+def test_without_mlx_lms_two_further_targets_the_adapters_are_the_same(more, monkeypatch):
+    """Both start from one adapter, and each update sees all rows, which are equally long."""
+    import mlx.core as mx
+    from mlx_lm import lora
+    from mlx_lm.tuner import trainer
+
+    rows = [chat("a", "b", f"say {n}", f"it is {n % 3}") for n in range(20, 36)]
     write_jsonl(Path("data/train.jsonl"), rows[:8])
     write_jsonl(Path("held_out.jsonl"), rows[8:])
-    train_both(f"{CONFIG}iters: 2\n{more}", "start", "our-start")
-    assert shape("our-start") == shape("start") and len(shape("start")) == 7
+    config = f"{CONFIG}{STEEP}{more}\n"
+    train_both(f"{config}iters: 2", "start", "our-start")
+    assert shape("our-start") == shape("start")
     assert flat("our-start").std() == pytest.approx(flat("start").std(), rel=0.05)
 
-    train_both(f"{CONFIG}iters: 25\nresume_adapter_file: start/adapters.safetensors\n{more}")
-    base, theirs, ours = map(held_out_loss, ("", "theirs", "ours"))
-    moved = np.linalg.norm(flat("theirs") - flat("start"))
-    difference = np.linalg.norm(flat("ours") - flat("theirs")) / moved
-    print(f"loss: base {base:.5f}, mlx-lm {theirs:.5f}, ours {ours:.5f}; updates {difference:.1e}")
-    assert theirs < 0.9 * base and ours == pytest.approx(theirs, rel=1e-3)
-    assert difference < 2e-3
+    train_both(f"{config}iters: 25\nresume_adapter_file: start/adapters.safetensors")
+    for name, fewer in (("no-padding", 1), ("no-newline", 2)):
+
+        def loss(model, batch, spans, fewer=fewer):
+            return trainer.default_loss(model, batch, spans - mx.array([0, fewer]))
+
+        monkeypatch.setattr(lora, "train", partial(trainer.train, loss=loss))
+        train_theirs(name)
+    losses = {name: held_out_loss(name) for name in ("", "theirs", "no-padding", "no-newline")}
+    ours, theirs = held_out_loss("ours"), flat("no-newline")
+    difference = np.linalg.norm(flat("ours") - theirs) / np.linalg.norm(theirs - flat("start"))
+    print(f"loss: {losses}, ours {ours:.5f}; updates {difference:.1e}")
+    assert ours < 0.9 * losses[""] and ours == pytest.approx(losses["no-newline"], rel=1e-3)
+    assert difference < 2e-3 and ours != pytest.approx(losses["theirs"], rel=1e-3)
 
 
 @pytest.mark.parametrize("warmup", [{}, {"warmup": 1}, {"warmup": 5, "warmup_init": 1e-4}])
@@ -118,6 +159,16 @@ def test_every_update_has_the_same_rate(name, arguments, warmup):
     assert [learning_rate_at(config, step, 25) for step in range(25)] == pytest.approx(
         theirs, abs=1e-9
     )
+
+
+def test_long_rows_are_cut_at_the_same_token():
+    write_jsonl(Path("data/train.jsonl"), colours(4, 0, 30, 30))
+    train_both(f"{CONFIG}iters: 1\nmax_seq_length: 40", "start", "our-start")
+    train_both(
+        f"{CONFIG}iters: 1\nmax_seq_length: 40\nresume_adapter_file: start/adapters.safetensors"
+    )
+    moved = np.linalg.norm(flat("theirs") - flat("start"))
+    assert np.linalg.norm(flat("ours") - flat("theirs")) < 0.02 * moved
 
 
 def test_every_key_default_and_flag_of_mlx_lms_is_known():
