@@ -100,6 +100,8 @@ def recorder(
     inputs = {"model": model.name or None, **_data_inputs(dataset, valid, reading), **more}
     if model.adapter and (start := model.adapter.info().path):
         inputs["adapter"] = os.path.abspath(os.path.expanduser(start))
+    if model.device == mx.DEVICE_CPU and mx.gpu_available():  # Otherwise, the best one there is.
+        inputs["device"] = model.device
     continues_in_memory = model.adapter is not None and "adapter" not in inputs
 
     def write(event: TrainingEvent) -> None:
@@ -118,9 +120,7 @@ def recorder(
         record = RunRecord(
             command=config.command,
             folder=os.path.abspath(folder),
-            settings=plain(
-                {"device": model.device} | {k: v for k, v in values.items() if v is not None}
-            ),
+            settings=plain({name: v for name, v in values.items() if v is not None}),
             unrecorded=[name for name, value in known.items() if value is None],
             versions=_versions(),
             plain_prompts=_has_plain_prompts(model, dataset, values),

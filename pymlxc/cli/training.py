@@ -58,7 +58,7 @@ def stop_message(args: argparse.Namespace) -> Iterator[None]:
                     stack.callback(signal.signal, number, signal.signal(number, terminate))
             yield
     except (KeyboardInterrupt, SystemExit):
-        if saved := list_checkpoints(args.checkpoint_dir):
+        if not args.dry_run and (saved := list_checkpoints(args.checkpoint_dir)):
             note(f"pymlxc: the last checkpoint is {saved[-1]}; add --resume to go on from it")
         raise
 

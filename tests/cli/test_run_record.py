@@ -80,6 +80,15 @@ def test_what_the_record_holds(tmp_path, monkeypatch):
     assert logged(Path("again"))[-1]["loss"] == logged(Path("out"))[-1]["loss"]
 
 
+def test_a_run_is_tied_to_the_cpu_only_if_it_could_have_had_a_gpu(monkeypatch):
+    for out, has_gpu in (("without", False), ("beside", True)):
+        model = mlx.load_model("model", device="cpu")
+        with monkeypatch.context() as patch:
+            patch.setattr(mlx.core, "gpu_available", lambda has_gpu=has_gpu: has_gpu)
+            model.train_sft("data", checkpoint_dir=out, max_steps=1)
+        assert mlx.read_run_record(out).settings.get("device") == ("cpu" if has_gpu else None)
+
+
 def test_flags_win_where_a_resume_allows_it(refusal):
     main(f"train --data data {RUN}".split())
     before = Path("out/pymlxc_run.json").read_text()

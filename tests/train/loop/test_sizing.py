@@ -223,6 +223,14 @@ def test_a_late_batch_that_cannot_fit_is_found_at_the_start(workspace, monkeypat
     assert main([*TRAIN.split(), "--no-shuffle", "--steps", "2", *flags.split()]) == 0
 
 
+def test_ctrl_c_ends_a_dry_run_that_has_no_folder(workspace, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Gauge, "run", interrupt)
+    assert main([*TRAIN.split()[:-2], "--dry-run"]) == 130
+
+
 ON_A_RANK = """
 import sys, pytest
 from pymlxc.cli.main import main
