@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -26,7 +27,8 @@ COUNTS = ("--steps", "--iters", "--warmup", "--eval-every", "--save-every", "--m
 
 # Any other command that is not `pymlxc` fails the test. A `pymlxc` in one of these is only parsed.
 NOT_RUN = {
-    r"\b(pip|apt|brew) install\b|^git clone |^cd pymlxc|-m venv |/activate$": "installs software",
+    r"\b(pip|apt|brew) install\b|^git clone |-m venv |/activate$": "installs software",
+    r"^cd ": "moves to an empty folder, where the page already is",
     r"\bmake [a-z]": "sets up an environment; CI runs these targets",
     r"^python (benchmarks|examples)/": "takes minutes with real weights; the examples have a test",
     r"^pymlxc check\b": "takes seconds, and tests/cli/test_check.py runs it",
@@ -134,6 +136,9 @@ def _provide(word):
 def _run(command, variables):
     if command.startswith(tuple(f"{tool} " for tool in FILE_TOOLS)) and "| pymlxc" not in command:
         subprocess.run(command, shell=True, check=True, env={**os.environ, **variables})
+        return
+    if script := re.fullmatch(r"python (\w+\.py)", command):
+        runpy.run_path(script[1], run_name="__main__")
         return
     words = shlex.split(Template(command).safe_substitute(variables), comments=True)
     if len(words) == 1 and (assigned := ASSIGNMENT.fullmatch(words[0])):
