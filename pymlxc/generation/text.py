@@ -41,7 +41,7 @@ def encode_chat(
         raise TypeError(f"messages must be a list of messages, got {messages!r:.60}")
     if not messages:
         raise ValueError("the conversation has no messages")
-    text = decoder.tokenizer().render_chat(messages, True, **(template or {}))
+    text = decoder.tokenizer().render_prompt(messages, **(template or {}))
     return encode_prompt(decoder, text, add_special_tokens=False)
 
 

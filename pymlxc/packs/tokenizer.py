@@ -218,17 +218,24 @@ class Tokenizer:
         """The whole prompt for a chat, BOS included: encode it without adding special tokens.
 
         `variables`, such as `enable_thinking`, go to the template. A model without a template gets
-        the fixed one whose turn markers are in its vocabulary, or else plain lines. If a template
-        writes no generation prompt, the header of the assistant's turn is one, as in training.
+        the fixed one whose turn markers are in its vocabulary, or else plain lines.
         """
         if self.chat_template is not None:
             variables = self.special_tokens | variables
-            text = self.chat_template.render(messages, add_generation_prompt, tools, **variables)
-            return text + self._missing_cue if add_generation_prompt else text
+            return self.chat_template.render(messages, add_generation_prompt, tools, **variables)
         if tools:
             raise ValueError(f"tools need a chat template, and {self.path.parent} has none")
         name, bos = self._fallback
         return bos + native_chat(messages, name, add_generation_prompt).removeprefix(bos)
+
+    def render_prompt(
+        self, messages: Iterable[Any], tools: Sequence[Any] | None = None, **variables: Any
+    ) -> str:
+        """What generation sends for a chat, and training puts before the reply.
+
+        It is `render_chat`'s text, and the assistant's header if the template writes no cue.
+        """
+        return self.render_chat(messages, True, tools, **variables) + self._missing_cue
 
     def template_named(self, fixed: str = "") -> ChatTemplate:
         """One of go-mlx's fixed templates, or with "" the one that `render_chat` follows."""
@@ -277,6 +284,8 @@ class Tokenizer:
     @cached_property
     def _missing_cue(self) -> str:
         """The header of the assistant's turn, if the template's prompt stops short of it."""
+        if self.chat_template is None:
+            return ""
         chat = [{"role": role, "content": f"Text7f3a{role}"} for role in ("user", "assistant")]
 
         def render(messages: list[dict[str, str]], cue: bool) -> str:

@@ -117,7 +117,7 @@ def test_the_tokenizer_files_of_a_peft_folder_come_before_the_models(tmp_path):
         tokenizer_of(folder, tmp_path / "peft"),
         tokenizer_of(tmp_path / "fused", ""),
     ):
-        assert tokenizer.render_chat(ASK, tools=[{}]) == "[user]Tide?<|endoftext|>[assistant]"
+        assert tokenizer.render_chat(ASK, tools=[{}]) == "[user]Tide?<|endoftext|>"
     assert "chat_template" not in (tmp_path / "fused/tokenizer_config.json").read_text()
 
 

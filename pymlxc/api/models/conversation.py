@@ -99,7 +99,7 @@ class Conversation:
         if not text.strip():
             raise ValueError("the message is empty")
         decoder, asked = training_model(self._model), {"role": "user", "content": text}
-        prompt = decoder.tokenizer().render_chat([*self.history(), asked], True, **self.template)
+        prompt = decoder.tokenizer().render_prompt([*self.history(), asked], **self.template)
         ids = decoder.tokenizer().encode(prompt, add_special_tokens=False)
         config = replace(self.config, max_tokens=self._room(decoder, len(ids)))
         cache, reply = self._caches[decoder.adapter is None], ChatReply(prompt_tokens=len(ids))

@@ -66,7 +66,7 @@ def _frames(tokenizer: Tokenizer, notes: list[str]) -> ChatFrames | None:
     bos = tokenizer.id_token(tokenizer.bos()) if tokenizer.adds_bos else ""
     try:
         # Ollama adds the BOS that the GGUF file asks for.
-        frames = chat_frames(lambda chat: tokenizer.render_chat(chat).removeprefix(bos))
+        frames = chat_frames(lambda chat: tokenizer.render_prompt(chat).removeprefix(bos))
     except ValueError as error:
         warnings.warn(
             f"the Modelfile has no TEMPLATE, since the chat template cannot be written as one: "
@@ -76,7 +76,7 @@ def _frames(tokenizer: Tokenizer, notes: list[str]) -> ChatFrames | None:
         )
         return None
     source = tokenizer.template_named().text
-    question = tokenizer.render_chat([{"role": "user", "content": "Hello"}])
+    question = tokenizer.render_prompt([{"role": "user", "content": "Hello"}])
     remarks = {
         "covers text messages, and not the chat template's tools": "tools" in source,
         "has today's date where the chat template may write the date": "strftime_now" in source,

@@ -85,7 +85,7 @@ def test_each_reply_follows_the_very_ids_that_chat_sends(tmp_path, name):
         for start in range(1, len(ids))
         if weights[start] > weights[start - 1]
     ]
-    sent = [tokenizer.render_chat(messages[:end]) for end in (2, 4)]
+    sent = [tokenizer.render_prompt(messages[:end]) for end in (2, 4)]
     assert prompts == [tokenizer.encode(text, add_special_tokens=False) for text in sent]
 
 

@@ -79,8 +79,8 @@ class Sampler:
         tokenizer = self._decoder.tokenizer()
         if sample.messages or self._config.chat:
             turns = sample.messages or [{"role": "user", "content": sample.prompt}]
-            text = tokenizer.render_chat(
-                turns, True, sample.tools or None, **sample.chat_template_kwargs
+            text = tokenizer.render_prompt(
+                turns, sample.tools or None, **sample.chat_template_kwargs
             )
             return tokenizer.encode(text, add_special_tokens=False)
         return with_bos(tokenizer, tokenizer.encode(sample.prompt, add_special_tokens=False))
