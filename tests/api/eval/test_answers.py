@@ -72,7 +72,7 @@ def test_the_prompt_is_the_one_that_chat_sends(template, tmp_path):
     row |= {**variables, "chat_template_kwargs": {"mood": "glad"}}
     (got,) = evaluate(model, [row], max_tokens=1).answers.predictions
     tokenizer = model.internal().tokenizer()
-    sent = tokenizer.render_chat(row["messages"][:-1], mood="glad", **variables)
+    sent = tokenizer.render_prompt(row["messages"][:-1], mood="glad", **variables)
     assert got.prompt == sent
     assert (got.question, got.reference) == ("three", "four")
 
