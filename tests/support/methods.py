@@ -56,7 +56,8 @@ RUNS = {
         dpo, loss="orpo", method="dora", add_tokens=["<new>"], train_tokens=[5, 41]
     ),
     "kto": kto,
-    "dpo of the whole model": partial(dpo, method="full"),
+    # A larger eps keeps Adam from scaling the rounding in a near-zero gradient up to a real step.
+    "dpo of the whole model": partial(dpo, method="full", adamw=mlx.AdamWConfig(eps=1e-5)),
 }
 
 if __name__ == "__main__":

@@ -28,7 +28,5 @@ def test_two_ranks_equal_one_process(model, tmp_path):
     first, second = (json.loads(stdout) for stdout, _ in outputs)
     assert first == second
     for name, run in RUNS.items():
-        # With every weight trained, rounding alone moves logits by 2e-5, and a wrong row by 0.9.
-        bound = 1e-4 if "whole model" in name else 2e-5
         for figure, alone in run(model).items():
-            np.testing.assert_allclose(first[name][figure], alone, atol=bound, err_msg=name)
+            np.testing.assert_allclose(first[name][figure], alone, atol=2e-5, err_msg=name)
