@@ -17,7 +17,9 @@ def make_backend(text: str, settings: Mapping[str, Any], name: object) -> Any:
     tokenizers = require("tokenizers", "llm")
     try:
         backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # tokenizers raises nothing more specific
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a bare Exception, or a Rust panic, which is not even that
         raise ValueError(f"{name} is not a valid tokenizer: {error}") from None
     # Settings left over from someone's training run would cut or pad every text.
     backend.no_truncation()

@@ -17,6 +17,9 @@ FULL, SLIDING = "full_attention", "sliding_attention"
         ({"model_type": "llava", "text_config": {"model_type": "llama"}}, "llava"),
         ({"architectures": ["Qwen2ForCausalLM"]}, "qwen2"),
         ({"architectures": ["Qwen2MoeForCausalLM"]}, "qwen2moe"),
+        ({"architectures": ["Qwen3MoeForCausalLM"]}, "qwen3_moe"),
+        ({"architectures": ["Qwen3_5MoeForConditionalGeneration"]}, "qwen3_5_moe"),
+        ({"architectures": ["GptOssForCausalLM"]}, "gpt_oss"),
         ({}, ""),
     ],
 )

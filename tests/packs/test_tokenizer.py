@@ -105,6 +105,13 @@ def test_bad_input_is_named(model):
         load_tokenizer(model)
 
 
+def test_a_file_that_makes_the_library_panic_is_an_ordinary_error(model):
+    merges_into_nothing = {"type": "BPE", "vocab": {"h": 0, "e": 1}, "merges": ["h e"]}
+    (model / "tokenizer.json").write_text(json.dumps({"model": merges_into_nothing}))
+    with pytest.raises(ValueError, match=r"tokenizer\.json is not a valid tokenizer"):
+        load_tokenizer(model)
+
+
 def test_a_template_file_saved_on_windows_wins_over_the_config(model):
     source = "{% for m in messages %}\r\n{{ m.content }}{{ eos_token }}\r\n{% endfor %}"
     (model / "chat_template.jinja").write_bytes(source.encode("utf-8-sig"))

@@ -31,5 +31,6 @@ def architecture_of(raw: Mapping[str, Any]) -> str:
     classes = raw.get("architectures")
     if isinstance(classes, list) and classes:
         # The whole stem must match: Qwen2MoeForCausalLM is not a qwen2.
-        return str(classes[0]).partition("For")[0].lower().removesuffix("text")
+        stem = str(classes[0]).partition("For")[0].lower().removesuffix("text")
+        return next((n for n in FAMILIES if n.replace("_", "") == stem.replace("_", "")), stem)
     return ""
