@@ -203,8 +203,8 @@ def locate(path: StrPath) -> tuple[Path, AdapterConfig, list[Path]]:
 
 def _parts_of(usual: Path, files: list[Path]) -> list[Path]:
     """go-mlx lets an adapter span files. One that repeats a tensor is another version of it."""
-    own = set(TensorFile(usual).specs)
     others = [file for file in files if file != usual and not _holds_other_weights(file)]
+    own = set(TensorFile(usual).specs) if others else set()  # inspection only hashes a lone file
     versions = [file for file in others if own & set(TensorFile(file).specs)]
     if versions:
         warnings.warn(

@@ -118,3 +118,14 @@ def test_an_adapter_that_is_built_by_hand_saves_steps_and_merges(tmp_path):
     adapter.merge()
     np.testing.assert_allclose(base.weight.numpy(), change)
     assert adapter.total_params() == mlx.LoRAAdapter().total_params() == 0
+
+
+def test_inspection_hashes_a_lone_weight_file_without_parsing_it(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"rank": 16, "lora_layers": ["q_proj"]}')
+    hashes = set()
+    for content in (b"one stub", b"another"):
+        (tmp_path / "adapter.safetensors").write_bytes(content)
+        info = mlx.inspect_lora_adapter(tmp_path)
+        assert info.rank == 16
+        hashes.add(info.hash)
+    assert len(hashes) == 2
