@@ -132,7 +132,7 @@ def _role_and_content(given: Row, unused: list[str]) -> tuple[ChatMessage, list[
         return {"role": "assistant", "content": "", "tool_calls": read_calls(content, unused)}, []
     if role not in _ROLES:
         keys = list(given.fields)
-        problem = f"unknown role {role!r}" if role else f"no 'role' among the keys {keys}"
+        problem = f"unknown role {role!r}" if role else f"the role is missing or empty in {keys}"
         raise DataError(f"{problem}; a role is system, user, assistant or tool")
     message: ChatMessage = {"role": _ROLES[role], "content": ""}
     if message["role"] == "tool":
