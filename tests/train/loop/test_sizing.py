@@ -18,6 +18,7 @@ from pymlxc.core import device
 from pymlxc.packs.weights import PackWeights
 from pymlxc.train.loop import memory
 from pymlxc.train.loop.sizing.gauge import Gauge
+from pymlxc.train.loop.splitting import lengths_of
 from support import tiny
 from support.backends import pretend_mac
 from support.chats import write_jsonl
@@ -335,11 +336,8 @@ def test_metal_is_estimated_and_limited_by_its_arrays_alone(folder, monkeypatch)
     assert_same_run(limited, whole)
 
 
-@pytest.mark.parametrize("granted", [True, False])
-def test_cuda_tries_a_doubtful_batch_since_it_only_refuses(folder, monkeypatch, granted):
-    pretend_mac(monkeypatch)
-    before, (dry, _) = grown(lambda: run_method("sft", folder, LONG, dry_run=True))
-    total, peak = before + 0.92 * (dry.estimate.peak_memory - before), Gauge.peak
+def pretend_card(monkeypatch, total, peak, granted=False):
+    """A CUDA card of `total` bytes, on which `peak` gives the readings."""
 
     def refusing(*arguments, **keywords):
         if (found := peak(*arguments, **keywords)) > total and not granted:
@@ -352,8 +350,38 @@ def test_cuda_tries_a_doubtful_batch_since_it_only_refuses(folder, monkeypatch, 
     monkeypatch.setattr(device, "get_device_info", device.DeviceInfo)
     monkeypatch.setattr(device, "free_device_memory", free)
     monkeypatch.setattr(Gauge, "peak", refusing)
+
+
+@pytest.mark.parametrize("granted", [True, False])
+def test_cuda_tries_a_doubtful_batch_since_it_only_refuses(folder, monkeypatch, granted):
+    pretend_mac(monkeypatch)
+    readings, peak = {}, Gauge.peak
+
+    def remembered(gauge, groups, *arguments, **keywords):
+        """Queued work moves a reading by some percent, so each batch keeps its first."""
+        key = (*lengths_of(groups), *arguments, *keywords.items())
+        return readings.setdefault(key, peak(gauge, groups, *arguments, **keywords))
+
+    monkeypatch.setattr(Gauge, "peak", remembered)
+    before, (dry, _) = grown(lambda: run_method("sft", folder, LONG, dry_run=True))
+    total = before + 0.92 * (dry.estimate.peak_memory - before)
+    pretend_card(monkeypatch, total, remembered, granted)
     if granted:
         assert run_method("sft", folder, LONG)[0].steps == 2
     else:
         with pytest.raises(MemoryError, match="worst batch needs about"):
             run_method("sft", folder, LONG)
+
+
+def test_a_flat_stretch_of_readings_does_not_hide_a_batch_that_is_too_large(folder, monkeypatch):
+    pretend_mac(monkeypatch)
+    mlx.gc()
+    before = mlx.get_active_memory()
+    tokens, peaks = (32, 96, 160, 288, 512), (1.11, 2.27, 4.13, 4.98, 9.24)
+
+    def peak(gauge, groups, *_, **__):
+        return before + round(MB * np.interp(gauge.objective.splitter.size(groups), tokens, peaks))
+
+    pretend_card(monkeypatch, before + 9 * MB, peak)
+    with pytest.raises(MemoryError, match="worst batch needs about"):
+        run_method("sft", folder, LONG)

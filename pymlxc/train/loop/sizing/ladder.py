@@ -81,8 +81,9 @@ class Ladder:
         return goal
 
     def is_far_inside(self, room: int, goal: int) -> bool:
-        """Whether `goal` would fit with much more than the growth that was last seen."""
-        slope = 1.5 * self._last_slope()
+        """Whether `goal` would fit with much more than the growth that was seen."""
+        # Padding and queued work can make one stretch nearly flat, so the mean counts too.
+        slope = max(1.5 * self._last_slope(), _CAUTION * self._mean_slope())
         return len(self._readings) > 2 and slope > 0 and self._at_most(goal, slope) <= room
 
     def is_measured(self, tokens: int) -> bool:
@@ -124,7 +125,7 @@ class Ladder:
         while bound > last.tokens and self.ceiling(bound) - self.ceiling(last.tokens) > spare:
             bound = bound * 9 // 10
         if last is not first:
-            mean = (last.peak - first.peak) / (last.tokens - first.tokens)
+            mean = self._mean_slope()
             slope = _CAUTION * max(mean, min(self._last_slope(), 2 * mean), 1)
             tried = min(last.tokens + int(spare / slope), 2 * last.tokens, goal, most)
             while tried > max(bound, last.tokens) and self._at_most(tried, slope) > room:
@@ -145,6 +146,10 @@ class Ladder:
             return linear
         longer = longest_row(rung.cases[0]) / longest_row(self._rung(last.tokens).cases[0])
         return first.peak + (linear - first.peak) * max(longer, 1)
+
+    def _mean_slope(self) -> float:
+        first, last = self._readings[0], self._readings[-1]
+        return (last.peak - first.peak) / max(last.tokens - first.tokens, 1)
 
     def _last_slope(self) -> float:
         """Over a stretch that is long enough for the noise in two readings not to matter."""
