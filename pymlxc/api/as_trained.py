@@ -25,6 +25,8 @@ class TrainedForm:
     as_chat: bool = False
     columns: dict[str, str] = field(default_factory=dict)
     plain_prompts: bool = False
+    no_eos: bool = False
+    train_on: str = "replies"
 
 
 def trained_form(path: StrPath) -> TrainedForm:
@@ -42,7 +44,18 @@ def trained_form(path: StrPath) -> TrainedForm:
         warnings.warn(f"cannot tell how {path} was trained: {error}", stacklevel=2)
         return TrainedForm()
     as_chat = bool(record.settings.get("as_chat") or record.settings.get("chat"))  # GRPO's name
-    return TrainedForm(as_chat, columns, record.plain_prompts)
+    scope = {key: record.settings[key] for key in ("no_eos", "train_on") if key in record.settings}
+    return TrainedForm(as_chat, columns, record.plain_prompts, **scope)
+
+
+def other_targets(path: StrPath, no_eos: bool) -> str:
+    """How a loss on the replies differs from the one that the run at `path` lowered, or ""."""
+    form, found = trained_form(path), []
+    if form.no_eos and not no_eos:
+        found.append("with --no-eos, so pass that to keep an added EOS out of this loss")
+    if form.train_on != "replies":
+        found.append(f"with --train-on {form.train_on}, and this loss is on every reply alone")
+    return f"{path} was trained {'; and '.join(found)}" if found else ""
 
 
 def warn_if_plain(path: StrPath, remedy: str) -> None:

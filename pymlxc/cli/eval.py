@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import datasets, flags
-from pymlxc.cli.command import Report
+from pymlxc.cli.command import Report, note
 from pymlxc.cli.scores import describe
 from pymlxc.common.checks import POSITIVE_COUNT
 from pymlxc.train.data.settings import DatasetBatchConfig
@@ -50,6 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    from pymlxc.api.as_trained import other_targets
     from pymlxc.api.eval import EvalConfig, run_model_eval
     from pymlxc.api.eval.answers import named_metrics, needs_replies
     from pymlxc.api.eval.predictions import check_output
@@ -84,6 +85,8 @@ def run(args: argparse.Namespace) -> Report:
     if args.report:
         _check_report(args)
     report = run_model_eval(flags.load_model_from(args), dataset, config, progress=args.progress)
+    if report.metrics.tokens and (text := other_targets(args.adapter or args.model, args.no_eos)):
+        note(f"pymlxc: note: {text}")
     if args.report:
         report.save(args.report)
     own, base = _figures(report), _figures(report.base) if report.base else {}

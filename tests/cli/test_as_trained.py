@@ -79,6 +79,15 @@ def test_rows_may_have_only_some_of_the_columns(run, loss, tmp_path, capsys):
     assert main(words) == 2 and f"trained with --columns {FORM[2]}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("scope", ["--no-eos", "--train-on all"])
+def test_eval_says_when_the_run_had_other_targets(run, scope, tmp_path):
+    rows = ["--data", "pairs.jsonl"]
+    run("train", "--model", "model", *rows, "--steps", 1, *scope.split(), "--out", tmp_path / "out")
+    words = ["eval", "--adapter", tmp_path / "out", *rows]
+    assert f"was trained with {scope}," in run(*words)[1]
+    assert ("was trained" in run(*words, "--no-eos")[1]) == (scope != "--no-eos")
+
+
 def test_rows_that_need_nothing_get_no_note(run):
     assert "was trained" not in run("eval", "--adapter", "run", "--data", "chats.jsonl")[1]
 

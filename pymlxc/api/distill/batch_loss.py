@@ -37,6 +37,8 @@ def distillation_batch_loss(
             f"the teacher's logits have {len(teacher_rows)} rows and the student's "
             f"{len(student_rows)}"
         )
+    if not any(map(len, (*teacher_rows, *student_rows))):
+        raise ValueError("the teacher's and the student's logits are empty")
     cross, entropy, tokens = 0.0, 0.0, 0
     for index, pair in enumerate(zip(teacher_rows, student_rows, strict=True)):
         taught, learnt = _matrices(*pair, index)
@@ -69,7 +71,9 @@ def _matrices(teacher: Any, student: Any, index: int) -> tuple[NDArray[Any], NDA
         taught, learnt = np.asarray(teacher, np.float32), np.asarray(student, np.float32)
     except ValueError:
         raise ValueError(f"row {index} of the logits is not [position][vocab] numbers") from None
-    if taught.shape != learnt.shape or taught.ndim != 2 or not taught.shape[1]:
+    if taught.shape == learnt.shape and not taught.size:
+        raise ValueError(f"row {index} of the logits has an empty vocabulary")
+    if taught.shape != learnt.shape or taught.ndim != 2:
         raise ValueError(
             f"row {index} of the logits has shape {list(taught.shape)} for the teacher and "
             f"{list(learnt.shape)} for the student; both must be the same [position, vocab]"

@@ -56,6 +56,14 @@ def test_bad_logits_and_settings_are_refused(student, mask, settings, message):
         distillation_batch_loss([[[0.0, 1.0]]], student, mask, DistillConfig(**settings))
 
 
+@pytest.mark.parametrize(
+    ("logits", "message"), [([], "are empty"), ([[]], "are empty"), ([[[]]], "empty vocabulary")]
+)
+def test_empty_logits_are_called_empty(logits, message):
+    with pytest.raises(ValueError, match=message):
+        distillation_batch_loss(logits, logits)
+
+
 def test_the_cache_key_is_the_hash_of_gos_json():
     batch = mlx.SFTBatch(mlx.Batch([[1, 2]], [2], [[0.0, 1.0]]), [[2, 3]])
     text = b'{"tokens":[[1,2]],"targets":[[2,3]],"mask":[[0,1]]}'
