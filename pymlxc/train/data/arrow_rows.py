@@ -1,6 +1,7 @@
 """Rows from Parquet and Arrow files, a batch at a time."""
 
 import io
+import shutil
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -17,7 +18,8 @@ def read_arrow_rows(stream: IO[bytes], name: str, head: bytes) -> Iterator[Recor
     arrow = require("pyarrow", "data")
     number = 0
     try:
-        for batch in _batches(stream if stream.seekable() else io.BytesIO(stream.read()), head):
+        stream = stream if stream.seekable() else io.BytesIO(stream.read())
+        for batch in _batches(arrow, stream, head):
             for start in range(0, len(batch), _BATCH_ROWS):
                 for row in _rows(arrow, batch.slice(start, _BATCH_ROWS), name):
                     number += 1
@@ -42,13 +44,23 @@ def _rows(arrow: Any, batch: Any, name: str) -> Iterator[dict[str, Any]]:
     return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
-def _batches(stream: IO[bytes], head: bytes) -> Iterator[Any]:
+def _batches(arrow: Any, stream: IO[bytes], head: bytes) -> Iterator[Any]:
+    """Arrow's threads must hold no Python object: freeing one while Python exits aborts it."""
     ipc = require("pyarrow.ipc", "data")
     if head.startswith(_PARQUET):
-        file = require("pyarrow.parquet", "data").ParquetFile(stream)
+        file = require("pyarrow.parquet", "data").ParquetFile(stream, pre_buffer=False)
         yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
     elif head.startswith(_ARROW_FILE):
-        file = ipc.open_file(stream)
+        file = ipc.open_file(_native(arrow, stream))  # It always reads the footer on a thread.
         yield from map(file.get_batch, range(file.num_record_batches))
     else:
-        yield from ipc.open_stream(stream)
+        yield from ipc.open_stream(stream, options=ipc.IpcReadOptions(use_threads=False))
+
+
+def _native(arrow: Any, stream: IO[bytes]) -> Any:
+    """The same file as Arrow opens it, or else a copy of the stream in Arrow's memory."""
+    if isinstance(getattr(stream, "raw", None), io.FileIO):
+        return arrow.OSFile(f"/dev/fd/{stream.fileno()}")
+    copy = arrow.BufferOutputStream()
+    shutil.copyfileobj(stream, copy)
+    return copy.getvalue()

@@ -52,6 +52,20 @@ def test_each_format_gives_the_same_text_from_a_file_or_a_folder(tmp_path, name)
     assert pairs([tmp_path / name, str(tmp_path)]) == PAIRS * 2
 
 
+@pytest.mark.parametrize("name", list(FILES)[:3])
+def test_arrows_threads_never_touch_a_python_stream(name):
+    """One that still holds it when Python exits aborts the process."""
+    readers = set()
+
+    class Watched(io.BytesIO):
+        def read(self, *size):
+            readers.add(threading.get_ident())
+            return super().read(*size)
+
+    assert pairs(Watched(FILES[name])) == PAIRS
+    assert readers == {threading.get_ident()}
+
+
 def test_a_missing_shard_or_a_cut_file_is_refused(tmp_path):
     (file := tmp_path / "train-00000-of-00002.parquet").write_bytes(FILES["train.parquet"][:-9])
     with pytest.raises(DataError, match="only 1 of the shards"):
