@@ -74,6 +74,10 @@ def digests(threads, model):
         slope = mx.vjp(lambda xs: [head.forward(xs[0])], [head.weight[:40]], [head.weight.T[:40]])
         note("a deep product", slope[1][0])
 
+        for m, n, k in (512, 576, 1536), (1, 4000, 576), (131, 129, 450):
+            a, b = mx.random_normal(0, 1, (m, k)), mx.random_normal(0, 1, (k, n))
+            note(f"MLX's own product of {m} rows", mx.matmul(a, b))
+
         context = prefill(load_internal(os.environ["MODEL"]), [[*range(3, 200)], [7, 8], [9]])
         for precision in "float32", "int8":
             with cpu_precision(precision):
