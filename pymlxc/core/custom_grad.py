@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TypeAlias
 
 from pymlxc.core import device, random, trace
-from pymlxc.core.arrays import Array, list_ops
+from pymlxc.core.arrays import Array, identity, list_ops
 from pymlxc.core.captures import Recording
 from pymlxc.core.closure import (
     ArrayFunction,
@@ -158,20 +158,23 @@ class _Recomputed:
 def _tied(runs: list[_Recomputed]) -> list[Array]:
     """All the runs' outputs, with the backward pass that recomputes each in turn."""
     outputs = [output for run in runs for output in run.outputs]
-    primals = [primal for run in runs for primal in run.primals]
     if not any(run.varied for run in runs):
         return outputs
-    counts = [(len(run.primals), len(run.outputs)) for run in runs]
+    # An array that several runs read is listed once, or MLX would keep each run's gradient of it.
+    primals = {identity(primal): primal for run in runs for primal in run.primals}
+    names, uses = list(primals), [([*map(identity, run.primals)], len(run.outputs)) for run in runs]
     for run in runs:
         run.primals, run.outputs = [], []  # The closure must not keep activations alive.
 
-    def backward(given: list[Array], cotangents: list[Array], _: list[Array]) -> list[Array]:
-        remaining, seeds, grads = iter(given), iter(cotangents), []
-        found: dict[int, Array] = {}
-        for run, (inputs, results) in zip(runs, counts, strict=True):
-            own = list(islice(remaining, inputs))
-            found = run.gradients(own, list(islice(seeds, results)), [*found.values()][:1])
-            grads += [found[i] if i in found else zeros_like(x) for i, x in enumerate(own)]
-        return grads
+    def backward(inputs: list[Array], cotangents: list[Array], _: list[Array]) -> list[Array]:
+        given, seeds = dict(zip(names, inputs, strict=True)), iter(cotangents)
+        sums: dict[int, Array] = {}
+        after: list[Array] = []
+        for run, (own, results) in zip(runs, uses, strict=True):
+            found = run.gradients([given[n] for n in own], list(islice(seeds, results)), after)
+            for name, grad in ((own[place], grad) for place, grad in found.items()):
+                sums[name] = sums[name] + grad if name in sums else grad
+            after = [sums[own[place]] for place in found]
+        return [sums[name] if name in sums else zeros_like(x) for name, x in given.items()]
 
-    return _with_backward(outputs, primals, backward, None)
+    return _with_backward(outputs, list(primals.values()), backward, None)

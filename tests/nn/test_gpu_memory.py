@@ -7,7 +7,9 @@ import pytest
 import pymlxc as mlx
 from pymlxc import core as mx
 from pymlxc.core.kernels import cuda
+from pymlxc.nn import attention
 from support import tiny
+from support.arrays import gradient, rand
 from support.backends import choose, pretended_cuda_machine
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.bundled_only]
@@ -44,11 +46,11 @@ def held():
     return mx.get_active_memory()
 
 
-def step_bytes(pack, checkpoint, rows=1):
+def step_bytes(pack, checkpoint, rows=1, dtype=None):
     """The peak of one step, above the model."""
     lora = mlx.LoRAConfig(rank=1, target_keys=["all-linear"])
     config = mlx.SFTConfig(lora=lora, batch_size=rows, gradient_checkpointing=checkpoint)
-    with mlx.load_model(pack) as model:
+    with mlx.load_model(pack, dtype=dtype) as model:
         before = held()
         mx.reset_peak_memory()
         model.train_sft([{"input_ids": list(range(TOKENS + 1))}] * rows, config)
@@ -68,8 +70,30 @@ def test_a_checkpointed_quantised_step_holds_a_few_layers_temporaries(packs):
 
 @pytest.mark.parametrize("bits", [0, 4])
 def test_a_plain_step_keeps_gate_and_up_but_not_their_product_or_dense_weights(packs, bits):
-    attention = 4 * TOKENS**2 * 4  # The scores, which a CPU's attention keeps.
-    assert for_each_layer(packs, bits, False) < 2.9 * GATE + attention
+    scores = 4 * TOKENS**2 * 4  # which a CPU's attention keeps
+    assert for_each_layer(packs, bits, False) < 2.9 * GATE + scores
+
+
+def test_weights_of_another_dtype_are_cast_a_layer_at_a_time(tmp_path):
+    def peak(layers):
+        shape = {"num_hidden_layers": layers, "intermediate_size": INNER}
+        pack = tiny.make_model(tmp_path / f"{layers}", dtype="float16", tokenizer=False, **shape)
+        return step_bytes(pack, True, dtype="float32")
+
+    assert (peak(10) - peak(2)) / 8 < MLP_WEIGHTS / 2
+
+
+def test_attentions_blocks_share_one_gradient_of_the_keys_and_values(monkeypatch):
+    monkeypatch.setattr(attention, "_MOST_SCORES", 0)
+    monkeypatch.setattr(attention, "_BLOCK_SCORES", 2**13)  # 64 blocks
+    q, k, v = (rand(1, heads, 512, 256, seed=seed) for seed, heads in enumerate((2, 1, 1)))
+    step = mx.compile_shapeless(
+        lambda qkv: gradient(lambda *each: attention.attention(*each, 0.1), *qkv)
+    )
+    before = held()
+    mx.reset_peak_memory()
+    mx.eval(*step(q, k, v))
+    assert mx.get_peak_memory() - before < 24 * k.num_bytes()
 
 
 def test_a_checkpointed_mlp_holds_one_tile_of_a_long_batch(packs, monkeypatch):

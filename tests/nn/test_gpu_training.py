@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 
 import pymlxc as mlx
@@ -30,11 +31,13 @@ def machine(monkeypatch):
 def compare(tmp_path, monkeypatch):
     """Returns the inputs of each call of a watched function on the fast path."""
 
-    def check(watched, architecture="llama", bits=0, checkpoint=False, dropout=0.0, **config):
+    def check(
+        watched, architecture="llama", bits=0, checkpoint=False, dropout=0.0, loaded=None, **config
+    ):
         folder = tiny.make_model(tmp_path / "dense", architecture, tokenizer=False, **config)
         if bits:
             mlx.quantize_model_pack(model_path=folder, output_path=(folder := tmp_path / "codes"))
-        model = mlx.training_model(mlx.load_model(folder))
+        model = mlx.training_model(mlx.load_model(folder, dtype=loaded))
         adapter = model.apply_lora(mlx.LoRAConfig(2, target_keys=["all-linear"], dropout=dropout))
         params = [rand(*p.shape, seed=i, scale=0.1) for i, p in enumerate(adapter.values())]
         rows = [normal(length).argsort().astype("int32") for length in (25, 14)]
@@ -53,7 +56,13 @@ def compare(tmp_path, monkeypatch):
         found = mx.compile_shapeless(both)(*params)
         fast = list(calls)
         monkeypatch.setattr(table, "enabled", False)
-        close(found, both(params), 2e-4)
+        if model.dtype is mx.DTYPE_BFLOAT16:
+            ours, plain = (
+                mx.concatenate(list(map(mx.flatten, x))) for x in (found[1:], both(params)[1:])
+            )
+            assert np.linalg.norm((ours - plain).numpy()) < 0.1 * np.linalg.norm(plain.numpy())
+        else:
+            close(found, both(params), 2e-4)
         assert calls == fast
         return fast
 
@@ -67,6 +76,19 @@ def test_stacks_with_biases_and_codes(compare, architecture, bits, checkpoint):
     assert [len(blocks) for _, _, blocks, _ in calls[:4]] == [3, 1, 2, 1]
     assert {base.bits for _, base, *_ in calls} == {bits}
     assert (calls[0][1].bias is not None) == (architecture == "qwen2")
+
+
+@pytest.mark.parametrize(("bits", "checkpoint"), [(0, False), (4, True)])
+def test_every_projection_of_a_bfloat16_model_is_stacked(compare, bits, checkpoint):
+    calls = compare((low_rank, "product"), "qwen2", bits, checkpoint, dtype="bfloat16")
+    assert [len(blocks) for _, _, blocks, _ in calls[:8]] == [3, 1, 2, 1] * 2
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_weights_of_another_dtype(compare, architecture):
+    kinds = {"dtype": "float16", "loaded": "float32"}
+    calls = compare((cuda.gpu, "_dense_for"), architecture, checkpoint=True, **kinds)
+    assert max(w.ndim for _, w, *_ in calls) == (2 if architecture == "llama" else 3)
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])

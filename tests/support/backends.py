@@ -104,7 +104,7 @@ def _rows(name, setting, matrices, widths):
         results = [_turned(q, cos, sin * setting), _turned(k, cos, sin * setting), v]
         results = [mx.concatenate(results, 1)] if name == "join_heads" else results
     assert [result.dim(1) for result in results] == list(widths)
-    return results
+    return [result.astype(x.dtype) for result in results]
 
 
 def _scan(name, inputs, like):

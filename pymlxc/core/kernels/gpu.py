@@ -98,18 +98,29 @@ def _spread(x: Array, sources: Array, places: Array) -> Array:
     )([x])[0]
 
 
-def _dequantises(x: Array, scales: Array | None) -> bool:
-    return scales is not None and in_use() and suit(x) and not _multiplies_codes(x, scales)
+def _converts(x: Array, w: Array, scales: Array | None) -> bool:
+    """Whether the product needs a copy of the weights: dequantised, or in x's dtype."""
+    if scales is None:
+        return in_use() and training() and suit(x, w) and w.dtype is not x.dtype
+    return in_use() and suit(x) and not _multiplies_codes(x, scales)
 
 
 def _dense_for(
-    x: Array, w: Array, scales: Array, biases: Array | None, bits: int, group_size: int, mode: str
+    x: Array,
+    w: Array,
+    scales: Array | None = None,
+    biases: Array | None = None,
+    bits: int = 0,
+    group_size: int = 0,
+    mode: str = "",
 ) -> Array:
     """The weights in x's dtype, made only once x is there, and for this product alone.
 
     Otherwise MLX could make every layer's first, and compile would keep them for the backward pass.
     """
     (codes,) = depends([w], [x])
+    if scales is None:
+        return codes.astype(x.dtype)
     if biases is not None:
         scales, biases = scales.astype(x.dtype), biases.astype(x.dtype)
     layout = group_size, bits, mode.encode(), None, code(x.dtype)
@@ -126,8 +137,19 @@ def _each_way(product: Callable[[Array, bool], Array], x: Array, transpose: bool
     )([x])[0]
 
 
+@kernel("linear", lambda x, w: _converts(x, w, None) and w.ndim == 2, (0,))
+def _cast(x: Array, w: Array) -> Array:
+    """The backward pass casts again, so only one weight is there in both dtypes."""
+
+    def product(rows: Array, transpose: bool) -> Array:
+        dense = _dense_for(rows, w)
+        return ops.mlx_matmul(rows, dense.T if transpose else dense)
+
+    return _each_way(product, x, True)
+
+
 def _takes_codes(x: Array, w: Array, scales: Array, *_: object) -> bool:
-    return _dequantises(x, scales) and w.ndim == 2 and not device.metal_available()
+    return _converts(x, w, scales) and w.ndim == 2 and not device.metal_available()
 
 
 @kernel("quantized", _takes_codes, (0,))
@@ -163,12 +185,12 @@ def _quantized(
     return _each_way(product, x, transpose)
 
 
-@kernel("experts", lambda x, _, __, scales, *___: _dequantises(x, scales), (0,))
+@kernel("experts", lambda x, _, w, scales, *__: _converts(x, w, scales), (0,))
 def _experts(
     x: Array,
     chosen: Array,
     w: Array,
-    scales: Array,
+    scales: Array | None,
     biases: Array | None,
     bits: int,
     group_size: int,
@@ -176,7 +198,7 @@ def _experts(
     _: Array | None,
     sorted: bool,
 ) -> Array:
-    """As `_quantized`, for a stack."""
+    """As `_quantized` and `_cast`, for a stack."""
     chosen = indexing.in_range(chosen, w.dim(0), negative=False).astype(DType.UINT32)
 
     def product(rows: Array, transpose: bool) -> Array:
