@@ -9,11 +9,11 @@ from pymlxc.core import Array, kernels
 from pymlxc.core.dropout import drawn_at
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
+from pymlxc.train.loop.deep_graphs import ArrayFunction, WithRoomOnTheStack
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.report import Totals
 from pymlxc.tuning.trainable import Trainable
 
-ArrayFunction = Callable[[list[Array]], list[Array]]
 Presence = tuple[bool, ...]
 Wait = Callable[[], None]
 
@@ -81,7 +81,8 @@ class Gradients:
             call = _gradient_call(self._trainable, self._objective, presence, len(runs))
             # Splitting reads where the rows begin, which a compiled function cannot do.
             is_split = batch.first is not None and kernels.choices().splits_rows
-            self._calls[presence] = _compile(call) if self._compiled and not is_split else call
+            call = _compile(call) if self._compiled and not is_split else call
+            self._calls[presence] = WithRoomOnTheStack(call)
         return self._calls[presence]([*runs, key, *(a for a in batch if a is not None), *extras])
 
     def _no_totals(self) -> Totals:
