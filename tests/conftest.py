@@ -11,13 +11,12 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 TESTS = Path(__file__).resolve().parent
 SHARED = Path(os.environ.get("PYMLXC_SHARED", TESTS.parent.parent / "shared"))
 
-
-def pytest_configure():
-    # A CPU that is faster in bfloat16 would train in it. test_cpu_levels.py covers those levels.
-    if "PYMLXC_CPU_LEVEL" not in os.environ:
-        script = "import pymlxc; print(pymlxc.provider_info()['fastest_precision'])"
-        if subprocess.check_output([sys.executable, "-c", script], text=True) == "bfloat16\n":
-            os.environ["PYMLXC_CPU_LEVEL"] = "avx512"
+# A CPU that is faster in bfloat16 would train in it. test_cpu_levels.py covers those levels.
+# This is no hook, since a folder's own conftest.py can import pymlxc before any hook has run.
+if "PYMLXC_CPU_LEVEL" not in os.environ:
+    script = "import pymlxc; print(pymlxc.provider_info()['fastest_precision'])"
+    if subprocess.check_output([sys.executable, "-c", script], text=True) == "bfloat16\n":
+        os.environ["PYMLXC_CPU_LEVEL"] = "avx512"
 
 
 @pytest.fixture(scope="session")
