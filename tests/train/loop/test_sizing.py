@@ -36,6 +36,8 @@ from support.runs import TESTS, finish, make_trainer, ring
 pytestmark = pytest.mark.cpu_only
 LONG = 12  # times the rows' usual length
 TRAIN = "train --model model --data rows.jsonl --out out"
+# The best weights take memory of their own only after a later step, here before the worst batch.
+BEST_IS_OLD = {"keep_best": True, "epochs": 3, "eval_every": 3}
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +86,7 @@ def grown(run):
     ("name", "settings"),
     [
         ("sft", {"gradient_accumulation_steps": 2, "method": "dora", "sequence_packing": True}),
-        ("sft", {"method": "full", "keep_best": True, "epochs": 2, "shuffle": False}),
+        ("sft", {"method": "full", "shuffle": False, **BEST_IS_OLD}),
         ("kto", {}),
         ("distill", {}),
     ],
