@@ -6,14 +6,15 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.core import Array, kernels
+from pymlxc.core.deep_graphs import WithRoomOnTheStack
 from pymlxc.core.dropout import drawn_at
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
-from pymlxc.train.loop.deep_graphs import ArrayFunction, WithRoomOnTheStack
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.report import Totals
 from pymlxc.tuning.trainable import Trainable
 
+ArrayFunction = Callable[[list[Array]], list[Array]]
 Presence = tuple[bool, ...]
 Wait = Callable[[], None]
 

@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from pymlxc import core as mx
 from pymlxc.common.errors import MLXError
-from pymlxc.core import Array
+from pymlxc.core.arrays import Array
+from pymlxc.core.device import DeviceType, default_device, using_device
 from pymlxc.core.native import IS_MLX_0_31
 
-ArrayFunction = Callable[[list[Array]], list[Array]]
+_ListFunction = Callable[[list[Array]], list[Array]]
 _STACK_BYTES = 256 << 20  # Only the pages in use take memory.
 _TOO_DEEP = "chains more ops than MLX can transform"
 
@@ -21,7 +21,7 @@ class WithRoomOnTheStack:
     It stays on that one, because MLX keeps what it has compiled for each thread.
     """
 
-    def __init__(self, function: ArrayFunction) -> None:
+    def __init__(self, function: _ListFunction) -> None:
         self._function = function
         self._thread: ThreadPoolExecutor | None = None
 
@@ -34,15 +34,15 @@ class WithRoomOnTheStack:
                 if _TOO_DEEP not in str(error) or IS_MLX_0_31:
                     raise
             self._thread = _new_thread()
-        context, device = contextvars.copy_context(), mx.default_device()
+        context, device = contextvars.copy_context(), default_device()
         future = self._thread.submit(lambda: context.run(self._on, device, arrays))
         try:
             return future.result()
         finally:
             wait([future])  # After a Ctrl-C too, since the model holds stand-ins until then.
 
-    def _on(self, device: mx.DeviceType, arrays: list[Array]) -> list[Array]:
-        with mx.using_device(device):
+    def _on(self, device: DeviceType, arrays: list[Array]) -> list[Array]:
+        with using_device(device):
             return self._function(arrays)
 
 
