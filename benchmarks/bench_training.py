@@ -37,7 +37,7 @@ FLOAT32 = Contender("pymlxc, float32 base", "with_pymlxc")
 TORCH = Contender("PyTorch + PEFT", "with_torch", "peft")
 TORCH_SORTED = TORCH._replace(name="PyTorch + PEFT, length-sorted", sort=True)
 MLX_LM = Contender("mlx-lm", "with_mlx", "mlx-lm", tolerance=BFLOAT16_TOLERANCE)
-MLX_LM_SORTED = MLX_LM._replace(name="mlx-lm, length-sorted (its default)", sort=True)
+MLX_LM_SORTED = MLX_LM._replace(name="mlx-lm, length-sorted", sort=True)
 OURS_CHECKPOINTED = OURS._replace(name="pymlxc, checkpointed", checkpointed=True)
 # Its delta rule is a loop over tokens, and a step unrolled from that takes minutes to compile.
 MLX_LM_UNCOMPILED = MLX_LM._replace(name="mlx-lm, not compiled", compiled=False, rounds=1)
