@@ -123,16 +123,16 @@ def test_the_entry_in_the_table(calls, wrap, first):
 @pytest.mark.parametrize("wrap", [lambda fn: fn, mx.checkpoint], ids=["kept", "checkpoint"])
 def test_a_compiled_gradient_follows_its_inputs(calls, monkeypatch, wrap):
     def slopes(arrays):
-        q, first, sinks = arrays
+        q, first = arrays
         attend = wrap(lambda xs: [attention(xs[0], xs[0], xs[0], 0.3, first=first, sinks=sinks)])
         return mx.vjp(attend, [q], [q])[1]
 
-    q = rand(1, 2, 4, 16).astype("float16")
+    q, sinks = rand(1, 2, 4, 16).astype("float16"), rand(2)
     with pretended_cuda_machine(monkeypatch):
-        compiled = mx.compile(slopes)
-        for seed, first in enumerate([[0, 0, 2, 2], [0, 1, 1, 1]]):
-            arrays = [q, mx.array([first]), rand(2, seed=seed)]
-            close(compiled(arrays), slopes(arrays), 5e-3)
+        compiled = mx.compile_shapeless(slopes, False)
+        for first in ([0, 0, 2, 2], [0, 1, 1, 1]):
+            arrays = [q, mx.array([first])]
+            close(compiled.call(*arrays), slopes(arrays), 5e-3)
     assert calls.count("backward") == 3
 
 

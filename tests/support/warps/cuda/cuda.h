@@ -1,0 +1,1 @@
+// Hides vendor/cuda/cuda.h, whose other declarations need more of MLX than mlx/mlx.h has here.
