@@ -141,6 +141,13 @@ def free_device_memory() -> int:
     return _size(lib.mlx_device_info_get(_native(default_device())), b"free_memory")
 
 
+def gpu_number(key: str) -> int:
+    """A number that the GPU's backend reports about it, or 0."""
+    if not gpu_available():
+        return 0
+    return _size(lib.mlx_device_info_get(_native(DEVICE_GPU)), key.encode())
+
+
 def get_device_info() -> DeviceInfo:
     """Describe the default device."""
     info = lib.mlx_device_info_get(_native(default_device()))

@@ -13,6 +13,9 @@ from pymlxc.core import Array, DeviceType, kernels
 from pymlxc.core.indexing import ids_in_range
 
 _LEAST_SAVING = 0.03
+# Up to this many tokens, tracing a new shape costs as much as many steps, so shapes are fewer.
+_FEW_TOKENS = 4096
+_LONG_ROW = 2048  # From here, a backend's attention on whole sequences is worth some padding.
 
 _Ids = NDArray[np.int32]
 
@@ -61,13 +64,17 @@ class Layout(enum.Enum):
     JOINED = enum.auto()  # one sequence without padding, whose rows may share their beginnings
     PACKED = enum.auto()  # a few standard shapes; consecutive rows are joined up to a pack length
     PADDED = enum.auto()  # the same shapes, with a sequence for each row
+    RAGGED = enum.auto()  # one sequence of a few standard sizes; long rows may lie as in PACKED
 
     @classmethod
-    def choose(cls, device: DeviceType, can_join: bool = True) -> "Layout":
-        """A GPU gets standard shapes, so that its compiled graphs are used again."""
+    def choose(cls, device: DeviceType, can_join: bool = True, skips: bool = False) -> "Layout":
+        """A GPU gets standard shapes, so that its compiled graphs are used again.
+
+        `skips` says that its attention does no work between joined rows.
+        """
         if not can_join:
             return cls.PADDED
-        return cls.JOINED if device == mx.DEVICE_CPU else cls.PACKED
+        return cls.JOINED if device == mx.DEVICE_CPU else cls.RAGGED if skips else cls.PACKED
 
     @property
     def pads(self) -> bool:
@@ -88,6 +95,8 @@ class Arrangement(NamedTuple):
 
 def arranged(lengths: Sequence[int], pack_length: int, layout: Layout) -> Arrangement:
     """Where rows of these lengths lie in a batch."""
+    if layout is Layout.RAGGED:
+        return _ragged(lengths, pack_length)
     limit = pack_length if layout is Layout.PACKED else 0
     filled: list[int] = []  # of each sequence
     places = []
@@ -100,6 +109,15 @@ def arranged(lengths: Sequence[int], pack_length: int, layout: Layout) -> Arrang
         return arranged(lengths, sum(lengths), layout)  # Attention can then part it again.
     width = bucket(max(filled)) if layout.pads else filled[0]
     return Arrangement((len(filled), width), [index * width + start for index, start in places])
+
+
+def _ragged(lengths: Sequence[int], pack_length: int) -> Arrangement:
+    *starts, total = itertools.accumulate(lengths, initial=0)
+    joined = Arrangement((1, _coarse_bucket(total)), starts)
+    apart = arranged(lengths, pack_length, Layout.PACKED)
+    is_full = apart.size == total and apart.shape[1] >= _LONG_ROW // 2
+    is_long = apart.size <= joined.size and apart.shape[1] >= _LONG_ROW
+    return apart if is_full or is_long else joined
 
 
 def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:
@@ -148,7 +166,7 @@ def make_shifted_batch(
     shape, starts = arranged(list(map(len, inputs)), pack_length, layout)
     tokens, first = _laid_out(inputs, shape, starts)
     positions = np.concatenate([start + place for start, place in zip(starts, places, strict=True)])
-    filler = (0, bucket(len(positions)) - len(positions) if layout.pads else 0)
+    filler = (0, _target_slots(len(positions), tokens.size, layout) - len(positions))
     # Handing an array to a GPU costs the same whatever its size, so these go as one.
     ids = [tokens.ravel(), np.pad(positions, filler), np.pad(np.concatenate(targets), filler)]
     joined = mx.from_numpy(np.concatenate(ids, dtype=np.int32))
@@ -181,6 +199,20 @@ def bucket(size: int) -> int:
     """Round up to the backend's multiple, and past 8 of those to four sizes in each doubling."""
     step = max(kernels.choices().pad_multiple, 1 << max((size - 1).bit_length() - 3, 0))
     return -(-size // step) * step
+
+
+def _coarse_bucket(size: int) -> int:
+    """As `bucket`, with half as many sizes for few tokens."""
+    if size > _FEW_TOKENS:
+        return bucket(size)
+    step = max(2 * kernels.choices().pad_multiple, 1 << max((size - 1).bit_length() - 2, 0))
+    return -(-size // step) * step
+
+
+def _target_slots(targets: int, tokens: int, layout: Layout) -> int:
+    if layout is Layout.RAGGED:  # Most batches of one size then have one count.
+        return _coarse_bucket(max(targets, min(tokens, _FEW_TOKENS) // 2))
+    return bucket(targets) if layout.pads else targets
 
 
 def _shared_beginnings(rows: list[_Ids], starts: list[int]) -> tuple[Array | None, Array | None]:

@@ -10,8 +10,9 @@ import numpy as np
 
 from pymlxc import core as mx
 from pymlxc.common.extras import MissingExtraError
-from pymlxc.core import Array
+from pymlxc.core import Array, kernels
 from pymlxc.core.trace import is_traced
+from pymlxc.models.attention import Attention
 from pymlxc.models.batch import (
     Layout,
     ShiftedRow,
@@ -158,7 +159,13 @@ class Decoder:
     @cached_property
     def layout(self) -> Layout:
         """How this model's batches are laid out."""
-        return Layout.choose(self.device, self._joins_rows)
+        with mx.using_device(self.device):
+            skips = all(
+                isinstance(mixer, Attention)
+                and kernels.skips_other_rows(self.dtype, mixer.head_dim)
+                for mixer in (layer.mixer for layer in self.layers)
+            )
+        return Layout.choose(self.device, self._joins_rows, skips)
 
     def make_batch(
         self, rows: Sequence[TokenRow], pack_length: int = 0, by_row: bool = False

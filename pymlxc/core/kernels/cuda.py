@@ -4,10 +4,12 @@ The host takes about as long to launch a kernel as a GPU takes to run one on a c
 a step is bound by their number.
 """
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from pymlxc.core import device
 from pymlxc.core.arrays import Array, list_ops, ops
 from pymlxc.core.custom_grad import custom_vjp
 from pymlxc.core.kernels import gpu, table
@@ -16,7 +18,7 @@ from pymlxc.core.native import BUILD, c_string, ints, lib
 
 _BUILT = hasattr(lib, "pymlxc_cuda_rows")  # On Linux alone.
 _LANES = 8  # The kernels take rows whose width is a multiple of this.
-CHOICES = gpu.CHOICES._replace(stack_multiple=_LANES, fused_head=128)
+CHOICES = gpu.CHOICES._replace(stack_multiple=_LANES, fused_head=128, replay_bytes=2**30)
 
 # MLX's CUDA backend reads these when it starts. A user's own values stand.
 _DEFAULTS = {
@@ -40,6 +42,17 @@ if is_the_build():
 
 def in_use() -> bool:
     return _BUILT and table.enabled and gpu.in_use()
+
+
+@functools.cache
+def capability() -> int:
+    """The major number of the card's compute capability, or 0 without a card."""
+    return device.gpu_number("compute_capability_major") if is_the_build() else 0
+
+
+def is_running() -> bool:
+    """Whether ops really go to a card, as they do not where tests stand in for one."""
+    return in_use() and capability() > 0
 
 
 def _takes(x: Array, parts: int = 1) -> bool:

@@ -30,6 +30,7 @@ class Choices(NamedTuple):
     fused_head: int = 0  # Wider heads miss fused attention. 0 is no limit.
     tile_elements: int = 0  # A checkpointed MLP holds this many of gate and up at a time. 0 is all.
     dense_elements: int = 0  # A larger weight is dequantised a quarter of this at a time.
+    replay_bytes: int = 0  # A gradient is recorded if its inputs, which it copies, are no larger.
 
 
 class Entry(NamedTuple):

@@ -8,6 +8,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array, kernels
 from pymlxc.core.deep_graphs import WithRoomOnTheStack
 from pymlxc.core.dropout import drawn_at
+from pymlxc.core.kernels.cuda_replay import Replays
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
 from pymlxc.train.loop.objective import MicroBatch, Objective
@@ -28,6 +29,7 @@ class Gradients:
         self._compiled = compiled
         self.masters = Masters([], [])
         self._calls: dict[Presence, ArrayFunction] = {}
+        self.replays = Replays()
 
     def weights(self) -> list[Array]:
         """The parameters' float32 values as flat runs, which is the form of the gradients."""
@@ -55,7 +57,7 @@ class Gradients:
                     key = next_key()
                 draws = key if micro.places is None else mx.concatenate([key, micro.places])
                 outputs = self._call(micro.batch, runs, draws, micro.extras)
-                values, grads = outputs[: -len(runs)], outputs[-len(runs) :]
+                values, grads = outputs[: -len(runs)], outputs[: -len(runs) - 1 : -1]
                 summed = list(map(_add_wide, summed, grads)) if summed else grads
                 # Last layers first. Taken together, weights' gradients would all come at the end,
                 # and keep every layer's activations until then.
@@ -84,7 +86,10 @@ class Gradients:
             is_split = batch.first is not None and kernels.choices().splits_rows
             call = _compile(call) if self._compiled and not is_split else call
             self._calls[presence] = WithRoomOnTheStack(call)
-        return self._calls[presence]([*runs, key, *(a for a in batch if a is not None), *extras])
+        arrays = [*runs, key, *(a for a in batch if a is not None), *extras]
+        if self._compiled:
+            return self.replays.run(self._calls[presence], arrays)
+        return self._calls[presence](arrays)
 
     def _no_totals(self) -> Totals:
         names = ("loss", *self._objective.metrics, *self._objective.tallies)
@@ -118,7 +123,8 @@ def _gradient_call(
 ) -> ArrayFunction:
     """`[*runs, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
 
-    There are `count` runs. `presence` says which of the batch's optional arrays are present.
+    There are `count` runs, whose gradients come last first, as they are best computed.
+    `presence` says which of the batch's optional arrays are present.
     The key of a part of a batch is followed by the part's `places`.
     """
     shapes = [param.shape for param in trainable.values()]
@@ -137,7 +143,7 @@ def _gradient_call(
             key, places = mx.split(key, [2]) if key.size > 2 else (key, None)
             with drawn_at(places):
                 values, grads = grad.apply(*part(runs, shapes), key, *others)
-        return [*values, *flattened(grads)]
+        return [*values, *reversed(flattened(grads))]
 
     return call
 

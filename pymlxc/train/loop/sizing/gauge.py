@@ -74,6 +74,8 @@ class Gauge:
         kept = keep_pages(0)  # which frees those of the last measurement
         try:
             keep_pages(0 if bare else kept)
+            for gradients in self._gradients.values():
+                gradients.replays.forget()
             mx.clear_cache()
             mx.reset_peak_memory()
             with mx.random_stream(mx.random_key(0)):
