@@ -92,6 +92,7 @@ def start(name: str, entrant: str, contender: Contender, args: Any, scratch: Pat
         "adapter": format and str(gpu_works.adapter(dense, format, scratch)),
         "rows": work.rows(args.tiny),
         "sort": True,
+        "crowded": True,
         "rank": gpu_works.RANK,
         "lr": 1e-4,
         "precision": "auto",
@@ -109,7 +110,8 @@ def race(entries: list[Entry], patience: float) -> list[Result]:
     with ThreadPoolExecutor(len(entries)) as pool:
         list(pool.map(lambda entry: entry.run(1, patience), entries))
     results, losses = list[Result](), dict[str, float]()
-    for entry in entries:
+    # mlx-lm is fastest with the whole card for its cache, so it waits until the others have left.
+    for entry in sorted(entries, key=lambda entry: entry.name == "mlx-lm"):
         entry.run(_ROUNDS, patience)
         entry.worker.process.kill()
         entry.worker.process.wait()

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,9 +85,14 @@ def _write_model(pack: Path, config: dict[str, Any]) -> None:
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     specs = {f"{name}.weight": TensorSpec(mlx.DTYPE_BFLOAT16, s) for name, s in shapes.items()}
 
-    def produce(name: str) -> mlx.Array:
+    @functools.cache
+    def drawn(name: str) -> mlx.Array:
         dtype, shape = specs[name].dtype, specs[name].shape
         return (mlx.random_normal(0, 0.02, shape) if shape[1:] else mlx.ones(shape)).astype(dtype)
+
+    def produce(name: str) -> mlx.Array:
+        """All layers get the first one's values, since fetching them from a GPU takes minutes."""
+        return drawn(re.sub(r"\d+", "0", name))
 
     vocabulary = [*_SPECIAL.values(), *(f"w{index}" for index in range(len(_SPECIAL), words))]
     by_word = tokenizers.models.WordLevel({word: i for i, word in enumerate(vocabulary)}, "<unk>")

@@ -44,9 +44,14 @@ def train(work: Work) -> None:
 
     step = mx.compile(update, inputs=state, outputs=state) if work["compiled"] else update
 
+    # Its cache would fill the card, on which others may be warming up during the first round.
+    usual = mx.set_cache_limit(0)
+    mx.set_cache_limit(usual // 5 if work.get("crowded") else usual)
+
     def run() -> int:
         for rows in protocol.batches(work):
             mx.eval(step(*padded(rows)), state)
+        mx.set_cache_limit(usual)
         return protocol.real_tokens(work["rows"])
 
     protocol.announce([default_loss(model, *padded(work["rows"][: work["batch_size"]]))[0].item()])

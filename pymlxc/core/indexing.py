@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pymlxc.core import evaluation, host, trace
 from pymlxc.core.arrays import Array, Operand, live, ops
 from pymlxc.core.dtype import DType
-from pymlxc.core.elementwise import clip, mapped_together
+from pymlxc.core.elementwise import clip, depends, mapped_together
 from pymlxc.core.native import lib
 from pymlxc.core.shaping import along, normal_axis
 
@@ -24,7 +24,11 @@ def clamped(indices: Array, length: int, lowest: int = 0) -> Array:
         indices = ops.mlx_stop_gradient(indices)
     if indices.dtype.itemsize < 4:
         indices = indices.astype(DType.INT32)
-    return clip(indices, lowest if indices.dtype in _SIGNED else None, max(length - 1, 0))
+    highest = max(length - 1, 0)
+    if trace.has_stand_ins() and trace.is_first_order() and indices.dtype is DType.INT32:
+        # compile would write a plain number into a kernel, and so build one for each length.
+        return clip(indices, *depends([host.array(n, DType.INT32) for n in (lowest, highest)], []))
+    return clip(indices, lowest if indices.dtype in _SIGNED else None, highest)
 
 
 def in_range(indices: Array, length: int, *, negative: bool = True) -> Array:

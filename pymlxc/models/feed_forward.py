@@ -9,7 +9,6 @@ from pymlxc.models.weights import WeightReader
 from pymlxc.nn.activation import gated
 from pymlxc.nn.chunked import tiled
 from pymlxc.nn.fused import gated_halves
-from pymlxc.nn.low_rank import need_not_keep
 from pymlxc.nn.projection import Projections
 from pymlxc.packs.config import DecoderConfig
 
@@ -52,9 +51,7 @@ class MLP:
         return tiled(self._whole, x, self._width)
 
     def _whole(self, x: Array) -> Array:
-        if (both := self.inputs.stacked(x)) is not None:
-            inner = gated_halves(both, self.activation)
-            need_not_keep(inner, lambda both: gated_halves(both, self.activation), both)
+        if (inner := self.inputs.stacked(x, self.activation)) is not None:
             return self.down_proj.forward(inner)
         first, *up = self.inputs.forward(x)
         inner = gated(first, up[0], self.activation) if up else gated_halves(first, self.activation)

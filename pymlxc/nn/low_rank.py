@@ -12,6 +12,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array, kernels, trace
 from pymlxc.core.arrays import identity
 from pymlxc.core.captures import is_recorded
+from pymlxc.core.kernels.cuda_gate import AdaptedGate
 from pymlxc.core.kernels.table import are_constant
 from pymlxc.nn.linear import Linear
 
@@ -60,8 +61,21 @@ def takes(x: Array, base: Linear) -> bool:
     return fits and are_constant(*base.parameters().values())
 
 
-def product(x: Array, base: Linear, blocks: Sequence[Block], scale: float) -> Array:
-    """`base(x)`, plus `scale * (x @ a.T) @ b.T` in each block, in x's dtype."""
+def gates(x: Array, base: Linear, blocks: Sequence[Block], activation: str) -> bool:
+    """Whether `product` can take this activation: each half needs an adapter, of one rank."""
+    forms = [block.b.shape for block in blocks]
+    rank = forms[0][1] if forms else 0
+    is_even = forms == [(base.out_features // 2, rank)] * 2
+    return is_even and AdaptedGate.serves(x.dtype, rank, activation)
+
+
+def product(
+    x: Array, base: Linear, blocks: Sequence[Block], scale: float, activation: str = ""
+) -> Array:
+    """`base(x)`, plus `scale * (x @ a.T) @ b.T` in each block, in x's dtype.
+
+    With an activation, it is `gated_halves` of that.
+    """
     latest = _latest.recipe
     recipe = latest if latest and latest.made == identity(x) else None
     # Were these outputs of `forward`, a checkpoint would compute its result again to get them.
@@ -70,11 +84,15 @@ def product(x: Array, base: Linear, blocks: Sequence[Block], scale: float) -> Ar
     def forward(inputs: list[Array]) -> Array:
         x, a = inputs[0], mx.concatenate(inputs[1::2])
         b, low = block_matrix(base, blocks, inputs[2::2]), x @ a.T
-        kept[:] = a, b, low
-        return mx.addmm(base.base_forward(x), low, b.T, scale)
+        kept[:] = a, b, low, base.base_forward(x)
+        if activation:
+            return AdaptedGate(low, b, scale, activation).forward(kept[3])
+        return mx.addmm(kept.pop(), low, b.T, scale)
 
     def backward(inputs: list[Array], seeds: list[Array], _: list[Array]) -> list[Array]:
-        x, seed, (a, b, low) = inputs[0], seeds[0], kept
+        x, seed, (a, b, low) = inputs[0], seeds[0], kept[:3]
+        if activation:
+            seed = AdaptedGate(low, b, scale, activation).backward(kept[3], seed)
         if recipe is not None:
             x = recipe.make(mx.depends([recipe.source], seeds)[0]).reshape(x.shape)
         d_low = seed @ b
@@ -90,7 +108,10 @@ def product(x: Array, base: Linear, blocks: Sequence[Block], scale: float) -> Ar
 
     params = [param.astype(x.dtype) for block in blocks for param in (block.a, block.b)]
     (output,) = mx.custom_vjp(forward, backward)([x.reshape(-1, x.dim(-1)), *params])
-    return output.reshape(*x.shape[:-1], -1)
+    output = output.reshape(*x.shape[:-1], -1)
+    if activation:
+        need_not_keep(output, AdaptedGate(kept[2], kept[1], scale, activation).forward, kept[3])
+    return output
 
 
 def block_matrix(base: Linear, blocks: Sequence[Block], bs: Sequence[Array]) -> Array:

@@ -59,6 +59,6 @@ class Projections:
         settings = {(each.scale, each.keep) for each in found if each.a is not None}
         return None if len(settings) > 1 else adapted(x, layers, *min(settings, default=(1.0, 1.0)))
 
-    def stacked(self, x: Array) -> Array | None:
-        """The outputs side by side, if they can be computed as one now."""
-        return self._stack.forward(x) if self._stack else None
+    def stacked(self, x: Array, activation: str = "") -> Array | None:
+        """The outputs side by side, or `gated_halves` of them, if they can be one product now."""
+        return self._stack.forward(x, activation) if self._stack else None

@@ -11,6 +11,7 @@ from pymlxc.core import Array, kernels
 from pymlxc.core.arrays import identity
 from pymlxc.core.kernels.table import kernel
 from pymlxc.nn import low_rank
+from pymlxc.nn.fused import gated_halves
 from pymlxc.nn.linear import Linear
 from pymlxc.nn.lora import Factored, LoRALinear, dropped, kept_share, working_dtype
 from pymlxc.nn.low_rank import Block
@@ -48,14 +49,17 @@ class Stack:
         are_plain = all(type(layer) is Linear for layer in layers)
         return are_plain and len(forms) == 1 and not any(size % multiple for size in sizes)
 
-    def forward(self, x: Array) -> Array | None:
-        """The layers' outputs side by side, if they can be computed as one now."""
+    def forward(self, x: Array, activation: str = "") -> Array | None:
+        """The layers' outputs side by side, if they can be computed as one now.
+
+        With an activation, it is `gated_halves` of them.
+        """
         if self._whole is None or not kernels.training():
             return None
         if list(map(_identities, self._layers)) != self._identities:
             self._whole = None  # or full fine-tuning would keep the first weights alive
             return None
-        return _trained(x, self._whole, self._layers)
+        return _trained(x, self._whole, self._layers, activation)
 
     def _part(self) -> None:
         """Give the layers that are still views their own memory, which frees the stack's."""
@@ -73,7 +77,7 @@ def _identities(layer: Linear) -> list[int]:
     return list(map(identity, layer.parameters().values()))
 
 
-def _trained(x: Array, base: Linear, layers: Sequence[Linear]) -> Array | None:
+def _trained(x: Array, base: Linear, layers: Sequence[Linear], activation: str) -> Array | None:
     """The output of `base` with the updates of the layers in it, if those are alike."""
     if not low_rank.takes(x, base):
         return None
@@ -90,10 +94,22 @@ def _trained(x: Array, base: Linear, layers: Sequence[Linear]) -> Array | None:
             return None
         blocks.append(Block(outputs, a, b))
         settings.add((scale, keep))
+    if blocks and (len(settings) > 1 or working_dtype(x.dtype) is not x.dtype):
+        return None
+    scale, keep = min(settings, default=(1.0, 1.0))
+    if keep == 1 and low_rank.gates(x, base, blocks, activation):
+        return low_rank.product(x, base, blocks, scale, activation)
+    both = _side_by_side(x, base, blocks, scale, keep)
+    if not activation:
+        return both
+    inner = gated_halves(both, activation)
+    low_rank.need_not_keep(inner, lambda both: gated_halves(both, activation), both)
+    return inner
+
+
+def _side_by_side(x: Array, base: Linear, blocks: list[Block], scale: float, keep: float) -> Array:
     if not blocks:
         return base.base_forward(x)
-    if len(settings) > 1 or working_dtype(x.dtype) is not x.dtype:
-        return None
     if keep == 1:
         return low_rank.product(x, base, blocks, scale)
     # Each adapter drops other elements, so only their second products are one.

@@ -101,7 +101,6 @@ def calls(monkeypatch):
     monkeypatch.setattr(table, "enabled", True)
     monkeypatch.setattr(cuda, "in_use", lambda: True)
     monkeypatch.setattr(cuda, "capability", lambda: 8)
-    monkeypatch.setattr(cuda_attention, "_BUILT", True)
     monkeypatch.setattr(list_ops, "pymlxc_cuda_attend", forward, raising=False)
     monkeypatch.setattr(list_ops, "pymlxc_cuda_attend_backward", backward, raising=False)
     return made

@@ -8,7 +8,8 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc import core as mx
-from pymlxc.core.kernels import cuda, table
+from pymlxc.core.kernels import cuda, cuda_gate, table
+from pymlxc.core.kernels.cuda_gate import AdaptedGate
 from pymlxc.nn import fused
 from pymlxc.nn.activation import gated
 from pymlxc.nn.rotary import Rotary
@@ -29,6 +30,8 @@ def compare(monkeypatch):
         pretend_cuda(monkeypatch)
     ran, real = set(), cuda._rows
     monkeypatch.setattr(cuda, "_rows", lambda *call: ran.add(call[0]) or real(*call))
+    gate = cuda_gate._run
+    monkeypatch.setattr(cuda_gate, "_run", lambda *call: ran.add("gated") or gate(*call))
 
     def check(fast, plain, inputs, tolerance=1e-4):
         outputs = plain(inputs)
@@ -72,6 +75,28 @@ def test_gated_halves(compare, width, activation):
         [both],
     )
     assert ran == {"gated", "gated_backward"}
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "rank", "activation"),
+    [(1, 8, 8, "silu"), (141, 264, 16, "silu"), (300, 40, 24, "gelu_tanh"), (77, 136, 64, "silu")],
+)
+def test_the_gate_that_adds_its_adapters(compare, rows, width, rank, activation):
+    if not AdaptedGate.serves(mx.DTYPE_BFLOAT16, rank, activation):
+        pytest.skip("this card is too old")
+    blocks = np.kron(np.eye(2, dtype=np.float32), np.ones((width, rank), np.float32))
+    given = [rand(rows, 2 * width), rand(rows, 2 * rank, seed=1), rand(rows, width, seed=2)]
+    given.append(rand(*blocks.shape, seed=3, scale=rank**-0.5) * mx.from_numpy(blocks))
+    both, low, seed, b = narrow = [x.astype(mx.DTYPE_BFLOAT16) for x in given]
+    gate = AdaptedGate(low, b, 0.75, activation)
+    found = [x.astype(mx.DTYPE_FLOAT32) for x in (gate.forward(both), gate.backward(both, seed))]
+    both, low, seed, b = (x.astype(mx.DTYPE_FLOAT32) for x in narrow)
+    values, slopes = mx.vjp(
+        lambda xs: [gated(*mx.split(xs[0], 2, axis=-1), activation)],
+        [both + 0.75 * low @ b.T],
+        [seed],
+    )
+    close(found, [*values, *slopes], 0.04)
 
 
 @pytest.mark.parametrize(("size", "heads"), [(16, 3), (128, 40)])

@@ -5,7 +5,7 @@ import ctypes
 
 from pymlxc import core as mx
 from pymlxc.core import _mlxc, device
-from pymlxc.core.kernels import cpu, cuda, delta_rule, gpu, metal, table
+from pymlxc.core.kernels import cpu, cuda, cuda_gate, delta_rule, gpu, metal, table
 from pymlxc.core.native import lib
 
 WORKING_SET = 12 << 30
@@ -23,8 +23,7 @@ def pretend_cuda(monkeypatch):
     """Use the CUDA entries, with plain ops in place of the kernels in vendor/cuda/."""
     stack_projections(monkeypatch)
     monkeypatch.setattr(cuda, "in_use", lambda: table.enabled)
-    monkeypatch.setattr(cuda, "_rows", _rows)
-    monkeypatch.setattr(delta_rule, "_scan", _scan)
+    _stand_in_for_kernels(monkeypatch)
 
 
 def pretend_mac(monkeypatch):
@@ -55,8 +54,7 @@ def pretended_cuda_machine(monkeypatch):
     for module in (device, mx):
         monkeypatch.setattr(module, "metal_available", lambda: False)
     monkeypatch.setattr(cuda, "_BUILT", True)
-    monkeypatch.setattr(cuda, "_rows", _rows)
-    monkeypatch.setattr(delta_rule, "_scan", _scan)
+    _stand_in_for_kernels(monkeypatch)
     # MLX then merges equal work as ever, but fuses none, which would run a C++ compiler.
     set_mode = ctypes.CDLL(_mlxc.__file__)._ZN3mlx4core16set_compile_modeENS0_11CompileModeE
     set_mode(_NO_FUSE)
@@ -70,6 +68,19 @@ def choose(monkeypatch, **choices):
     """Change some of CUDA's choices."""
     for backend in (cuda, gpu):
         monkeypatch.setattr(backend, "CHOICES", backend.CHOICES._replace(**choices))
+
+
+def _stand_in_for_kernels(monkeypatch):
+    monkeypatch.setattr(cuda, "_rows", _rows)
+    monkeypatch.setattr(delta_rule, "_scan", _scan)
+    monkeypatch.setattr(cuda_gate, "_multiplies", lambda _: cuda.in_use())
+    monkeypatch.setattr(cuda_gate, "_run", _adapted_gate)
+
+
+def _adapted_gate(matrices, scale, gelu):
+    both, low, b, *seed = mx.depends(matrices, [])
+    both = mx.addmm(both, low, b.T, scale)
+    return _slope(lambda x: _gated(x, gelu), both, *seed) if seed else _gated(both, gelu)
 
 
 def _gated(both, gelu):

@@ -55,6 +55,11 @@ def is_running() -> bool:
     return in_use() and capability() > 0
 
 
+def has_tensor_cores() -> bool:
+    """Whether the card has Ampere's instructions for 16-bit matrices."""
+    return in_use() and capability() >= 8
+
+
 def _takes(x: Array, parts: int = 1) -> bool:
     return in_use() and table.training() and table.suit(x) and x.dim(-1) % (parts * _LANES) == 0
 

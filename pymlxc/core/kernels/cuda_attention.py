@@ -6,18 +6,15 @@ from pymlxc.core.custom_grad import custom_vjp
 from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import cuda
 from pymlxc.core.kernels.table import kernel
-from pymlxc.core.native import lib
 from pymlxc.core.shaping import broadcast_to
 
 _Options = tuple[Array | None, float, int, float]  # first, scale, window and softcap
-_BUILT = hasattr(lib, "pymlxc_cuda_attend")
-_AMPERE = 8  # The first compute capability with the kernels' instructions.
 
 
 def serves(dtype: DType, head_dim: int) -> bool:
     """Whether the kernels run here on such heads."""
     fits = dtype in (DType.BFLOAT16, DType.FLOAT16) and head_dim % 16 == 0 and 0 < head_dim <= 256
-    return fits and _BUILT and cuda.in_use() and cuda.capability() >= _AMPERE
+    return fits and cuda.has_tensor_cores()
 
 
 def _takes(

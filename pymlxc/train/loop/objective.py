@@ -68,6 +68,8 @@ class Objective(ABC, Generic[Item]):
     length_flags: str = "--max-seq-len"
     #: Whether an item is quicker to prepare the second time.
     remembers: bool = False
+    #: Whether `prepare` reads no weight and changes nothing, so that it may run a step early.
+    is_independent: bool = False
 
     def share(self, items: Sequence[Item], training: bool, ranks: Ranks) -> Sequence[Item]:
         """This rank's part of a micro-batch, for `prepare`.

@@ -3,7 +3,7 @@
 import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Generic
 
@@ -80,6 +80,7 @@ class Trainer(Process[Window[Item]], Generic[Item]):
         self._device = trainable.model.device
         self._on_gpu = self._device == mx.DEVICE_GPU
         self._steps_in_epoch = 0
+        self._epoch_windows: Sequence[Window[Item]] = ()
         self._saved_step: int | None = None
         curves = list(dict.fromkeys([objective.monitor, "loss"]))
         folder = settings.checkpoint_dir if self.is_leader else ""
@@ -186,7 +187,7 @@ class Trainer(Process[Window[Item]], Generic[Item]):
         return is_validated or not self._data.validation or self._record_validation()
 
     def _batches(self, epoch: int, start: int) -> Iterable[Window[Item]]:
-        windows = self._windows.of(epoch)
+        windows = self._epoch_windows = self._windows.of(epoch)
         self._steps_in_epoch = len(windows)
         return windows[start:]
 
@@ -206,7 +207,9 @@ class Trainer(Process[Window[Item]], Generic[Item]):
         began = time.perf_counter()
         self._display.begin_step()
         rate = learning_rate_at(self.settings, self.step - self.report.skipped, self.total_steps)
-        totals, norm, skipped = self._updater.train(batch, self.step, rate)
+        after = self.position.batch + 1
+        following = self._epoch_windows[after] if after < len(self._epoch_windows) else None
+        totals, norm, skipped = self._updater.train(batch, self.step, rate, following)
         if not self.settings.cache_limit and (block := self._updater.gradients.replays.memory):
             widen_cache(block)
         metrics = totals.means()

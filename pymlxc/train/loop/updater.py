@@ -4,7 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Generic
 
 from pymlxc import core as mx
@@ -60,21 +60,30 @@ class Updater(Generic[Item]):
         runs, m, v = (_joined_now(arrays.pop(name, [])) for name in ("params", "m", "v"))
         masters, params = Masters.parted(runs, trainable.values())
         self._take(masters, params, Moments.of(runs, report.updates, m, v))
+        self._begun: dict[int, Iterable[MicroBatch]] = {}  # a coming step's batches, by step
 
     def arrays(self) -> dict[str, list[Array]]:
         """What a checkpoint needs to make this again."""
         groups = {"params": self.gradients.weights(), "m": self._state.m, "v": self._state.v}
         return {name: part(runs, self._apply.shapes) for name, runs in groups.items()}
 
-    def train(self, window: Window[Item], step: int, rate: float) -> _Outcome:
-        """Make the update of `step`, counted from 0, once for each of the objective's passes."""
+    def train(
+        self, window: Window[Item], step: int, rate: float, following: Window[Item] | None = None
+    ) -> _Outcome:
+        """Make the update of `step`, counted from 0, once for each of the objective's passes.
+
+        The first batch of the `following` step may be prepared while this one is computed.
+        """
         repeats = self._objective.passes > 1
-        prepared: Iterable[MicroBatch] = self._prepare(window, self._keys(PREPARE, step), True)
+        prepared = self._begun.pop(step, None) or self._batches_of(window, step)
+        self._begun.clear()
         if repeats:
             prepared = list(prepared)
         next_key = self._keys(DROPOUT, step, rank=self._ranks.rank)
         with self._undone_on_error() if repeats else nullcontext():
-            totals, norm, skipped = self._update(prepared, next_key, rate)
+            totals, norm, skipped = self._update(
+                prepared, next_key, rate, lambda: self._begin(following, step + 1)
+            )
             if skipped:
                 self._tolerate_skip(step, totals, norm)
             else:
@@ -93,6 +102,17 @@ class Updater(Generic[Item]):
         counter = itertools.count()
         return lambda: derive_key(self._settings.seed, *path, rank, next(counter))
 
+    def _batches_of(self, window: Window[Item], step: int) -> Iterator[MicroBatch]:
+        return self._prepare(window, self._keys(PREPARE, step), True)
+
+    def _begin(self, window: Window[Item] | None, step: int) -> None:
+        if window is not None and self._objective.is_independent:
+            with suppress(Exception):  # Its own step prepares it again, and raises then.
+                batches = self._batches_of(window, step)
+                first = next(batches)
+                mx.eval_async(*(first.batch or ()))
+                self._begun[step] = itertools.chain([first], batches)
+
     def _prepare(
         self, batches: Iterable[Sequence[Item]], next_key: _Keys, training: bool
     ) -> Iterator[MicroBatch]:
@@ -102,6 +122,9 @@ class Updater(Generic[Item]):
                 parts = self._objective.micro_batches(share, training) if len(share) else ()
             yield from parts
 
+    def _held(self) -> tuple[Masters, list[Array], Moments]:
+        return self.gradients.masters, self._trainable.values(), self._state
+
     def _take(self, masters: Masters, params: list[Array], state: Moments) -> None:
         self.gradients.masters, self._state = masters, state
         self._trainable.assign(params)
@@ -109,8 +132,7 @@ class Updater(Generic[Item]):
     @contextmanager
     def _undone_on_error(self) -> Iterator[None]:
         """A step that raises is tried again on resuming, so its earlier passes must not stand."""
-        before = self.gradients.masters, self._trainable.values(), self._state
-        updates = self._report.updates
+        before, updates = self._held(), self._report.updates
         try:
             yield
         except BaseException:
@@ -119,7 +141,13 @@ class Updater(Generic[Item]):
                 self._report.updates = updates
             raise
 
-    def _update(self, prepared: Iterable[MicroBatch], next_key: _Keys, rate: float) -> _Outcome:
+    def _update(
+        self,
+        prepared: Iterable[MicroBatch],
+        next_key: _Keys,
+        rate: float,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> _Outcome:
         totals, grads, wait = self.gradients.accumulate(prepared, next_key)
         if self._ranks.size > 1:
             wait()
@@ -128,15 +156,21 @@ class Updater(Generic[Item]):
         runs, state, length, penalty = self._apply(
             self.gradients.weights(), self._state, grads, rate, mx.array(totals.weight)
         )
-        masters, params = Masters.parted(runs, self._trainable.values())
         mx.eval_async(length, penalty)
-        wait()
-        norm = length.float()
-        totals.add("loss", penalty.float() * totals.weight, 0.0)
-        if not (math.isfinite(norm) and math.isfinite(totals.sums["loss"])):
+        before, stands = self._held(), False
+        try:
+            self._take(*Masters.parted(runs, before[1]), state)
+            meanwhile()
+            wait()
+            norm = length.float()
+            totals.add("loss", penalty.float() * totals.weight, 0.0)
+            stands = math.isfinite(norm) and math.isfinite(totals.sums["loss"])
+        finally:
+            if not stands:
+                self._take(*before)
+        if not stands:
             return totals, norm, True
-        # It runs only once nothing holds the old values, and so overwrites them in place.
-        self._take(masters, params, state)
+        del before  # The update runs once nothing holds the old values, and so overwrites them.
         mx.eval_async(*runs, *state.m, *state.v)
         self._report.updates += 1
         return totals, norm, False

@@ -16,6 +16,8 @@ from pymlxc.train.loop.splitting import Group
 class NextTokenObjective(Objective[TokenRow]):
     """The summed cross-entropy of each row's targets, or their `token_loss`."""
 
+    is_independent = True
+
     def __init__(
         self,
         decoder: Decoder,
