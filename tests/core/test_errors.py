@@ -186,5 +186,6 @@ def test_a_long_chain_of_plain_nodes_is_counted_and_runs():
     assert output_of(program) == "1.0"
 
 
+@pytest.mark.cpu_only  # It fills the C heap, where a GPU build keeps no array.
 def test_odd_arguments_crash_nothing():
     assert list(failures(0, 2000)) == []
