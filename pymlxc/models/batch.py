@@ -81,6 +81,11 @@ class Layout(enum.Enum):
         """Whether batches are rectangles."""
         return self is not Layout.JOINED
 
+    @property
+    def pads_each_row(self) -> bool:
+        """Whether short rows are filled to the length of the longest."""
+        return self in (Layout.PACKED, Layout.PADDED)
+
 
 class Arrangement(NamedTuple):
     """The shape of a batch's `tokens`, and where each row starts in their flat order."""
@@ -117,7 +122,7 @@ def _ragged(lengths: Sequence[int], pack_length: int) -> Arrangement:
     apart = arranged(lengths, pack_length, Layout.PACKED)
     is_full = apart.size == total and apart.shape[1] >= _LONG_ROW // 2
     is_long = apart.size <= joined.size and apart.shape[1] >= _LONG_ROW
-    return apart if is_full or is_long else joined
+    return apart if len(lengths) == 1 or is_full or is_long else joined
 
 
 def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:
@@ -211,7 +216,7 @@ def _coarse_bucket(size: int) -> int:
 
 def _target_slots(targets: int, tokens: int, layout: Layout) -> int:
     if layout is Layout.RAGGED:  # Most batches of one size then have one count.
-        return _coarse_bucket(max(targets, min(tokens, _FEW_TOKENS) // 2))
+        return min(_coarse_bucket(max(targets, min(tokens, _FEW_TOKENS) // 2)), tokens)
     return bucket(targets) if layout.pads else targets
 
 

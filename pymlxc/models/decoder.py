@@ -160,8 +160,10 @@ class Decoder:
     def layout(self) -> Layout:
         """How this model's batches are laid out."""
         with mx.using_device(self.device):
+            # Sinks that are trained take plain attention, which skips nothing.
             skips = all(
                 isinstance(mixer, Attention)
+                and mixer.sinks is None
                 and kernels.skips_other_rows(self.dtype, mixer.head_dim)
                 for mixer in (layer.mixer for layer in self.layers)
             )

@@ -38,7 +38,7 @@ def packs(tmp_path_factory):
 def idle_int8():
     with pytest.warns(UserWarning, match="changed nothing") as caught, mx.cpu_precision("int8"):
         yield
-    assert [each.category for each in caught].count(UserWarning) == 1
+    assert sum("changed nothing" in str(each.message) for each in caught) == 1
 
 
 @pytest.mark.parametrize("bits", [0, 8])

@@ -103,10 +103,11 @@ def test_grpo_on_the_experts_alone_raises_the_reward(tmp_path, case):
         group_size=16,
         max_tokens=2,
         learning_rate=2e-2,
+        epochs=3,
     )
     before = mlx.mean_grpo_reward(model, rows, config)
     mlx.train_grpo(model, rows, config)
-    assert mlx.mean_grpo_reward(model, rows, config) > before + 0.05
+    assert mlx.mean_grpo_reward(model, rows, config) > before + 0.1
 
 
 @pytest.mark.parametrize(

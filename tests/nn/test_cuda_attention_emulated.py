@@ -8,7 +8,7 @@ import pytest
 
 from pymlxc import core as mx
 from pymlxc.core.arrays import list_ops
-from pymlxc.core.kernels import cuda, cuda_attention, table
+from pymlxc.core.kernels import cuda, table
 from pymlxc.nn.attention import attention
 from support.arrays import close, rand
 from support.attention_cases import assert_near, decoded, exact, problem

@@ -24,6 +24,13 @@ def layers(weight, count=6):
     return function
 
 
+@pytest.fixture(autouse=True)
+def cache_limit():
+    limit = mx.set_cache_limit(0)
+    yield
+    mx.set_cache_limit(limit)
+
+
 def inputs(rows, seed=0):
     return [rand(rows, WIDTH, seed=seed), rand(WIDTH, rows, seed=seed + 1).T]
 

@@ -8,7 +8,7 @@ import pytest
 import pymlxc as mlx
 from pymlxc import core as mx
 from pymlxc.core import random
-from pymlxc.core.kernels import cuda, table
+from pymlxc.core.kernels import cuda, cuda_gate, table
 from pymlxc.models.batch import TokenRow
 from pymlxc.nn import attention, chunked, low_rank, stack
 from support import tiny
@@ -32,13 +32,22 @@ def compare(tmp_path, monkeypatch):
     """Returns the inputs of each call of a watched function on the fast path."""
 
     def check(
-        watched, architecture="llama", bits=0, checkpoint=False, dropout=0.0, loaded=None, **config
+        watched,
+        architecture="llama",
+        bits=0,
+        checkpoint=False,
+        dropout=0.0,
+        loaded=None,
+        rank=2,
+        **config,
     ):
         folder = tiny.make_model(tmp_path / "dense", architecture, tokenizer=False, **config)
         if bits:
             mlx.quantize_model_pack(model_path=folder, output_path=(folder := tmp_path / "codes"))
         model = mlx.training_model(mlx.load_model(folder, dtype=loaded))
-        adapter = model.apply_lora(mlx.LoRAConfig(2, target_keys=["all-linear"], dropout=dropout))
+        adapter = model.apply_lora(
+            mlx.LoRAConfig(rank, target_keys=["all-linear"], dropout=dropout)
+        )
         params = [rand(*p.shape, seed=i, scale=0.1) for i, p in enumerate(adapter.values())]
         rows = [normal(length).argsort().astype("int32") for length in (25, 14)]
         batch = model.make_batch([TokenRow(ids, ids * 0 + 1.0) for ids in rows])
@@ -73,7 +82,7 @@ def compare(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("architecture", "bits"), [("llama", 0), ("qwen2", 0), ("qwen2", 4)])
 def test_stacks_with_biases_and_codes(compare, architecture, bits, checkpoint):
     calls = compare((low_rank, "product"), architecture, bits, checkpoint)
-    assert [len(blocks) for _, _, blocks, _ in calls[:4]] == [3, 1, 2, 1]
+    assert [len(blocks) for _, _, blocks, *_ in calls[:4]] == [3, 1, 2, 1]
     assert {base.bits for _, base, *_ in calls} == {bits}
     assert (calls[0][1].bias is not None) == (architecture == "qwen2")
 
@@ -81,7 +90,15 @@ def test_stacks_with_biases_and_codes(compare, architecture, bits, checkpoint):
 @pytest.mark.parametrize(("bits", "checkpoint"), [(0, False), (4, True)])
 def test_every_projection_of_a_bfloat16_model_is_stacked(compare, bits, checkpoint):
     calls = compare((low_rank, "product"), "qwen2", bits, checkpoint, dtype="bfloat16")
-    assert [len(blocks) for _, _, blocks, _ in calls[:8]] == [3, 1, 2, 1] * 2
+    assert [len(blocks) for _, _, blocks, *_ in calls[:8]] == [3, 1, 2, 1] * 2
+
+
+@pytest.mark.parametrize(("bits", "checkpoint"), [(0, False), (4, True)])
+def test_the_gate_adds_the_adapters_of_its_projections(compare, bits, checkpoint):
+    if not cuda_gate.AdaptedGate.serves(mx.DTYPE_BFLOAT16, 8, "silu"):
+        pytest.skip("this card is too old")
+    calls = compare((cuda_gate, "_run"), "llama", bits, checkpoint, rank=8, dtype="bfloat16")
+    assert {len(matrices) for matrices, *_ in calls} == {3, 4}  # Forward and backward.
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])

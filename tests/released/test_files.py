@@ -56,6 +56,7 @@ def test_programs_give_the_releases_results(release, program, resume):
     assert all(value <= tolerance for value in found.values()), found
 
 
+@pytest.mark.cpu_only  # The stored runs have a CPU's order of rows.
 @each_release
 def test_a_resume_goes_on_with_the_log(release):
     log = Path("runs/sft/metrics.jsonl")
@@ -66,6 +67,7 @@ def test_a_resume_goes_on_with_the_log(release):
     assert [json.loads(line)["step"] for line in after] == list(range(1, programs.STEPS + 1))
 
 
+@pytest.mark.cpu_only
 @each_release
 @pytest.mark.parametrize("program", ["sft", "sft-float32", "distill"])
 def test_a_run_resumes_on_its_own_file_with_a_note_and_on_no_other(release, program):

@@ -153,7 +153,9 @@ def _build_batches(
     decoder: Decoder, dataset: SFTDataset, config: DatasetBatchConfig
 ) -> list[SFTBatch]:
     ordering = config.ordering(pads=decoder.layout.pads)
-    return to_batches(encode_for([decoder], dataset, config), ordering, decoder.layout.pads)
+    return to_batches(
+        encode_for([decoder], dataset, config), ordering, decoder.layout.pads_each_row
+    )
 
 
 def _evaluate_batch(decoder: Decoder, batch: SFTBatch) -> EvalBatchMetrics:

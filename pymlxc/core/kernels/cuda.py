@@ -18,7 +18,9 @@ from pymlxc.core.native import BUILD, c_string, ints, lib
 
 _BUILT = hasattr(lib, "pymlxc_cuda_rows")  # On Linux alone.
 _LANES = 8  # The kernels take rows whose width is a multiple of this.
-CHOICES = gpu.CHOICES._replace(stack_multiple=_LANES, fused_head=128, replay_bytes=2**30)
+CHOICES = gpu.CHOICES._replace(
+    chunk_logits=2**27, stack_multiple=_LANES, fused_head=128, replay_bytes=2**30
+)
 
 # MLX's CUDA backend reads these when it starts. A user's own values stand.
 _DEFAULTS = {

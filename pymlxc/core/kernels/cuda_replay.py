@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from pymlxc.core import memory
 from pymlxc.core.arrays import Array, list_ops, ops
 from pymlxc.core.kernels import cuda
 from pymlxc.core.native import Handle, handles, lib, query
 
 _ListFunction = Callable[[list[Array]], list[Array]]
+_SPARE_BYTES = 256 << 20
 
 
 class Replays:
@@ -29,16 +31,25 @@ class Replays:
         """Start afresh, so that the next block is no larger than its own call needs."""
         self._recordings, self._latest = {}, None
 
+    @staticmethod
+    def takes(arrays: list[Array]) -> bool:
+        """Whether a call with these inputs is recorded, if its ops allow that."""
+        return cuda.is_running() and _size(arrays) <= cuda.CHOICES.replay_bytes
+
     def run(self, function: _ListFunction, arrays: list[Array]) -> list[Array]:
-        size = sum(array.num_bytes() for array in arrays)
-        if not cuda.is_running() or size > cuda.CHOICES.replay_bytes:
+        """`function(arrays)`. It may raise MLX's cache limit, which the caller must put back."""
+        if not self.takes(arrays):
             return function(arrays)
         form = function, *((array.shape, array.dtype) for array in arrays)
         if form not in self._recordings:
             self._recordings[form] = self._record(function, arrays)
         if (recording := self._recordings[form]) is None:
             return function(arrays)
-        return list_ops.mlx_closure_apply(recording, arrays)
+        outputs = list_ops.pymlxc_cuda_run(recording, arrays)
+        # The cache must keep the block beside an update's buffers, or each step would record again.
+        needed = self.memory + 3 * _size(arrays) + _SPARE_BYTES
+        memory.set_cache_limit(max(memory.set_cache_limit(needed), needed))
+        return outputs
 
     def _record(self, function: _ListFunction, arrays: list[Array]) -> Handle | None:
         # New arrays, so that no input is also another input or something that was captured.
@@ -48,3 +59,7 @@ class Replays:
             return None
         self._latest = handles.pymlxc_cuda_replay(inputs, outputs, self._latest)
         return self._latest
+
+
+def _size(arrays: list[Array]) -> int:
+    return sum(array.num_bytes() for array in arrays)

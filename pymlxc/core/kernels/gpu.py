@@ -29,7 +29,7 @@ def _multiplies_codes(x: Array, scales: Array) -> bool:
 
 
 CHOICES: Choices = Choices(
-    chunk_logits=2**27,  # A GPU needs large products to stay busy.
+    chunk_logits=2**26,  # A GPU needs large products to stay busy.
     widens=False,
     lora_dtypes=(DType.BFLOAT16, DType.FLOAT64),  # float16 is too narrow for a young B.
     multiplies_codes=_multiplies_codes,

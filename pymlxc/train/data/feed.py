@@ -68,7 +68,7 @@ def make_feed(
         before = partial(former_samples, other or reading, tokenizer)
         identify(data, VALIDATION_DATA, held_out.fingerprint(), before)
     for encoded, shuffle in ((train, settings.shuffle), (held_out, False)):
-        if encoded and decoder.layout.pads:
+        if encoded and decoder.layout.pads_each_row:
             ordering = batching.ordering(pads=True, shuffle=shuffle, seed=settings.seed)
             lengths = encoded.lengths
             encoded.report.padding_share = padding_share(ordering.plan(lengths), lengths)

@@ -31,7 +31,7 @@ class DataReport:
 
     `tokens` counts the model's input positions and `target_tokens` those in the loss. `truncated`
     samples lost some targets to the length limit; `left_out` ones have none, for any reason.
-    `padding_share` is the part of the first epoch's batches that is padding: none on a CPU.
+    `padding_share` is the part of the first epoch's batches that is padding: 0 for joined rows.
     """
 
     samples: int = 0

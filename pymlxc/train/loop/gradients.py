@@ -29,6 +29,7 @@ class Gradients:
         self._compiled = compiled
         self.masters = Masters([], [])
         self._calls: dict[Presence, ArrayFunction] = {}
+        self._losses: dict[Presence, ArrayFunction] = {}
         self.replays = Replays()
 
     def weights(self) -> list[Array]:
@@ -71,7 +72,7 @@ class Gradients:
         """Sum the losses alone, without dropout."""
         totals = self._no_totals()
         for micro in micro_batches:
-            values = [] if micro.batch is None else self._objective.loss(micro.batch, micro.extras)
+            values = [] if micro.batch is None else self._loss_of(micro.batch, micro.extras)
             self._count_in(totals, micro)
             self._sum_in(totals, micro, values)
         return totals
@@ -90,6 +91,18 @@ class Gradients:
         if self._compiled:
             return self.replays.run(self._calls[presence], arrays)
         return self._calls[presence](arrays)
+
+    def _loss_of(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
+        """Recorded, it works in the steps' memory. Op by op, its peak would depend on timing."""
+        params, key = self._trainable.values(), mx.random_key(0)
+        arrays = [*params, key, *(a for a in batch if a is not None), *extras]
+        if not (self._compiled and self.replays.takes(arrays)):
+            return self._objective.loss(batch, extras)
+        presence = tuple(array is not None for array in batch)
+        if presence not in self._losses:
+            loss = partial(_loss, self._trainable, self._objective, presence, len(params))
+            self._losses[presence] = WithRoomOnTheStack(_compile(loss))
+        return self.replays.run(self._losses[presence], arrays)
 
     def _no_totals(self) -> Totals:
         names = ("loss", *self._objective.metrics, *self._objective.tallies)
@@ -164,4 +177,9 @@ def _loss(
 
 def _compile(function: ArrayFunction) -> ArrayFunction:
     compiled = mx.compile_shapeless(function, False)
-    return lambda arrays: compiled.call(*arrays)
+
+    def call(arrays: list[Array]) -> list[Array]:
+        with mx.random_stream(mx.random_key(0)):  # A compiled call draws a key, which goes unused.
+            return compiled.call(*arrays)
+
+    return call

@@ -28,13 +28,6 @@ def bounded_cache(limit: int, on_gpu: bool) -> Iterator[None]:
         mx.set_cache_limit(previous)
 
 
-def widen_cache(block: int) -> None:
-    """Let a GPU's cache keep a recorded step's block too, unless a lower limit is in force."""
-    limit = mx.set_cache_limit(_GPU_CACHE_BYTES + block)
-    if limit < _GPU_CACHE_BYTES:
-        mx.set_cache_limit(limit)
-
-
 def memory_figures() -> dict[str, int]:
     """Bytes in live arrays, in the cache, and in live arrays at their peak."""
     return {

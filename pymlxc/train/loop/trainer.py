@@ -15,7 +15,7 @@ from pymlxc.common.settings import without_zeros
 from pymlxc.nn.optim import global_norm
 from pymlxc.train.loop.display import RunDisplay
 from pymlxc.train.loop.events import RUN_EVENTS
-from pymlxc.train.loop.memory import bounded_cache, widen_cache
+from pymlxc.train.loop.memory import bounded_cache
 from pymlxc.train.loop.objective import Item, Objective, TrainingData
 from pymlxc.train.loop.outputs import RunOutputs
 from pymlxc.train.loop.process import Hooks, Position, Process, StepResult
@@ -210,8 +210,6 @@ class Trainer(Process[Window[Item]], Generic[Item]):
         after = self.position.batch + 1
         following = self._epoch_windows[after] if after < len(self._epoch_windows) else None
         totals, norm, skipped = self._updater.train(batch, self.step, rate, following)
-        if not self.settings.cache_limit and (block := self._updater.gradients.replays.memory):
-            widen_cache(block)
         metrics = totals.means()
         record = StepRecord(
             step=self.step + 1,

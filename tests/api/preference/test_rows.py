@@ -104,7 +104,7 @@ def test_kto_reads_labels_and_takes_a_pair_apart(model):
         {"conversations": [*SHARED, share("gpt", "Blue")], "kto_tag": "true"},
         CHATS["implicit"],
     ]
-    examples, report = read(model, rows, mlx.KTOConfig(shuffle=False))
+    examples, report = read(model, rows, mlx.KTOConfig(shuffle=False, group_by_length=False))
     found = [(text.strip(), good) for ((_, text),), good in examples]
     blue, green = ("Blue", True), ("Green", False)
     assert found == [blue, green, blue, blue, green] and report.samples == 5

@@ -66,7 +66,7 @@ def find_room(limit: int = 0, on_host: int = 0) -> Room:
 
 @contextmanager
 def held_to(size: float | str) -> Iterator[None]:
-    """Keep MLX's cache, and the work that it queues, within a memory limit. 0 is none."""
+    """Keep MLX's cache, and the work that it queues, within a memory limit. 0 is the card's."""
     with ExitStack() as stack:
 
         def lower(setter: Callable[[int], int], most: int) -> None:
@@ -79,4 +79,7 @@ def held_to(size: float | str) -> Iterator[None]:
             lower(mx.set_memory_limit, max(room.free, 0))
             if room.beside:
                 lower(mx.set_cache_limit, round(limit * _CACHE_SHARE))
+        elif device.free_device_memory():
+            # MLX goes by the card's whole size, and would keep its cache until an allocation fails.
+            lower(mx.set_memory_limit, round(find_room().free * (1 - _MARGIN)))
         yield
