@@ -46,7 +46,7 @@ def train(work: Work) -> None:
 
     # Its cache would fill the card, on which others may be warming up during the first round.
     usual = mx.set_cache_limit(0)
-    mx.set_cache_limit(usual // 5 if work.get("crowded") else usual)
+    mx.set_cache_limit(usual // 10 if work.get("crowded") else usual)
 
     def run() -> int:
         for rows in protocol.batches(work):
