@@ -102,8 +102,8 @@ def test_grpo_on_the_experts_alone_raises_the_reward(tmp_path, case):
         lora=mlx.LoRAConfig(target_keys=["experts"], dropout=0.1),
         group_size=16,
         max_tokens=2,
-        learning_rate=2e-2,
-        epochs=3,
+        learning_rate=1e-2,
+        epochs=4,
     )
     before = mlx.mean_grpo_reward(model, rows, config)
     mlx.train_grpo(model, rows, config)

@@ -21,6 +21,7 @@ from pymlxc.train.loop.windows import Window
 from pymlxc.tuning.step import Step
 from pymlxc.tuning.trainable import Trainable
 
+_UPDATE_PART = 2**24  # elements
 _Keys = Callable[[], Array]
 #: A step's totals, its gradient norm, and whether it was skipped.
 _Outcome = tuple[Totals, float, bool]
@@ -171,7 +172,7 @@ class Updater(Generic[Item]):
         if not stands:
             return totals, norm, True
         del before  # The update runs once nothing holds the old values, and so overwrites them.
-        mx.eval_async(*runs, *state.m, *state.v)
+        _start_update(runs, state)
         self._report.updates += 1
         return totals, norm, False
 
@@ -201,6 +202,23 @@ class Updater(Generic[Item]):
                 "rate, or use bfloat16 or float32 weights in place of float16"
             )
         warnings.warn(f"{what}, so it was skipped", RuntimeWarning, stacklevel=2)
+
+
+def _start_update(runs: list[Array], state: Moments) -> None:
+    """A GPU holds old values, and the step's own memory, until its queue has passed them.
+
+    So there a large update goes a part at a time, and its peak does not depend on timing.
+    """
+    total, queued = sum(run.size for run in runs), math.inf
+    if total <= _UPDATE_PART or mx.default_device() != mx.DEVICE_GPU:
+        mx.eval_async(*runs, *state.m, *state.v)
+        return
+    for arrays in zip(runs, state.m, state.v, strict=True):
+        if queued >= max(_UPDATE_PART, total // 8):
+            mx.synchronize()
+            queued = 0
+        mx.eval_async(*arrays)
+        queued += arrays[0].size
 
 
 def _joined_now(arrays: list[Array]) -> list[Array]:
