@@ -32,12 +32,13 @@ class Contender(NamedTuple):
 
 OURS = Contender("pymlxc", "with_pymlxc")
 HAND_WRITTEN = Contender("pymlxc, hand-written loop", "with_pymlxc", task="hand_written_loop")
-FOUR_BIT = Contender("pymlxc, 4-bit base", "with_pymlxc", tolerance=None)
-FLOAT32 = Contender("pymlxc, float32 base", "with_pymlxc")
+# These meet PyTorch in float32. bench_cores.py has both in bfloat16.
+WIDE = OURS._replace(precision="float32")
+FOUR_BIT = WIDE._replace(name="pymlxc, 4-bit base", tolerance=None)
+FLOAT32 = WIDE._replace(name="pymlxc, float32 base")
 TORCH = Contender("PyTorch + PEFT", "with_torch", "peft")
 TORCH_SORTED = TORCH._replace(name="PyTorch + PEFT, length-sorted", sort=True)
 MLX_LM = Contender("mlx-lm", "with_mlx", "mlx-lm", tolerance=BFLOAT16_TOLERANCE)
-MLX_LM_SORTED = MLX_LM._replace(name="mlx-lm, length-sorted", sort=True)
 OURS_CHECKPOINTED = OURS._replace(name="pymlxc, checkpointed", checkpointed=True)
 # Its delta rule is a loop over tokens, and a step unrolled from that takes minutes to compile.
 MLX_LM_UNCOMPILED = MLX_LM._replace(name="mlx-lm, not compiled", compiled=False, rounds=1)
@@ -100,7 +101,7 @@ def race(benchmark: Any, contest: Contest, contender: Contender, tmp_path: Path)
 
 # One step of mlx-lm takes over a minute on a Linux CPU.
 @among(
-    *(each._replace(rounds=9) for each in (OURS, HAND_WRITTEN, PRODUCTS, TORCH)),
+    *(each._replace(rounds=9) for each in (WIDE, HAND_WRITTEN, PRODUCTS, TORCH)),
     MLX_LM._replace(rounds=1),
 )
 def bench_cpu_full_rows(race: Race) -> None:
@@ -108,7 +109,7 @@ def bench_cpu_full_rows(race: Race) -> None:
     race.run("CPU, SmolLM2-135M, 4 x 128", "cpu", workloads.smol(), rows)
 
 
-@among(OURS, FOUR_BIT, FLOAT32, TORCH, TORCH_SORTED)
+@among(WIDE, FOUR_BIT, FLOAT32, TORCH, TORCH_SORTED)
 def bench_cpu_chats(race: Race, contest: Contest, contender: Contender) -> None:
     copies = {FOUR_BIT: workloads.smol_4_bit, FLOAT32: workloads.smol_float32}
     model = copies[contender](contest.folder) if contender in copies else workloads.smol()
@@ -129,34 +130,9 @@ def bench_cpu_full_fine_tuning(race: Race, contender: Contender) -> None:
 
 @needs_gpu
 @among(OURS, MLX_LM, TORCH)
-def bench_gpu_full_rows(race: Race, contest: Contest) -> None:
-    rows = workloads.random_rows([1024] * 40, [1] * 40, workloads.LLAMA_1B["vocab_size"])
-    race.run("GPU, Llama 3.2 1B, 4 x 1024", "gpu", workloads.llama_1b_shape(contest.folder), rows)
-
-
-@needs_gpu
-@among(OURS, MLX_LM_SORTED, TORCH_SORTED)
-def bench_gpu_chats(race: Race, contest: Contest) -> None:
-    rows = workloads.mixed_chats(128, workloads.LLAMA_1B["vocab_size"])
-    race.run(
-        "GPU, Llama 3.2 1B, mixed chats", "gpu", workloads.llama_1b_shape(contest.folder), rows
-    )
-
-
-@needs_gpu
-@among(OURS, MLX_LM, TORCH)
 def bench_gpu_experts(race: Race, contest: Contest) -> None:
     rows = workloads.random_rows([1024] * 24, [1] * 24, workloads.SMALL_MIXTURE["vocab_size"])
     race.run("GPU, 8 of 32 experts, 4 x 1024", "gpu", workloads.small_mixture(contest.folder), rows)
-
-
-def _race_qwen3_5(race: Race, contest: Contest, contender: Contender, length: int) -> None:
-    if contender.fla and not find_spec("fla"):
-        pytest.skip("flash-linear-attention is not installed")
-    steps = 10 if contender.worker == OURS.worker else 1  # A peer's step takes a second or more.
-    rows = workloads.random_rows([length] * steps, [1] * steps, workloads.QWEN3_5["vocab_size"])
-    name, model = f"GPU, Qwen3.5-0.8B, 1 x {length}", workloads.qwen3_5_shape(contest.folder)
-    race.run(name, "gpu", model, rows, 1, workloads.EVERY_PROJECTION)
 
 
 @needs_gpu
@@ -165,10 +141,9 @@ def bench_gpu_delta_rule(race: Race, contest: Contest, contender: Contender) -> 
     # Without checkpoints, mlx-lm keeps several states of a megabyte for each token and layer.
     if contender == MLX_LM_UNCOMPILED and mlx.get_device_info().memory_size < 110e9:
         pytest.skip("mlx-lm needs a larger GPU")
-    _race_qwen3_5(race, contest, contender, 2048)
-
-
-@needs_gpu
-@among(OURS, MLX_LM_UNCOMPILED, MLX_LM_CHECKPOINTED)
-def bench_gpu_delta_rule_short(race: Race, contest: Contest, contender: Contender) -> None:
-    _race_qwen3_5(race, contest, contender, 512)
+    if contender.fla and not find_spec("fla"):
+        pytest.skip("flash-linear-attention is not installed")
+    steps = 10 if contender.worker == OURS.worker else 1  # A peer's step takes a second or more.
+    rows = workloads.random_rows([2048] * steps, [1] * steps, workloads.QWEN3_5["vocab_size"])
+    model = workloads.qwen3_5_shape(contest.folder)
+    race.run("GPU, Qwen3.5-0.8B, 1 x 2048", "gpu", model, rows, 1, workloads.EVERY_PROJECTION)

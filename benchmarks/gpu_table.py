@@ -2,6 +2,7 @@
 
 The contenders in a group of works warm up side by side, since each compiles for up to a minute.
 Then each is timed while the others wait. A contender that fails is named, and the rest go on.
+The card must hold a whole group. If MLX's managed memory overfills it, it can hang.
 """
 
 import argparse
