@@ -14,7 +14,7 @@ from pymlxc.nn import fused
 from pymlxc.nn.activation import gated
 from pymlxc.nn.rotary import Rotary
 from support import tiny
-from support.arrays import close, normal, rand
+from support.arrays import close, normal, output_of, rand
 from support.backends import pretend_cuda
 
 # Rows that leave most threads idle, and rows that give each thread several turns.
@@ -124,3 +124,22 @@ def test_a_whole_model(compare, tmp_path, architecture):
             return [mlx.training_model(model).forward(tokens)]
 
     assert {"gated", "norm_backward"} <= compare(logits, logits, params, 2e-3)
+
+
+@pytest.mark.skipif(not cuda.is_running(), reason="there is no CUDA GPU")
+def test_a_compiled_kernel_is_kept_on_disk_and_a_damaged_one_is_replaced(tmp_path):
+    program = """
+        from pymlxc import core as mx
+        from pymlxc.core.kernels import cuda
+        print(round(cuda._rows("gated", 0, [mx.ones((1, 16))], [8])[0].sum().float(), 3))
+    """
+
+    def run():
+        assert output_of(program, XDG_CACHE_HOME=str(tmp_path)) == "5.848"  # 8 * silu(1)
+        (file,) = tmp_path.glob("pymlxc/kernels-1/*")
+        return file, file.stat().st_ino, file.stat().st_size
+
+    file, _, size = first = run()
+    assert run() == first
+    file.write_bytes(file.read_bytes()[:-100])
+    assert run()[2] == size

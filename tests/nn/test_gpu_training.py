@@ -10,7 +10,8 @@ from pymlxc import core as mx
 from pymlxc.core import random
 from pymlxc.core.kernels import cuda, cuda_gate, table
 from pymlxc.models.batch import TokenRow
-from pymlxc.nn import attention, chunked, low_rank, stack
+from pymlxc.nn import attention, chunked, joined, low_rank, stack
+from pymlxc.train.loop import updater
 from support import tiny
 from support.arrays import close, normal, rand
 from support.backends import choose, pretended_cuda_machine
@@ -133,3 +134,20 @@ def test_tiles_of_the_mlp(compare, monkeypatch, architecture, bits):
 def test_windows_and_wide_heads(compare, monkeypatch, checkpoint):
     monkeypatch.setattr(attention, "_MOST_SCORES", 0)
     assert compare((attention, "_in_blocks"), "gemma3", checkpoint=checkpoint, head_dim=256)
+
+
+def test_an_update_in_parts_equals_a_whole_one(tmp_path, monkeypatch):
+    folder = tiny.make_model(tmp_path, tokenizer=False)
+    monkeypatch.setattr(joined, "_RUN_ELEMENTS", 1024)
+    waits, synchronize = [], mx.synchronize
+    monkeypatch.setattr(mx, "synchronize", lambda: waits.append(synchronize()))
+
+    def trained():
+        adapter = mlx.train_sft(mlx.load_model(folder), [{"input_ids": [5, 6, 7]}] * 2).adapter
+        return adapter.values(), len(waits)
+
+    whole, before = trained()
+    monkeypatch.setattr(updater, "_UPDATE_PART", 1)
+    in_parts, after = trained()
+    close(in_parts, whole, 1e-6)
+    assert after - before >= before + 4

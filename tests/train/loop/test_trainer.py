@@ -337,3 +337,41 @@ def test_a_step_whose_last_pass_raises_changes_nothing(model, updates):
     expected = make_trainer(model, objective=Repeats).run()
     np.testing.assert_allclose(weights(trainer.resume()), weights(expected), atol=1e-5)
     assert trainer.report.updates == expected.report.updates
+
+
+class Early(NextToken):
+    is_independent = True
+
+
+def test_a_batch_that_is_prepared_early_changes_nothing(model):
+    def run(objective):
+        order = []
+
+        class Watched(objective):
+            def prepare(self, items, training):
+                order.append("prepare")
+                return super().prepare(items, training)
+
+        trainer = make_trainer(
+            model,
+            objective=Watched,
+            dropout=0.2,
+            epochs=2,
+            gradient_accumulation_steps=2,
+            events={"batchEnd": lambda _: order.append("end")},
+        )
+        return weights(trainer.run()), order
+
+    (early, order), (usual, usual_order) = run(Early), run(NextToken)
+    assert order.index("end") == usual_order.index("end") + 1
+    assert sorted(order) == sorted(usual_order)
+    np.testing.assert_allclose(early, usual, atol=1e-6)
+
+
+def test_a_fault_in_the_next_batch_waits_for_its_own_step(model):
+    rows = make_rows(3)
+    rows[1].ids[1] = 10**6
+    trainer = make_trainer(model, rows, 1, objective=Early, shuffle=False)
+    with pytest.raises(IndexError, match="outside the vocabulary"):
+        trainer.run()
+    assert trainer.step == trainer.report.updates == 1
