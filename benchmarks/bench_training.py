@@ -46,7 +46,7 @@ MLX_LM_CHECKPOINTED = MLX_LM_UNCOMPILED._replace(
     name="mlx-lm, not compiled, checkpointed", checkpointed=True
 )
 TORCH_FLA = TORCH._replace(name="PyTorch + PEFT + flash-linear-attention", fla=True)
-PRODUCTS = Contender("matrix products alone (the BLAS limit)", "products_alone", tolerance=None)
+PRODUCTS = Contender("NumPy's matrix products alone", "products_alone", tolerance=None)
 
 needs_gpu = pytest.mark.skipif(not mlx.gpu_available(), reason="there is no GPU")
 

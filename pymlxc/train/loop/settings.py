@@ -120,7 +120,7 @@ class RunSettings:
     ).means("seconds to wait for the other ranks")
     cache_limit: int = Setting(0).means(
         "bytes of freed buffers that MLX may keep; 0 keeps the limit in force, up to 128 MiB on "
-        "a CPU and 8 GiB on a GPU"
+        "a CPU and 8 GiB on a GPU. CUDA keeps a recorded step's memory in any case"
     )
 
     def __post_init__(self) -> None:
