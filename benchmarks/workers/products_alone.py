@@ -1,4 +1,4 @@
-"""The BLAS limit: only the matrix products of a Llama's training step, in NumPy's OpenBLAS."""
+"""Only the matrix products of a Llama's training step, in NumPy's OpenBLAS."""
 
 import json
 from pathlib import Path

@@ -64,7 +64,9 @@ class Layout(enum.Enum):
     JOINED = enum.auto()  # one sequence without padding, whose rows may share their beginnings
     PACKED = enum.auto()  # a few standard shapes; consecutive rows are joined up to a pack length
     PADDED = enum.auto()  # the same shapes, with a sequence for each row
-    RAGGED = enum.auto()  # one sequence of a few standard sizes; long rows may lie as in PACKED
+    RAGGED = (
+        enum.auto()
+    )  # one sequence of a few standard sizes; long or equal rows may lie as in PACKED
 
     @classmethod
     def choose(cls, device: DeviceType, can_join: bool = True, skips: bool = False) -> "Layout":
@@ -120,9 +122,8 @@ def _ragged(lengths: Sequence[int], pack_length: int) -> Arrangement:
     *starts, total = itertools.accumulate(lengths, initial=0)
     joined = Arrangement((1, _coarse_bucket(total)), starts)
     apart = arranged(lengths, pack_length, Layout.PACKED)
-    is_full = apart.size == total and apart.shape[1] >= _LONG_ROW // 2
-    is_long = apart.size <= joined.size and apart.shape[1] >= _LONG_ROW
-    return apart if len(lengths) == 1 or is_full or is_long else joined
+    suits = len(set(lengths)) == 1 or apart.shape[1] >= _LONG_ROW
+    return apart if suits and apart.size <= joined.size else joined
 
 
 def make_batch(rows: Sequence[TokenRow], vocab_size: int, pack_length: int = 0) -> TokenBatch:

@@ -13,11 +13,13 @@ from pymlxc.models.batch import Layout, ShiftedRow, arranged, make_shifted_batch
         ([900, 1000, 950], (1, 3072), [0, 900, 1900]),
         ([100], (1, 128), [0]),
         ([1024] * 3, (3, 1024), [0, 1024, 2048]),
+        ([383] * 3, (3, 384), [0, 384, 768]),
+        ([130] * 3, (1, 512), [0, 130, 260]),
         ([4000, 3900], (2, 4096), [0, 4096]),
         ([4000, 100], (1, 5120), [0, 4000]),
     ],
 )
-def test_rows_are_joined_unless_they_are_long_and_even(lengths, shape, starts):
+def test_rows_are_joined_unless_they_are_long_or_equal(lengths, shape, starts):
     assert arranged(lengths, 0, Layout.RAGGED) == (shape, starts)
 
 

@@ -9,6 +9,7 @@ import pymlxc as mlx
 from pymlxc import core as mx
 from pymlxc.core import random
 from pymlxc.core.kernels import cuda, cuda_gate, table
+from pymlxc.core.kernels.cuda_replay import Replays
 from pymlxc.models.batch import TokenRow
 from pymlxc.nn import attention, chunked, joined, low_rank, stack
 from pymlxc.train.loop import updater
@@ -151,3 +152,27 @@ def test_an_update_in_parts_equals_a_whole_one(tmp_path, monkeypatch):
     in_parts, after = trained()
     close(in_parts, whole, 1e-6)
     assert after - before >= before + 4
+
+
+def test_validation_calls_the_users_loss_each_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(Replays, "takes", staticmethod(lambda _: True))
+    monkeypatch.setattr(Replays, "run", lambda _, function, arrays: function(arrays))
+    folder, rows, gains = (
+        tiny.make_model(tmp_path, tokenizer=False),
+        [{"input_ids": [5, 6, 7]}],
+        [1.0],
+    )
+
+    def validated(**more):
+        run = mlx.train_sft(
+            mlx.load_model(folder), rows, valid=rows, epochs=2, eval_every=1, **more
+        ).run
+        return [each.metrics["loss"] for each in run.validations]
+
+    def fading(logits, targets):
+        return gains[-1] * mlx.token_cross_entropy(logits, targets)
+
+    first, second = validated()
+    own = validated(loss=fading, events={"batchEnd": lambda _: gains.append(gains[-1] / 2)})
+    assert second < first
+    assert own[-1] == pytest.approx(second / 4, rel=1e-3)

@@ -94,10 +94,11 @@ class Gradients:
 
     def _loss_of(self, batch: TokenBatch, extras: list[Array]) -> list[Array]:
         """Recorded, it works in the steps' memory. Op by op, its peak would depend on timing."""
+        is_recorded = self._compiled and self.replays.takes(self.weights())
+        if not is_recorded or self._objective.calls_user:
+            return self._objective.loss(batch, extras)
         params, key = self._trainable.values(), mx.random_key(0)
         arrays = [*params, key, *(a for a in batch if a is not None), *extras]
-        if not (self._compiled and self.replays.takes(arrays)):
-            return self._objective.loss(batch, extras)
         presence = tuple(array is not None for array in batch)
         if presence not in self._losses:
             loss = partial(_loss, self._trainable, self._objective, presence, len(params))

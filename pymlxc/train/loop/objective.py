@@ -70,6 +70,8 @@ class Objective(ABC, Generic[Item]):
     remembers: bool = False
     #: Whether `prepare` reads no weight and changes nothing, so that it may run a step early.
     is_independent: bool = False
+    #: Whether `loss` calls a function of the user's, which validation must then call each time.
+    calls_user: bool = False
 
     def share(self, items: Sequence[Item], training: bool, ranks: Ranks) -> Sequence[Item]:
         """This rank's part of a micro-batch, for `prepare`.

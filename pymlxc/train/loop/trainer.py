@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Generic
 
 from pymlxc import core as mx
@@ -99,7 +99,11 @@ class Trainer(Process[Window[Item]], Generic[Item]):
 
     def validate(self) -> dict[str, float]:
         """The objective's means over the validation data, with the weights as they are now."""
-        with mx.using_device(self._device), mx.cpu_precision(self.report.precision):
+        with (
+            mx.using_device(self._device),
+            mx.cpu_precision(self.report.precision),
+            self._on_device() if self._owner is None else nullcontext(),
+        ):
             return self._validator.means(self._updater.measure)
 
     def _start(self) -> None:
@@ -231,6 +235,7 @@ class Trainer(Process[Window[Item]], Generic[Item]):
         settings, record = self.settings, self.report.history[-1]
         self._count_epochs()
         self._outputs.log_step(record, self.report)
+        self._updater.raise_late_fault()
         if self._validator.is_due(self.step, self.position.batch == self._steps_in_epoch):
             self._record_validation()
         if settings.checkpoint_every and self.step % settings.checkpoint_every == 0:

@@ -62,6 +62,7 @@ class Updater(Generic[Item]):
         masters, params = Masters.parted(runs, trainable.values())
         self._take(masters, params, Moments.of(runs, report.updates, m, v))
         self._begun: dict[int, Iterable[MicroBatch]] = {}  # a coming step's batches, by step
+        self._late_faults: list[BaseException] = []
 
     def arrays(self) -> dict[str, list[Array]]:
         """What a checkpoint needs to make this again."""
@@ -90,6 +91,11 @@ class Updater(Generic[Item]):
             else:
                 self._repeat_updates(step, prepared, totals, next_key, rate)
         return totals, norm, skipped
+
+    def raise_late_fault(self) -> None:
+        """Raise what came once the old weights were gone. Their step must be counted first."""
+        if self._late_faults:
+            raise self._late_faults.pop()
 
     def measure(self, batches: Iterable[Sequence[Item]]) -> Totals:
         """This rank's sums over validation batches."""
@@ -172,8 +178,13 @@ class Updater(Generic[Item]):
         if not stands:
             return totals, norm, True
         del before  # The update runs once nothing holds the old values, and so overwrites them.
-        _start_update(runs, state)
         self._report.updates += 1
+        try:
+            _start_update(runs, state)
+        except BaseException as fault:
+            if self._objective.passes > 1:
+                raise  # The step is undone.
+            self._late_faults.append(fault)
         return totals, norm, False
 
     def _repeat_updates(

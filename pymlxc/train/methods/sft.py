@@ -26,6 +26,7 @@ class NextTokenObjective(Objective[TokenRow]):
         token_loss: TokenLoss | None = None,
     ) -> None:
         self._decoder, self._token_loss = decoder, token_loss
+        self.calls_user = token_loss is not None
         self.checkpoint = settings.gradient_checkpointing
         self.pack_length = batching.pack_length()
 

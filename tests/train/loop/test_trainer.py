@@ -14,6 +14,7 @@ from pymlxc.core.kernels import table
 from pymlxc.core.native import live_handles
 from pymlxc.models.batch import make_batch
 from pymlxc.nn.optim import AdamWConfig
+from pymlxc.train.loop import updater
 from pymlxc.train.loop.gradients import Gradients
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.resume import STATE_KIND
@@ -375,3 +376,28 @@ def test_a_fault_in_the_next_batch_waits_for_its_own_step(model):
     with pytest.raises(IndexError, match="outside the vocabulary"):
         trainer.run()
     assert trainer.step == trainer.report.updates == 1
+
+
+def test_a_fault_while_the_update_starts_leaves_its_step_counted(model, monkeypatch):
+    unbroken, faults = make_trainer(model).run(), [MemoryError("full")]
+
+    def start(*_):
+        if faults:
+            raise faults.pop()
+
+    monkeypatch.setattr(updater, "_start_update", start)
+    trainer = make_trainer(model)
+    with pytest.raises(MemoryError, match="full"):
+        trainer.run()
+    assert trainer.step == trainer.report.updates == 1
+    np.testing.assert_allclose(weights(trainer.resume()), weights(unbroken), atol=1e-6)
+
+
+def test_validating_after_a_run_leaves_the_cache_limit_alone(model, monkeypatch):
+    trainer, measure = make_trainer(model, valid=[make_rows(2)]).run(), Gradients.measure
+    monkeypatch.setattr(
+        Gradients, "measure", lambda *call: (mx.set_cache_limit(2**35), measure(*call))[1]
+    )
+    usual = mx.set_cache_limit(1000)
+    trainer.validate()
+    assert mx.set_cache_limit(usual) == 1000

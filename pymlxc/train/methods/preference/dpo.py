@@ -53,6 +53,7 @@ class DPOObjective(PreferenceObjective):
         self.metrics = _METRICS + _MORE_METRICS.get(self._name, ())
         if self._name and not LOSSES[self._name].has_reference:
             self.reference = ""
+        self.calls_user = callable(settings.loss)
         data.identity["loss"] = self._name or function_name(settings.loss)
         for batch in first_batches(data):
             for example in batch:
