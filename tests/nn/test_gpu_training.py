@@ -175,4 +175,4 @@ def test_validation_calls_the_users_loss_each_time(tmp_path, monkeypatch):
     first, second = validated()
     own = validated(loss=fading, events={"batchEnd": lambda _: gains.append(gains[-1] / 2)})
     assert second < first
-    assert own[-1] == pytest.approx(second / 4, rel=1e-3)
+    assert own[-1] == pytest.approx(second / 2, rel=1e-3)  # It comes before the last batchEnd.
