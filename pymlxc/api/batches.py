@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from pymlxc.api.models.batch import Batch, shifted_rows
+from pymlxc.common.settings import check_settings
 from pymlxc.models.batch import ShiftedRow, TokenRow
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.dataset import Data, SFTDataset, SFTSliceDataset
@@ -15,7 +16,7 @@ from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.order import Ordering, padding_share
 from pymlxc.train.data.rows import DataReport, EncodedData, encode_samples, input_length
 from pymlxc.train.data.sample import SFTSample
-from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.data.settings import DatasetBatchConfig, LossScope
 
 
 @dataclass
@@ -43,9 +44,16 @@ def build_dataset_batches(
     tokenizer: Tokenizer | None, dataset: Data, cfg: DatasetBatchConfig | None = None
 ) -> list[SFTBatch]:
     """Tokenise a dataset into batches, in its own order. A short last batch is kept."""
-    cfg = cfg or DatasetBatchConfig()
+    return ordered_batches(tokenizer, dataset, cfg or DatasetBatchConfig(), "replies")
+
+
+def ordered_batches(
+    tokenizer: Tokenizer | None, dataset: Data, cfg: DatasetBatchConfig, train_on: str
+) -> list[SFTBatch]:
+    """`build_dataset_batches`, with the tokens that `train_on` names in the loss."""
+    check_settings(LossScope(train_on=train_on))
     ordering = cfg.ordering()
-    encoder = SampleEncoder(tokenizer, cfg.no_eos)
+    encoder = SampleEncoder(tokenizer, cfg.no_eos, train_on)
     return to_batches(encode_samples(dataset, encoder, cfg.max_seq_len), ordering)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields, make_dataclass, replace
 from typing import TYPE_CHECKING
 
-from pymlxc.api.batches import SFTBatch, build_dataset_batches
+from pymlxc.api.batches import SFTBatch, ordered_batches
 from pymlxc.api.config import RunConfig, lora_shortcuts
 from pymlxc.common.checks import Kind, list_of
 from pymlxc.common.records import SKIP, StrPath
@@ -93,8 +93,9 @@ def build_sft_batches(
     tokenizer: Tokenizer | None, dataset: Data, cfg: SFTConfig | None = None
 ) -> list[SFTBatch]:
     """Batches of `batch_size` rows in the dataset's order, never packed."""
-    batching = replace((cfg or SFTConfig()).batching(), sequence_packing=False)
-    return build_dataset_batches(tokenizer, dataset, batching)
+    cfg = cfg or SFTConfig()
+    batching = replace(cfg.batching(), sequence_packing=False)
+    return ordered_batches(tokenizer, dataset, batching, cfg.train_on)
 
 
 def build_sft_training_batches(
@@ -103,4 +104,4 @@ def build_sft_training_batches(
     """One batch for each optimiser step, in the dataset's order, packed if the config says so."""
     cfg = cfg or SFTConfig()
     batching = replace(cfg.batching(), batch_size=sft_effective_batch_size(cfg))
-    return build_dataset_batches(tokenizer, dataset, batching)
+    return ordered_batches(tokenizer, dataset, batching, cfg.train_on)

@@ -271,3 +271,18 @@ def test_epochs_are_not_planned_before_they_are_trained(folder):
 def test_a_nested_config_of_the_wrong_type_is_named(name, value):
     with pytest.raises(TypeError, match=f"{name} must be of type"):
         mlx.SFTConfig(**{name: value}).check()
+
+
+@pytest.mark.parametrize("build", [mlx.build_sft_batches, mlx.build_sft_training_batches])
+def test_gos_batch_builders_have_the_targets_that_training_has(folder, build):
+    tokenizer, rows = mlx.load_model(folder).tokenizer(), [chat("a", "b", "c", "d")]
+    counts = []
+    for scope in ("last_reply", "replies", "all"):
+        (made,) = build(tokenizer, rows, SFTConfig(train_on=scope))
+        counts.append(sum(made.batch.loss_mask[0]))
+        assert (
+            counts[-1] == mlx.load_model(folder).train_sft(rows, train_on=scope).data.target_tokens
+        )
+    assert counts == sorted(set(counts))
+    with pytest.raises(ValueError, match="train_on"):
+        build(tokenizer, rows, SFTConfig(train_on="everything"))
