@@ -101,7 +101,7 @@ def new_jsonl_dataset(samples: Iterable[SFTSample]) -> JSONLDataset:
 
 def load_jsonl_dataset(reader: DataSource, cfg: DatasetConfig | None = None) -> JSONLDataset:
     """Read an open file or a path. Unlike `load_dataset`, it accepts an empty one."""
-    return JSONLDataset(_Loaded(Reading(reader, cfg)))
+    return JSONLDataset(_Loaded(reading_of(reader, cfg)))
 
 
 def load_dataset(
@@ -142,9 +142,10 @@ def reading_of(
 ) -> Reading:
     """`open_data`, without a look at the rows."""
     data = source_of(data)
-    if isinstance(data, Reading):
-        return data.first(limit) if limit else data
-    return Reading(data, config, split, limit)
+    if not isinstance(data, Reading):
+        return Reading(data, config, split, limit)
+    reading = data if config is None else data.also_as(config)
+    return reading.first(limit) if limit else reading
 
 
 def source_of(data: Any) -> Any:

@@ -11,9 +11,9 @@ from pymlxc.common.checks import check_type
 from pymlxc.common.settings import check_settings
 from pymlxc.train.data.columns import Columns
 from pymlxc.train.data.edits import normal_sample
-from pymlxc.train.data.notices import Tally
+from pymlxc.train.data.notices import Tally, warn_of
 from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
-from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample
 from pymlxc.train.data.shapes import DatasetConfig, read_sample
 from pymlxc.train.data.sources import Data, SFTResetter, named_places, source_name, source_rows
 from pymlxc.train.data.spool import Spool
@@ -41,9 +41,7 @@ class Reading:
     def __init__(
         self, data: Data, config: DatasetConfig | None = None, split: str = "train", limit: int = 0
     ) -> None:
-        config = config or DatasetConfig()
-        check_type("the config", config, DatasetConfig)
-        check_settings(config)
+        _check(config := config or DatasetConfig())
         self.columns = Columns(config.columns)
         self.config = replace(config, chat_template=replace(config.chat_template))
         self.name, self.places, self.split = source_name(data), named_places(data), split
@@ -83,6 +81,7 @@ class Reading:
                 if isinstance(entry, Given):
                     left: list[str] = []
                     sample = normal_sample(entry.sample(), left)
+                    left += _not_followed(self.config, sample)
                 else:
                     row = self.columns.row(entry.fields)
                     sample, left = read_sample(row, self.config, self.needs_replies), row.unused()
@@ -100,12 +99,29 @@ class Reading:
         return any(not len(s.ids) and (s.messages or s.text or s.response) for s in self)
 
     def first(self, limit: int) -> "Reading":
-        """A reading of the first `limit` rows only."""
+        """Another reading of the first `limit` rows, or with 0 of them all."""
         stored = (entry for block in self.blocks() for entry in entries(block))
         part = Reading(stored, self.config, self.split, limit)
         part.name, part.places, part.told = self.name, self.places, self.told
         part.needs_replies = self.needs_replies
         return part
+
+    def also_as(self, config: DatasetConfig) -> "Reading":
+        """Another reading of the same records, in which what `config` sets wins."""
+        _check(config)
+        own = self.config
+        if config.encoding not in (None, own.encoding):
+            warn_of([f"the encoding {config.encoding!r} is not used, as {self.name} is loaded"])
+        has_template = config.chat_template != ChatTemplateConfig()
+        both = replace(
+            own,
+            chat_template=replace((config if has_template else own).chat_template),
+            as_chat=own.as_chat or config.as_chat,
+            columns={**own.columns, **config.columns},
+        )
+        again = self.first(0).read_as(both)
+        again.told = self.told and both == own
+        return again
 
     def read_as(self, config: DatasetConfig) -> "Reading":
         """Make the records into samples by another config from now on."""
@@ -141,6 +157,22 @@ def entries(block: bytes) -> Iterator[Record | Given]:
     """The records and given samples in a block."""
     for is_record, fields, origin in pickle.loads(block):
         yield (Record if is_record else Given)(fields, origin)
+
+
+def _check(config: DatasetConfig) -> None:
+    check_type("the config", config, DatasetConfig)
+    check_settings(config)
+
+
+def _not_followed(config: DatasetConfig, sample: SFTSample) -> list[str]:
+    """The settings that would have changed a row, whereas a program's sample stays as it is."""
+    matters = {
+        "as_chat": config.as_chat and sample.prompt and not (sample.messages or len(sample.ids)),
+        "columns": config.columns,
+        "template": sample.messages and config.chat_template.template not in ("", sample.template),
+    }
+    names = (name for name, does in matters.items() if does)
+    return [f"the setting {name!r}, which applies to rows and not to samples," for name in names]
 
 
 def _entry(row: Any, number: int) -> tuple[bool, dict[str, Any], str]:
