@@ -134,12 +134,8 @@ def quantization_table(
     table = dict(to_json(default))
     for name, settings in sorted(weights.items()):
         if settings != default:
-            table[name.removesuffix(".weight")] = _entry(settings) if settings else False
+            table[name.removesuffix(".weight")] = settings.entry() if settings else False
     return table
-
-
-def _entry(settings: QuantizationConfig) -> dict[str, Any]:
-    return {key: value for key, value in to_json(settings).items() if value != "affine"}
 
 
 def _settings_for(

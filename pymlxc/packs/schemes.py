@@ -1,7 +1,8 @@
 """How config.json says that a model's weights are quantised."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from pymlxc.core.quantized import MODES
 from pymlxc.packs.layout import canonical_name
@@ -20,8 +21,12 @@ class QuantizationConfig:
     bits: int = 4
     mode: str = "affine"  # which alone has a bias for each group too
 
+    def entry(self) -> dict[str, Any]:
+        """As config.json states it for a layer."""
+        return {key: value for key, value in asdict(self).items() if value != "affine"}
 
-_MXFP4 = QuantizationConfig(32, 4, "mxfp4")
+
+MXFP4 = QuantizationConfig(32, 4, "mxfp4")
 
 
 def read_quantization(
@@ -32,8 +37,8 @@ def read_quantization(
     table = holder.section("quantization" if holder.get("quantization") else "quantization_config")
     if not table.values or _is_fp8(table):
         return None, {}
-    if table.get("quant_method") == _MXFP4.mode:
-        return _MXFP4, {}
+    if table.get("quant_method") == MXFP4.mode:
+        return MXFP4, {}
     if table.get("quant_method"):
         key = "quant_algo" if table.get("quant_algo") else "quant_method"
         raise table.unsupported(key, ORIGINAL_MODEL)
@@ -50,8 +55,8 @@ def read_quantization(
 def stated_sizes(config: Settings) -> tuple[int, int]:
     """The bits and group size that a config states, supported or not; 0 where it states none."""
     table = config.section("quantization" if config.get("quantization") else "quantization_config")
-    if table.get("quant_method") == _MXFP4.mode:
-        return _MXFP4.bits, _MXFP4.group_size
+    if table.get("quant_method") == MXFP4.mode:
+        return MXFP4.bits, MXFP4.group_size
     return table.integer("bits", 0, minimum=0), table.integer("group_size", 0, minimum=-1)
 
 

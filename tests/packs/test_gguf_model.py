@@ -12,19 +12,20 @@ import pymlxc as mlx
 from pymlxc.cli.main import main
 from pymlxc.core import kernels
 from pymlxc.packs.gguf_model import file as gguf_file, tensors as gguf_tensors
-from support import packs, tiny
+from support import narrow, packs, tiny
 
 gguf = pytest.importorskip("gguf")
+from support import gguf_files  # noqa: E402
 from support.gguf_files import CASES, export, gemma4, logits, make_model, rewritten  # noqa: E402
 
 Kind = gguf.GGMLQuantizationType
 CHAT = [{"role": "user", "content": "the  cat at 12,\n naïve 猫 "}]
 DOWN = "blk.0.ffn_down.weight"
 # Bits in memory for each weight.
-HELD = {"Q4_0": 5, "Q4_1": 5, "Q4_K": 6, "F16": 16, "BF16": 16}
+HELD = {"Q4_0": 5, "Q4_1": 5, "Q4_K": 6, "F16": 16, "BF16": 16, "MXFP4": 4.25}
 HELD |= dict.fromkeys(["Q5_0", "Q5_1", "Q8_0", "IQ4_NL"], 9)
 HELD |= dict.fromkeys(["Q5_K", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_XXS", "IQ1_S"], 10)
-HELD |= dict.fromkeys(["Q6_K", "Q3_K", "Q2_K", "IQ2_S", "IQ2_XS", "IQ1_M", "TQ1_0", "MXFP4"], 32)
+HELD |= dict.fromkeys(["Q6_K", "Q3_K", "Q2_K", "IQ2_S", "IQ2_XS", "IQ1_M", "TQ1_0"], 32)
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +94,87 @@ def test_quantised_value_heads_move_whole_and_guessing_blocks_are_left_out(tmp_p
     keys = {"qwen35moe.block_count": 4, "qwen35moe.nextn_predict_layers": 1}
     wide = rewritten(small, tmp_path / "a.gguf", keys, dense)
     np.testing.assert_allclose(logits(small), logits(wide), atol=1e-4)
+
+
+@pytest.mark.parametrize(("kinds", "bits"), [("Q8_0 Q8_0", 8), ("Q8_0 Q4_0", 0), ("F16 Q4_0", 0)])
+def test_qwen3_nexts_split_inputs_are_joined_without_rounding(tmp_path, kinds, bits):
+    whole = export(make_model(tmp_path / "m", *CASES["qwen3_next"]))
+    exact = gguf_files.split_inputs(whole, tmp_path / "exact.gguf")
+    np.testing.assert_array_equal(logits(exact), logits(whole))
+    small = gguf_files.split_inputs(whole, tmp_path / "small.gguf", kinds.split())
+    dense = {
+        tensor.name: (gguf.dequantize(tensor.data, tensor.tensor_type), Kind.F32)
+        for tensor in gguf.GGUFReader(small).tensors
+    }
+    wide = rewritten(small, tmp_path / "wide.gguf", tensors=dense)
+    np.testing.assert_allclose(logits(small), logits(wide), atol=1e-4)
+    sites = mlx.training_model(mlx.load_model(small)).sites()
+    joined = sites["model.layers.0.linear_attn.in_proj_qkvz"]
+    assert (joined.bits if joined.scales is not None else 0) == bits
+    short = {"blk.0.attn_gate.weight": (np.ones((3, 64), "f4"), Kind.F32)}
+    with pytest.raises(ValueError, match=r"attn_gate\.weight do not fit its heads"):
+        mlx.load_model(rewritten(exact, tmp_path / "bad.gguf", tensors=short))
+
+
+def test_mxfp4_experts_stay_as_small_through_training_and_export(tmp_path):
+    pack = narrow.as_mxfp4(make_model(tmp_path / "m", *CASES["gpt_oss"]))
+    file, adapter = export(pack), tmp_path / "adapter"
+    np.testing.assert_allclose(logits(file), logits(pack), atol=2e-4)
+    model = mlx.load_model(file)
+    stack = mlx.training_model(model).sites()["model.layers.0.mlp.experts.up_proj"]
+    assert stack.weight.num_bytes() + stack.scales.num_bytes() == 4 * 128 * 64 * 4.25 / 8
+    model.train_sft([{"input_ids": [5, 6, 7]}], learning_rate=0.01, save_path=adapter)
+    tuned, source = (
+        logits(file, adapter_path=adapter),
+        {"model_path": file, "adapter_path": adapter},
+    )
+    mlx.fuse_lora_into_model_pack(**source, output_path=tmp_path / "fused")
+    mlx.quantize_model_pack_to_gguf(**source, output_path=tmp_path / "again", format="f16")
+    for made in ("fused", "again"):
+        assert (
+            np.abs(logits(tmp_path / made) - tuned).mean()
+            < np.abs(logits(file) - tuned).mean() / 20
+        )
+    kinds = [each.tensor_type for each in gguf.GGUFReader(tmp_path / "again/model.gguf").tensors]
+    assert kinds.count(Kind.MXFP4) == 6
+
+
+@pytest.mark.parametrize("calls", ["<|call|>", "<|other|>"])
+def test_only_harmony_goes_on_after_its_end_token(file, tmp_path, calls):
+    tokens = gguf.GGUFReader(file).fields["tokenizer.ggml.tokens"].contents()
+    keys = {"tokenizer.ggml.tokens": [*tokens[:-3], "<|end|>", "<|return|>", calls]}
+    keys["tokenizer.ggml.merges"] = ["h e"]
+    stops = mlx.metal.load_tokenizer(rewritten(file, tmp_path / "a.gguf", keys)).stop_ids()
+    assert {*stops} - {0, 2} == ({286, 287} if calls == "<|call|>" else {285, 286})
+
+
+def test_keys_that_llama_cpps_converter_adds(tmp_path):
+    def changed(case, keys):
+        whole = export(make_model(tmp_path / case, *CASES[case]))
+        return whole, rewritten(whole, tmp_path / f"{case}.gguf", keys)
+
+    unused = {"granite.ssm.state_size": 8, "granite.expert_shared_feed_forward_length": 128}
+    whole, file = changed("granite", unused | {"granite.attention.head_count_kv": [2, 2]})
+    np.testing.assert_array_equal(logits(file), logits(whole))
+    with pytest.raises(ValueError, match=r"scaling\.finetuned = False"):
+        mlx.load_model(rewritten(whole, file, {"granite.rope.scaling.finetuned": False}))
+    whole, file = changed("olmo3", {"olmo2.attention.sliding_window_pattern": [True, False]})
+    np.testing.assert_array_equal(logits(file), logits(whole))
+    _, file = changed("phi3", {"phi3.attention.sliding_window": 4})
+    tiny.edit_json(tmp_path / "phi3" / "config.json", sliding_window=4)
+    np.testing.assert_allclose(logits(file), logits(tmp_path / "phi3"), atol=2e-4)
+
+
+def test_white_space_that_llama_cpp_would_keep_is_noted(tmp_path):
+    def notes(model):
+        out = model.with_name(f"{model.name}-out")
+        return str(mlx.quantize_model_pack_to_gguf(model_path=model, output_path=out).notes)
+
+    assert "white space" not in notes(gguf_files.with_phi_tokens(tiny.make_model(tmp_path / "a")))
+    path = tiny.make_model(tmp_path / "b") / "tokenizer.json"
+    *others, last = packs.read_json(path)["added_tokens"]
+    tiny.edit_json(path, added_tokens=[*others, last | {"rstrip": True}])
+    assert "white space next to <|im_end|>" in notes(path.parent)
 
 
 def test_a_16_bit_file_computes_in_16_bits_where_that_is_fast(file, monkeypatch):

@@ -10,23 +10,11 @@ import pymlxc
 from pymlxc.packs.gguf_model.splitters import SPLITTERS
 from pymlxc.packs.tokenizer import load_tokenizer
 from support import gguf_files, llama_cpp, narrow, packs, tiny
-from support.gguf_files import export
+from support.gguf_files import CASES, export
 
 pytestmark = llama_cpp.needed
 
 TEXTS = ["a b", "the  cat at 12345,\n\n  it's naïve 猫 🙂 ", " a", "the user is an ant"]
-CASES = gguf_files.CASES | {
-    "granite": ("granite", {}),
-    "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
-    "phi3": ("phi3", {}),
-    "phi3 longrope": (
-        "phi3",
-        {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 256},
-    ),
-    "qwen3_next": ("qwen3_next", {"mlp_only_layers": []}),
-    "lfm2": ("lfm2", {}),
-    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
-}
 
 
 def make_model(folder, case):
@@ -64,8 +52,7 @@ def test_a_bfloat16_model(tmp_path, case):
     file = export(model)
     with llama_cpp.serving(file) as server:
         assert_agrees(server, model)
-        if case in gguf_files.CASES:
-            assert_agrees(server, file)
+        assert_agrees(server, file)
 
 
 @pytest.mark.parametrize("case", ["gemma4", "gemma4_moe"])
@@ -74,6 +61,69 @@ def test_a_gemma_4_file(tmp_path, case):
     with llama_cpp.serving(file) as server:
         assert_agrees(server, file)
     assert_holds_what_llama_cpp_decodes(file, "q4_0")
+
+
+def test_a_qwen3_next_file_with_its_inputs_apart(tmp_path):
+    model = make_model(tmp_path / "model", "qwen3_next")
+    file = gguf_files.split_inputs(export(model), tmp_path / "apart.gguf")
+    with llama_cpp.serving(file) as server:
+        assert_agrees(server, model)
+        assert_agrees(server, file)
+
+
+@pytest.mark.parametrize(
+    ("case", "lacking"),
+    [
+        ("olmo3", "attention.sliding_window attention.sliding_window_pattern rope.freq_base_swa"),
+        ("gpt_oss", "attention.sliding_window_pattern rope.freq_base_swa rope.scaling.factor"),
+        ("granite", "attention.scale embedding_scale residual_scale"),
+        ("phi3 longrope", "attention.key_length attention.value_length rope.scaling.attn_factor"),
+    ],
+)
+def test_other_families_defaults_are_llama_cpps_too(tmp_path, case, lacking):
+    whole = export(make_model(tmp_path / "model", case))
+    name = pymlxc.read_gguf_info(whole).architecture.replace("olmo3", "olmo2").replace("_", "-")
+    keys = [f"{name}.{key}" for key in lacking.split()]
+    assert {*keys} <= {*gguf.GGUFReader(whole).fields}
+    file = gguf_files.rewritten(whole, tmp_path / "old.gguf", dict.fromkeys(keys))
+    with llama_cpp.serving(file) as server:
+        assert_agrees(server, file)
+
+
+def test_olmo_has_one_rotary_base_in_llama_cpp(tmp_path):
+    whole = export(make_model(tmp_path / "model", "olmo3"))
+    keys = {"olmo2.rope.freq_base": 100.0, "olmo2.rope.freq_base_swa": None}
+    with llama_cpp.serving(
+        file := gguf_files.rewritten(whole, tmp_path / "a.gguf", keys)
+    ) as server:
+        assert_agrees(server, file)
+    with pytest.raises(ValueError, match="the sliding layers' rope_theta"):
+        export(tiny.make_model(tmp_path / "two", "olmo3", rope_theta=100))
+
+
+@pytest.mark.parametrize(("folder", "is_phi"), [("m", True), ("phi3", True), ("Phi-3", False)])
+def test_a_folders_name_does_not_change_the_ids(tmp_path, folder, is_phi):
+    model = packs.write_piece_tokenizer(tiny.make_model(tmp_path / folder, "phi3"), add_space=False)
+    file = export(gguf_files.with_phi_tokens(model) if is_phi else model)
+    text = "a<end_of_turn>\n b<s> a</s> the"
+    ids = load_tokenizer(model).encode(text)
+    assert (ids == load_tokenizer(model).encode(text.replace("\n ", ""))) == is_phi
+    with llama_cpp.serving(file) as server:
+        assert server.tokenize(text) == ids == load_tokenizer(file).encode(text)
+
+
+@pytest.mark.parametrize("name", ["lfm2", "refact"])
+def test_other_names_of_text_splitters(tmp_path, name):
+    file = export(tiny.make_model(tmp_path / "model"))
+    fields = gguf.GGUFReader(file).fields
+    tokens, merges = (fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "merges"))
+    keys = {"pre": name, "tokens": [*tokens[:-1], "12"], "merges": [*merges[:-1], "1 2"]}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    file = gguf_files.rewritten(file, tmp_path / "named.gguf", keys)
+    with llama_cpp.serving(file) as server:
+        ids = server.tokenize(TEXTS[1])
+    assert ids == load_tokenizer(file).encode(TEXTS[1])
+    assert (len(tokens) - 1 in ids) == (name == "lfm2")
 
 
 @pytest.mark.parametrize("case", ["gemma2", "gemma3", "mistral"])

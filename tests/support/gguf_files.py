@@ -23,6 +23,16 @@ CASES = {
     "qwen3_5": ("qwen3_5", {}),
     "qwen3_5_moe": ("qwen3_5_moe", {}),
     "ministral3": ("ministral3", {}),
+    "granite": ("granite", {}),
+    "olmo3": ("olmo3", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}),
+    "phi3": ("phi3", {}),
+    "phi3 longrope": (
+        "phi3",
+        {"rope_scaling": tiny.LONGROPE, "original_max_position_embeddings": 256},
+    ),
+    "qwen3_next": ("qwen3_next", {"mlp_only_layers": []}),
+    "lfm2": ("lfm2", {}),
+    "gpt_oss": ("gpt_oss", {"swiglu_limit": 7.0}),
 }
 
 
@@ -69,6 +79,34 @@ def rewritten(source, target, keys=(), tensors=(), **splitting):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def split_inputs(file, target, kinds=("F16", "F16")):
+    """A Qwen3-Next file as llama.cpp's converter writes it: q, k and v, and then z apart."""
+    reader, tensors = gguf.GGUFReader(file), {}
+    heads, size = (
+        reader.fields[f"qwen3next.ssm.{key}"].contents() for key in ("group_count", "state_size")
+    )
+    for tensor in (each for each in reader.tensors if each.name.endswith("ssm_in.weight")):
+        width = tensor.data.shape[1]
+        groups = tensor.data.astype(np.float32).reshape(heads, -1, width)
+        parts = np.split(groups, [size, 2 * size, size + groups.shape[1] // 2], axis=1)
+        q, k, v, z = (part.reshape(-1, width) for part in parts)
+        tensors[tensor.name] = None
+        halves = zip(("attn_qkv", "attn_gate"), (np.vstack([q, k, v]), z), kinds, strict=True)
+        for name, values, kind in halves:
+            kind = gguf.GGMLQuantizationType[kind]
+            tensors[tensor.name.replace("ssm_in", name)] = gguf.quantize(values, kind), kind
+    return rewritten(file, target, tensors=tensors)
+
+
+def with_phi_tokens(model):
+    """Give a pack Phi-3's kind of tokenizer, whose added tokens drop the white space after them."""
+    packs.write_piece_tokenizer(model, add_space=False, more=["<|endoftext|>"])
+    added = packs.read_json(model / "tokenizer.json")["added_tokens"]
+    added = [each | {"rstrip": each["content"] in ("</s>", "<end_of_turn>")} for each in added]
+    tiny.edit_json(model / "tokenizer.json", added_tokens=added)
+    return model
 
 
 def gemma4(folder, case):

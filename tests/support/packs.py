@@ -100,7 +100,7 @@ def updates(weights):
     }
 
 
-def write_piece_tokenizer(folder, add_space):
+def write_piece_tokenizer(folder, add_space, more=()):
     """A SentencePiece-style BPE with byte fallback: Mistral's kind if `add_space`, else Gemma's."""
     from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
@@ -110,7 +110,7 @@ def write_piece_tokenizer(folder, add_space):
     tokens = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
     vocabulary = {token: index for index, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-    tokenizer.add_special_tokens(specials)
+    tokenizer.add_special_tokens([*specials, *more])
     reading = [normalizers.Prepend("▁")] * add_space + [normalizers.Replace(" ", "▁")]
     writing = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.normalizer = normalizers.Sequence(reading)

@@ -19,10 +19,8 @@ from pymlxc.core import DeviceType
 from pymlxc.packs.adapters.files import read_adapter
 from pymlxc.packs.base_model import adapter_base
 from pymlxc.packs.config import load_config
-from pymlxc.packs.gguf.architecture import gguf_form
 from pymlxc.packs.gguf.export import wider_format
 from pymlxc.packs.gguf_info import nominal_type
-from pymlxc.packs.gguf_model.architectures import can_load
 from pymlxc.packs.gguf_model.file import open_gguf
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.lineage import AlreadyFusedWarning
@@ -104,14 +102,6 @@ class ExportChecker:
         rows, plan = self._data.rows, batch.ordering(pads=False).plan(self._data.lengths)
         self._batches = [[rows[i] for sequence in each for i in sequence] for each in plan]
         self._references: list[Scores] = []
-
-    def require_gguf(self) -> None:
-        """Raise ValueError if a GGUF file of this model could be written but not read back."""
-        if not can_load(name := gguf_form(self._config.architecture).architecture):
-            raise ValueError(
-                f"pymlxc writes {name} GGUF files but does not load them, so it cannot check one; "
-                "export without the check, and check the output of fuse"
-            )
 
     def shared_system_prompt(self) -> str:
         """The system prompt that every row begins with, or "" if they have no one in common."""

@@ -50,6 +50,7 @@ class GGUFForm:
     sliding_window: bool = False
     plain_sliding_rope: bool = False  # rope scaling does not reach the sliding layers
     rotates_neighbours: bool = False  # where transformers pairs a head's two halves
+    tiles_value_heads: bool = False  # the first of each key head, then the second of each
     tunes_yarn: bool = False  # it reads YaRN's magnitude
     rounds_yarn: bool = False  # it passes over `truncate`, also for the family's released models
     rescaled_depth: int = 0  # at this depth it scales queries by hidden_size / heads

@@ -72,7 +72,7 @@ FAMILIES = {
                 ("post_attention_layernorm", "post_attention_norm"),
                 ("post_feedforward_layernorm", "post_ffw_norm"),
             ),
-            assumes=("head_dim", "lm_head"),
+            assumes=("head_dim", "lm_head", "the sliding layers' rope_theta"),
             sliding_window=True,
             plain_sliding_rope=True,
         ),

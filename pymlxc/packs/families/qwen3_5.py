@@ -72,7 +72,7 @@ _QWEN3_5 = Family(
     aliases=("qwen3_5_text",),
     read_layers=_layers,
     default_targets=("q_proj", "v_proj", "in_proj_qkv", "in_proj_qkvz"),
-    gguf=GGUFForm("qwen35", _NORMS),
+    gguf=GGUFForm("qwen35", _NORMS, tiles_value_heads=True),
     renamed_by_mlx_lm=True,
     nested_types=("qwen3_5", "qwen3_5_moe"),
     qk_norm=True,
@@ -89,7 +89,7 @@ FAMILIES = {
         refused=BALANCING_KEYS,
         aliases=("qwen3_5_moe_text", "qwen3_5moe"),
         read_layers=_moe_layers,
-        gguf=GGUFForm("qwen35moe", _NORMS),
+        gguf=GGUFForm("qwen35moe", _NORMS, tiles_value_heads=True),
         read_experts=qwen.experts,
     ),
     "qwen3_next": replace(

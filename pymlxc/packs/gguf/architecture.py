@@ -44,6 +44,7 @@ def check_exportable(config: DecoderConfig) -> None:
         "mlp_only_layers": any(each.feed_forward == "mlp" for each in config.layers),
         "norm_topk_prob": experts and not experts.normalised,
         "swiglu_limit": experts and experts.clamp != (7.0, 1.702),
+        "the sliding layers' rope_theta": any(each.theta != rope.theta for each in local_ropes),
     }
     refused = {
         "attention_bias": config.attention_bias and not form.attention_bias,

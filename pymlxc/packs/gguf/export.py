@@ -138,8 +138,10 @@ def quantize_model_pack_to_gguf(
     fused = change.fused if change else lineage.fused_adapters(base.root, base.raw_config)
     tensors, tokenizer = exported_tensors(source), Tokenizer(base.root, carried)
 
-    writer, notes = _describe(gguf, source.config, target.name, format, options.labels, fused)
-    notes += write_vocabulary(writer, gguf, tokenizer, source.config.vocab_size, carried)
+    writer, notes = _describe(gguf, source.config, format, options.labels, fused)
+    notes += write_vocabulary(
+        writer, gguf, tokenizer, source.config.vocab_size, carried, target.name
+    )
     if format != GGUF_QUANTIZE_F16 and any(q.mode != "mxfp4" for q in base.quantized.values()):
         notes.append("the source is already quantised, so the errors add up")
     modelfile = modelfile_for(GGUF_FILE, tokenizer, options.system, notes)
@@ -191,14 +193,12 @@ def wider_format(format: str) -> str:
 def _describe(
     gguf: Any,
     config: DecoderConfig,
-    name: str,
     format: GGUFQuantizeFormat,
     labels: dict[str, str],
     fused: list[lineage.FusedAdapter],
 ) -> tuple[Any, list[str]]:
-    """A GGUFWriter that holds all of the metadata but the tokenizer, and notes for the user."""
+    """A GGUFWriter that holds the metadata but the tokenizer and name, and notes for the user."""
     writer = gguf.GGUFWriter(None, gguf_form(config.architecture).architecture)
-    writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{format.name}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     notes = architecture.write_settings(writer, gguf, config)

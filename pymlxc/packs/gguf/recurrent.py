@@ -74,7 +74,7 @@ def rearranged(config: DecoderConfig, name: str, values: Floats) -> Floats:
     values = values.reshape(len(values), -1)
     if name.endswith("A_log"):
         values = -np.exp(values)
-    if not own.key_heads or own.by_key_head:
+    if not (config.family.gguf and config.family.gguf.tiles_value_heads):
         return values
     if name.endswith("out_proj.weight"):
         return np.take(values, _tiled(own, values.shape[1]), 1)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pymlxc.packs.gguf_model.splitters import SPLITTERS
-from pymlxc.packs.layout import TOKENIZER_FILE
+from pymlxc.packs.gguf_model.splitters import PHI_3, SPLITTERS, UNSTRIPPED, strips
+from pymlxc.packs.layout import TOKENIZER_FILE, listed
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.packs.tokenizer_backend import SPACE
 from pymlxc.packs.tokenizer_files import TokenizerFiles
@@ -16,9 +16,9 @@ _NEVER_MERGED = -1e9
 
 
 def write_vocabulary(
-    writer: Any, gguf: Any, tokenizer: Tokenizer, size: int, carried: TokenizerFiles
+    writer: Any, gguf: Any, tokenizer: Tokenizer, size: int, carried: TokenizerFiles, name: str
 ) -> list[str]:
-    """Add the tokenizer's metadata for a model of `size` ids to a GGUFWriter; return notes."""
+    """Add the tokenizer and the name of a model of `size` ids to a GGUFWriter; return notes."""
     description = json.loads(carried.get(TOKENIZER_FILE) or tokenizer.own_text())
     model = description["model"]
     if model.get("type", "BPE") != "BPE":
@@ -38,8 +38,30 @@ def write_vocabulary(
     writer.add_token_types([int(gguf.TokenType[_kind(tokenizer, i, model)]) for i in range(size)])
     if tokenizer.chat_template is not None:
         sources = tokenizer.chat_template.sources | {"default": tokenizer.chat_template.text}
-        writer.add_chat_template([{"name": name, "template": sources[name]} for name in sources])
-    return _write_special_ids(writer, tokenizer, size)
+        writer.add_chat_template([{"name": key, "template": sources[key]} for key in sources])
+    notes = _write_name(writer, name, description.get("added_tokens") or [], tokens)
+    return notes + _write_special_ids(writer, tokenizer, size)
+
+
+def _write_name(
+    writer: Any, name: str, added: list[dict[str, Any]], tokens: list[str]
+) -> list[str]:
+    """llama.cpp tells Phi-3's tokenizer by the model's name, and then needs Phi-3's tokens."""
+    is_phi = any(each.get("rstrip") for each in added) and {"</s>", *UNSTRIPPED} <= {*tokens}
+    if is_phi != bool(PHI_3.search(name)):
+        name = f"{name} (Phi-3)" if is_phi else PHI_3.sub(r"\1 \2", name)
+    writer.add_name(name)
+    differing = [
+        each["content"]
+        for each in added
+        if each.get("lstrip") or bool(each.get("rstrip")) != strips(name, each["content"])
+    ]
+    if not differing:
+        return []
+    return [
+        f"llama.cpp and the model's tokenizer differ in whether they drop white space next to "
+        f"{listed(differing)}, so such text has other ids"
+    ]
 
 
 def _write_special_ids(writer: Any, tokenizer: Tokenizer, size: int) -> list[str]:

@@ -28,13 +28,12 @@ def reshaped(name: str, spec: TensorSpec, bands: int) -> TensorSpec:
 
 def reordered(name: str, rows: _Bytes, family: Family, config: Mapping[str, Any]) -> _Bytes:
     """A weight, its scales, its biases or a bias, as [outputs, bytes], in transformers' order."""
-    module = name.rpartition(".")[0]
-    if family.gguf and family.gguf.rotates_neighbours and module.endswith(("q_proj", "k_proj")):
+    module, form = name.rpartition(".")[0], family.gguf
+    if form and form.rotates_neighbours and module.endswith(("q_proj", "k_proj")):
         # llama.cpp rotates a head's neighbouring rows together, and transformers its two halves.
         return _swapped(rows, config["head_dim"] // 2, 2, rows.shape[1])
-    if ".linear_attn." not in name or module.endswith("norm"):
+    if not (form and form.tiles_value_heads and ".linear_attn." in name) or module.endswith("norm"):
         return rows
-    # It has the first value head of each key head, then the second of each.
     keys, values = config["linear_num_key_heads"], config["linear_num_value_heads"]
     if module.endswith("out_proj"):
         if name.endswith(".scales") and config["linear_value_head_dim"] % 32:

@@ -2,6 +2,7 @@
 
 Where 32 values are `scale * code + bias`, they become a group of MLX's affine form. The gguf
 package still does the decoding: a block whose scales have been set to 1 decodes to its codes.
+MXFP4 is MLX's too, with its codes in another order.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from pymlxc.common.extras import require
 from pymlxc.core import DType
 from pymlxc.core.tensorfile import TensorSpec
 from pymlxc.packs.gguf_model.file import Tensor
+from pymlxc.packs.schemes import MXFP4, QuantizationConfig
 
 GROUP_SIZE = 32
 _Bytes = NDArray[np.uint8]
@@ -51,26 +53,33 @@ AFFINE = {
 }
 
 
-def affine_bits(tensor: Tensor) -> int:
-    """The width of a matrix's codes in MLX's form, or 0 if it is held dense."""
-    form = AFFINE.get(tensor.kind.name)
-    return form.bits if form and len(tensor.shape) > 1 else 0
+def held_as(tensor: Tensor) -> QuantizationConfig | None:
+    """A matrix's quantised form in MLX, or None if it is held dense."""
+    if len(tensor.shape) < 2:
+        return None
+    if form := AFFINE.get(tensor.kind.name):
+        return QuantizationConfig(GROUP_SIZE, form.bits)
+    return MXFP4 if tensor.kind.name == "MXFP4" else None
 
 
 def is_widened(tensor: Tensor) -> bool:
     """Whether it is quantised in a way that only float32 holds."""
-    return tensor.kind.name not in _PLAIN and not affine_bits(tensor)
+    return tensor.kind.name not in _PLAIN and not held_as(tensor)
 
 
 def specs(tensor: Tensor) -> list[TensorSpec]:
-    """The arrays that hold it: the values, or the codes, the scales and the biases."""
-    if not (bits := affine_bits(tensor)):
+    """The arrays that hold it: the values, or the codes, the scales and any biases."""
+    if not (form := held_as(tensor)):
         return [TensorSpec(_PLAIN.get(tensor.kind.name, DType.FLOAT32), tensor.shape)]
     *leading, width = tensor.shape
+    codes = TensorSpec(DType.UINT32, (*leading, width * form.bits // 32))
+    groups = *leading, width // GROUP_SIZE
+    if form == MXFP4:
+        return [codes, TensorSpec(DType.UINT8, groups)]
     # The scales within a longer block are products, which have more digits than float16.
     is_short = _block_size(tensor)[0] == GROUP_SIZE
-    factors = TensorSpec(DType.FLOAT16 if is_short else DType.FLOAT32, (*leading, width // 32))
-    return [TensorSpec(DType.UINT32, (*leading, width * bits // 32)), factors, factors]
+    factors = TensorSpec(DType.FLOAT16 if is_short else DType.FLOAT32, groups)
+    return [codes, factors, factors]
 
 
 def decoded(tensor: Tensor) -> list[_Bytes]:
@@ -88,9 +97,9 @@ def decoded(tensor: Tensor) -> list[_Bytes]:
 
 
 def _converter(tensor: Tensor) -> Callable[[Tensor, _Bytes], list[NDArray[Any]]]:
-    if affine_bits(tensor):
-        return _affine
-    return lambda _, rows: [_values(tensor, rows) if is_widened(tensor) else rows]
+    if form := held_as(tensor):
+        return _mxfp4 if form == MXFP4 else _affine
+    return lambda _, rows: [values_of(tensor, rows) if is_widened(tensor) else rows]
 
 
 def _block_size(tensor: Tensor) -> tuple[int, int]:
@@ -98,11 +107,23 @@ def _block_size(tensor: Tensor) -> tuple[int, int]:
     return values, size
 
 
-def _values(tensor: Tensor, rows: _Bytes) -> NDArray[np.float32]:
+def values_of(tensor: Tensor, rows: _Bytes) -> NDArray[np.float32]:
+    """What some of its stored rows stand for."""
     try:
         return np.asarray(require("gguf", "gguf").dequantize(rows, tensor.kind))
     except NotImplementedError:
         raise ValueError(f"the gguf package cannot decode the type {tensor.kind.name}") from None
+
+
+def _mxfp4(tensor: Tensor, rows: _Bytes) -> list[NDArray[Any]]:
+    """A block is an exponent, and 16 bytes that each hold a code of its first and second half."""
+    scales, pairs = np.hsplit(rows.reshape(-1, _block_size(tensor)[1]), [1])
+    return [_packed(np.hstack([pairs & 15, pairs >> 4])), scales.copy()]
+
+
+def _packed(codes: _Bytes) -> _Bytes:
+    """Two neighbouring codes of 4 bits in each byte."""
+    return (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
 
 
 def _affine(tensor: Tensor, rows: _Bytes) -> list[NDArray[Any]]:
@@ -112,10 +133,10 @@ def _affine(tensor: Tensor, rows: _Bytes) -> list[NDArray[Any]]:
     unscaled[:, : len(form.head)] = list(form.head)
     for place, kept in form.masks:
         unscaled[:, place] &= kept
-    levels = _values(tensor, unscaled.reshape(rows.shape)).reshape(-1, GROUP_SIZE)
+    levels = values_of(tensor, unscaled.reshape(rows.shape)).reshape(-1, GROUP_SIZE)
     codes = (levels - form.lowest).astype(np.uint8)
     if form.bits == 4:
-        codes = (codes[:, ::2] | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
+        codes = _packed(codes)
 
     first, second = np.hsplit(blocks[:, :4].copy().view("<f2"), 2)
     if values == GROUP_SIZE:
@@ -128,5 +149,5 @@ def _affine(tensor: Tensor, rows: _Bytes) -> list[NDArray[Any]]:
         steps, floors = require("gguf", "gguf").quants.Q4_K.get_scale_min(blocks[:, 4:16])
         return [codes, first.astype(np.float32) * steps, -second.astype(np.float32) * floors]
     # These types have no level 0, so any one value of a group tells its scale.
-    scales = _values(tensor, rows).reshape(levels.shape)[:, 0] / levels[:, 0]
+    scales = values_of(tensor, rows).reshape(levels.shape)[:, 0] / levels[:, 0]
     return [codes, scales, scales * form.lowest]

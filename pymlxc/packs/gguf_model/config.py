@@ -8,13 +8,15 @@ from pymlxc.common.records import errors_about, read_json
 from pymlxc.packs.gguf_info import nominal_type
 from pymlxc.packs.gguf_model import blocks
 from pymlxc.packs.gguf_model.architectures import architecture_of
-from pymlxc.packs.gguf_model.file import GGUFFile, open_gguf
+from pymlxc.packs.gguf_model.file import GGUFFile
+from pymlxc.packs.gguf_model.joining import open_joined
 from pymlxc.packs.gguf_model.keys import Keys
 from pymlxc.packs.gguf_model.names import bands, canonical_names
 from pymlxc.packs.gguf_model.rope import rope_config
 from pymlxc.packs.gguf_model.vocabulary import token_ids
 from pymlxc.packs.gguf_types import bits_and_block
 from pymlxc.packs.layout import CONFIG_FILE, FUSED_ADAPTERS_KEY
+from pymlxc.packs.schemes import QuantizationConfig
 
 _SIZES = {
     "hidden_size": "embedding_length",
@@ -25,7 +27,7 @@ _SIZES = {
 
 def gguf_config(path: Path) -> dict[str, Any]:
     """The content of config.json for a GGUF file."""
-    model = open_gguf(path)
+    model = open_joined(path)
     with errors_about(path):
         if not model.is_bare:
             config = _stated(model)
@@ -94,19 +96,17 @@ def _guessing_blocks(keys: Keys) -> range:
 
 
 def _quantization(model: GGUFFile) -> dict[str, Any]:
-    """The file's nominal width, then each layer that MLX holds at another."""
-    widths = {
-        band.removesuffix(".weight"): bits
+    """The file's nominal width, then each layer that MLX holds in another form."""
+    forms = {
+        band.removesuffix(".weight"): form
         for name, ours in tensor_names(model).items()
-        if (bits := blocks.affine_bits(model.tensors[name]))
+        if (form := blocks.held_as(model.tensors[name]))
         for band in bands(ours)
     }
     bits, block = bits_and_block(nominal_type(model.header))
     nominal = bits if block else 0
-    if not widths and not nominal:
+    if not forms and not nominal:
         return {}
-    table: dict[str, Any] = {"group_size": blocks.GROUP_SIZE, "bits": max(nominal or 8, 2)}
-    others = {
-        name: table | {"bits": bits} for name, bits in widths.items() if bits != table["bits"]
-    }
-    return {"quantization": table | others}
+    usual = QuantizationConfig(blocks.GROUP_SIZE, max(nominal or 8, 2))
+    others = {name: form.entry() for name, form in forms.items() if form != usual}
+    return {"quantization": usual.entry() | others}

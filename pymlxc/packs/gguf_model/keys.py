@@ -42,6 +42,10 @@ class Keys(Settings):
         if self.get(key, expected) != expected:
             raise self.unsupported(key, f"only {expected} is")
 
+    def pass_over(self, *beginnings: str) -> None:
+        """Accept the keys that begin so, which llama.cpp does not read for this architecture."""
+        self._unread = {key for key in self._unread if not key.startswith(beginnings)}
+
     def check_all_read(self) -> None:
         """Refuse a setting that we would ignore."""
         if unread := sorted(key for key in self._unread if not key.startswith(_INERT)):

@@ -7,7 +7,7 @@ import numpy as np
 from pymlxc.packs.families.family import Family
 from pymlxc.packs.gguf_model.file import GGUFFile
 from pymlxc.packs.gguf_model.keys import Keys
-from pymlxc.packs.gguf_model.names import ROPE_FACTORS
+from pymlxc.packs.gguf_model.names import LONGROPE_FACTORS, ROPE_FACTORS
 from pymlxc.packs.rope import ORIGINAL_LENGTH, PARTIAL, RopeConfig
 
 _NEVER = 1e29  # slows a pair until it stands still
@@ -16,12 +16,36 @@ _NEVER = 1e29  # slows a pair until it stands still
 def rope_config(keys: Keys, model: GGUFFile, head_dim: int, family: Family) -> dict[str, Any]:
     """The base, the scaling, and how much of a head is rotated."""
     theta = keys.positive("rope.freq_base", 1e4)
-    keys.must_be("rope.scaling.attn_factor", 1)
-    config = {"rope_theta": theta, "rope_scaling": _rope_scaling(keys, model, theta, head_dim)}
-    if family.partial_rotary:
-        return config | {PARTIAL: keys.integer("rope.dimension_count", head_dim) / head_dim}
-    keys.must_be("rope.dimension_count", head_dim)
-    return config
+    config: dict[str, Any] = {"rope_theta": theta}
+    if not family.partial_rotary:
+        keys.must_be("rope.dimension_count", head_dim)
+    size = keys.integer("rope.dimension_count", head_dim)
+    config["rope_scaling"] = _rope_scaling(keys, model, theta, size)
+    if any(name in model.tensors for name in LONGROPE_FACTORS.values()):
+        if config["rope_scaling"] or not (family.gguf and "longrope" in family.gguf.rope_types):
+            raise ValueError("long and short rotary factors load only as Phi's one rope scaling")
+        config |= _longrope(keys, model, size)
+    else:
+        keys.must_be("rope.scaling.attn_factor", 1)
+    return config | ({PARTIAL: size / head_dim} if family.partial_rotary else {})
+
+
+def _longrope(keys: Keys, model: GGUFFile, size: int) -> dict[str, Any]:
+    original = keys.integer("rope.scaling.original_context_length", keys.integer("context_length"))
+    scaling = {key: _factors(model, name, size) for key, name in LONGROPE_FACTORS.items()}
+    magnitude = {"attention_factor": keys.positive("rope.scaling.attn_factor", 1)}
+    return {ORIGINAL_LENGTH: original, "rope_scaling": {"type": "longrope"} | scaling | magnitude}
+
+
+def _factors(model: GGUFFile, name: str, size: int) -> list[float]:
+    """By how much each rotary pair is slowed."""
+    tensor = model.tensors.get(name)
+    if tensor is None or (tensor.kind.name, tensor.shape) != ("F32", (size // 2,)):
+        raise ValueError(f"{name} must be {size // 2} floats")
+    factors: list[float] = next(tensor.rows()).view("<f4")[0].tolist()
+    if not all(0 < factor < np.inf for factor in factors):
+        raise ValueError(f"{name} must hold positive numbers")
+    return factors
 
 
 def _rope_scaling(keys: Keys, model: GGUFFile, theta: float, size: int) -> dict[str, Any] | None:
@@ -31,12 +55,9 @@ def _rope_scaling(keys: Keys, model: GGUFFile, theta: float, size: int) -> dict[
         raise keys.unsupported("rope.scaling.type")
     is_scaled = kind != "none" and factor != 1
     if ROPE_FACTORS in model.tensors:
-        tensor = model.tensors[ROPE_FACTORS]
-        if is_scaled or (tensor.kind.name, tensor.shape) != ("F32", (size // 2,)):
-            raise ValueError(
-                f"{ROPE_FACTORS} must be {size // 2} floats, and the only rope scaling"
-            )
-        return _from_factors(next(tensor.rows()).view("<f4")[0].tolist(), theta)
+        if is_scaled:
+            raise ValueError(f"{ROPE_FACTORS} must be the only rope scaling")
+        return _from_factors(_factors(model, ROPE_FACTORS, size), theta)
     if not is_scaled:
         return None
     scaling = {"rope_type": kind, "factor": factor}
@@ -50,8 +71,6 @@ def _rope_scaling(keys: Keys, model: GGUFFile, theta: float, size: int) -> dict[
 
 def _from_factors(factors: list[float], theta: float) -> dict[str, Any]:
     """The rule that gives these factors, Gemma 4's or Llama 3's; or else the list."""
-    if not all(0 < factor < np.inf for factor in factors):
-        raise ValueError(f"{ROPE_FACTORS} must hold positive numbers")
     turning = sum(factor < _NEVER for factor in factors)
     if turning < len(factors) and factors[:turning] == [1] * turning:
         return {"rope_type": "proportional", PARTIAL: turning / len(factors)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from pymlxc.packs.chat_template import EXTRA_TEMPLATES
 from pymlxc.packs.gguf_model.file import GGUFFile
-from pymlxc.packs.gguf_model.splitters import SPLITTERS
+from pymlxc.packs.gguf_model.splitters import SPLITTERS, strips
 from pymlxc.packs.layout import CHAT_TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
 from pymlxc.packs.settings import Settings
 from pymlxc.packs.tokenizer_backend import SPACE
@@ -18,8 +18,10 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 # llama.cpp stops at these whatever the file says.
 _ENDINGS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"}
 _ENDINGS |= {"<|endoftext|>", "<|end_of_text|>", "<turn|>"}
+_HARMONY_ENDINGS = {"<|return|>", "<|call|>"}  # With both, <|end|> only parts a reply's messages.
+_ENDINGS |= _HARMONY_ENDINGS
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "falcon3": "llama-bpe"}
-_ALIASES |= {"deepseek-r1-qwen": "qwen2"}
+_ALIASES |= {"lfm2": "llama-bpe", "deepseek-r1-qwen": "qwen2", "refact": "smollm"}
 _SAME_SPLIT = {"smaug-bpe": "llama-bpe", "dbrx": "llama-bpe"}
 _WHOLE_WORDS = ("llama-bpe", "tekken")  # A word that is a token is not merged. They add BOS too.
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
@@ -33,8 +35,10 @@ def token_ids(model: GGUFFile) -> dict[str, Any]:
     tokens = _list(keys, "tokens", str)
     stops = [_id(keys, role) for role in ("eos", "eot", "eom")]
     stops += [index for index, token in enumerate(tokens) if token in _ENDINGS]
-    stops = [index for index in dict.fromkeys(stops) if index is not None]
-    return {"bos_token_id": _id(keys, "bos"), "eos_token_id": stops, "pad_token_id": None}
+    ends = [index for index in dict.fromkeys(stops) if index is not None]
+    if _HARMONY_ENDINGS.issubset(tokens[index] for index in ends):
+        ends = [index for index in ends if tokens[index] != "<|end|>"]
+    return {"bos_token_id": _id(keys, "bos"), "eos_token_id": ends, "pad_token_id": None}
 
 
 def template_files(model: GGUFFile) -> dict[str, str]:
@@ -75,11 +79,12 @@ def vocabulary_files(model: GGUFFile) -> dict[str, str]:
     else:
         raise keys.unsupported("model", "the known kinds of vocabulary are llama, gpt2 and gemma4")
 
-    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False}
+    flags = {"single_word": False, "lstrip": False, "normalized": False}
+    name = str(model.header.metadata.get("general.name", ""))
     description["added_tokens"] = [
-        {"id": index, "content": token, **flags, "special": is_special}
+        {"id": index, "content": token, **flags, "rstrip": strips(name, token), "special": special}
         for token, index in vocab.items()
-        if (is_special := kinds[index] in (_UNKNOWN, _CONTROL) or token in _ENDINGS)
+        if (special := kinds[index] in (_UNKNOWN, _CONTROL) or token in _ENDINGS)
         or kinds[index] == _USER_DEFINED
     ]
     added = {"bos": keys.flag("add_bos_token", adds_bos), "eos": keys.flag("add_eos_token")}

@@ -150,7 +150,12 @@ def test_a_system_prompt_that_ollama_would_lack_is_noted(run, tmp_path, prompts,
     assert ('SYSTEM "A"' in (tmp_path / "out" / "Modelfile").read_text()) == bool(flag)
 
 
-def test_what_cannot_be_checked_is_refused_first(run, tmp_path):
+def test_a_flag_of_the_check_needs_the_check(run):
     assert "--max-seq-len applies only with --check" in run("gguf --model model --max-seq-len 0")[2]
-    errors = run(f"gguf --model {tiny.make_model(tmp_path / 'm', 'phi3')} --check rows.jsonl")[2]
-    assert "does not load them" in errors and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("case", ["phi3", "lfm2", "gpt_oss", "qwen3_next", "olmo3", "granite"])
+def test_each_family_that_exports_can_be_checked(run, tmp_path, case):
+    model = gguf_files.make_model(tmp_path / "m", *gguf_files.CASES[case])
+    found = json.loads(run(f"gguf --model {model} --format f16 --check rows.jsonl --json")[1])
+    assert found["export_loss"] == pytest.approx(by_numpy(model)[0], rel=1e-3)
