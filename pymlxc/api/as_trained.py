@@ -27,6 +27,7 @@ class TrainedForm:
     plain_prompts: bool = False
     no_eos: bool = False
     train_on: str = "replies"
+    by_grpo: bool = False
 
 
 def trained_form(path: StrPath) -> TrainedForm:
@@ -45,7 +46,8 @@ def trained_form(path: StrPath) -> TrainedForm:
         return TrainedForm()
     as_chat = bool(record.settings.get("as_chat") or record.settings.get("chat"))  # GRPO's name
     scope = {key: record.settings[key] for key in ("no_eos", "train_on") if key in record.settings}
-    return TrainedForm(as_chat, columns, record.plain_prompts, **scope)
+    by_grpo = record.command == "grpo"
+    return TrainedForm(as_chat, columns, record.plain_prompts, **scope, by_grpo=by_grpo)
 
 
 def other_targets(path: StrPath, no_eos: bool) -> str:
@@ -87,7 +89,7 @@ def open_as_trained(
     form, given = trained_form(trained), DatasetConfig(as_chat=bool(as_chat), encoding=encoding)
     given.columns = columns or {}
     reading = Reading(data, replace(given, columns=columns or form.columns), "valid", limit)
-    reading.needs_replies = needs_replies
+    reading.needs_replies, reading.as_grpo = needs_replies, form.by_grpo
     wanted = replace(given, as_chat=form.as_chat if as_chat is None else as_chat)
     wanted.columns = columns or _present(form.columns, reading.first_fields())
     if as_chat and form.plain_prompts:

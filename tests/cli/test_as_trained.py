@@ -153,3 +153,15 @@ def test_a_summary_leaves_details_and_zero_counts_to_json(run, tmp_path, capsys)
     names = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()]
     assert {"equal", "valid rewards/accuracies", "loss"} <= set(names) and names[-1] == "adapter"
     assert not {"truncated", "empty", "skipped steps", "valid logps/chosen"} & set(names)
+
+
+def test_eval_keeps_from_a_grpo_adapter_what_its_run_did(run, tmp_path):
+    rows = [{"prompt": "a b", "input": "SECRET", "answer": "b"}] * 2
+    data, answers = chats.write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "answers.jsonl"
+    both = ["--data", data, "--max-tokens", 2]
+    grpo = ["grpo", "--model", "model", "--reward", "contains_answer", "--steps", 1]
+    run(*grpo, *both, "--out", tmp_path / "run")
+    scoring = ["--metric", "contains", "--max-samples", 1, "--predictions", answers]
+    _, err = run("eval", "--adapter", tmp_path / "run", *both, *scoring)
+    assert json.loads(answers.read_text())["prompt"] == "a b"
+    assert "'input', which only the rewards see" in err

@@ -74,10 +74,10 @@ def run_model_eval(
     cfg, decoder = configured(EvalConfig, cfg, settings), training_model(model)
     if cfg.predictions_path and not cfg.metrics:
         raise ValueError("predictions_path needs metrics, such as ['exact_match']")
+    check_count("max_samples", cfg.max_samples)
     with bounded_cache(0, decoder.device == mx.DEVICE_GPU):
         if cfg.metrics or cfg.compare_base:
             return _in_full(decoder, dataset, cfg, cancel, progress)
-        check_count("max_samples", cfg.max_samples)
         # Release 0.1.0 measured this, and knew nothing of a run's record.
         rows = open_as_trained(
             dataset, _trained(decoder, cfg), limit=cfg.max_samples, only_warn=True
@@ -99,7 +99,6 @@ def _in_full(
     progress: bool,
 ) -> EvalReport:
     began = time.perf_counter()
-    check_count("max_samples", cfg.max_samples)
     check_count("max_tokens", cfg.max_tokens, 1)
     check_count("generation_batch_size", cfg.generation_batch_size, 1)
     metrics = named_metrics(cfg.metrics)

@@ -14,7 +14,7 @@ from pymlxc.train.data.blocks import encoded_samples
 from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.messages import is_reply
 from pymlxc.train.data.notices import Tally
-from pymlxc.train.data.prompts import read_prompt
+from pymlxc.train.data.prompts import read_prompt, withhold_inputs
 from pymlxc.train.data.reading import Reading, entries
 from pymlxc.train.data.record import DataError, Record
 from pymlxc.train.data.sample import SFTSample
@@ -139,6 +139,7 @@ def _has_prompt(sample: SFTSample, start: int) -> bool:
 def _columns(reading: Reading, record: Record) -> dict[str, Any]:
     """The row's columns but for the prompt's, which is what a reward sees of it in GRPO."""
     row = reading.columns.row(record.fields)
+    withheld = withhold_inputs(row)
     if not row.first(("input_ids", "segments")):
         read_prompt(row)
-    return {"system": row.fields.get("system"), **row.left}
+    return {"system": row.fields.get("system"), **withheld, **row.left}

@@ -57,6 +57,13 @@ def read_prompt(row: Row) -> Prompt | None:
     return _with_system(prompt, row)
 
 
+def withhold_inputs(row: Row) -> dict[str, Any]:
+    """Take what GRPO shows only its rewards: beside `prompt`, these are often a test's input."""
+    held = {key: row.take(key) for key in ("input", "context") if key in row and "prompt" in row}
+    row.passed_over += [f"{key!r}, which only the rewards see," for key in held]
+    return held
+
+
 def read_reply(row: Row, key: str) -> list[ChatMessage]:
     """Take a reply that is a text, one message or a list of them."""
     value = row.take(key)

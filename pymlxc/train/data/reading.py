@@ -11,8 +11,11 @@ from pymlxc.common.checks import check_type
 from pymlxc.common.settings import check_settings
 from pymlxc.train.data.columns import Columns
 from pymlxc.train.data.edits import normal_sample
+from pymlxc.train.data.keys import SYSTEM_KEYS
 from pymlxc.train.data.notices import Tally, warn_of
+from pymlxc.train.data.prompts import withhold_inputs
 from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
+from pymlxc.train.data.row import Row
 from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample
 from pymlxc.train.data.shapes import DatasetConfig, read_sample
 from pymlxc.train.data.sources import Data, SFTResetter, named_places, source_name, source_rows
@@ -49,6 +52,8 @@ class Reading:
         self.told = False
         #: If not, a row may be a prompt alone.
         self.needs_replies = True
+        #: Whether a row's prompt is the one that GRPO asks, where fine-tuning's differs.
+        self.as_grpo = False
         #: The rows read so far.
         self.count = 0
         rows = source_rows(data, split, config.encoding, self.columns.known)
@@ -84,7 +89,8 @@ class Reading:
                     left += _not_followed(self.config, sample)
                 else:
                     row = self.columns.row(entry.fields)
-                    sample, left = read_sample(row, self.config, self.needs_replies), row.unused()
+                    config = _as_grpo(row, self.config) if self.as_grpo else self.config
+                    sample, left = read_sample(row, config, self.needs_replies), row.unused()
             except DataError as error:
                 raise type(error)(f"{entry.origin}: {error}") from None
             for name in dict.fromkeys(left) if left else ():
@@ -103,7 +109,7 @@ class Reading:
         stored = (entry for block in self.blocks() for entry in entries(block))
         part = Reading(stored, self.config, self.split, limit)
         part.name, part.places, part.told = self.name, self.places, self.told
-        part.needs_replies = self.needs_replies
+        part.needs_replies, part.as_grpo = self.needs_replies, self.as_grpo
         return part
 
     def also_as(self, config: DatasetConfig) -> "Reading":
@@ -162,6 +168,12 @@ def entries(block: bytes) -> Iterator[Record | Given]:
 def _check(config: DatasetConfig) -> None:
     check_type("the config", config, DatasetConfig)
     check_settings(config)
+
+
+def _as_grpo(row: Row, config: DatasetConfig) -> DatasetConfig:
+    """Take what GRPO withholds, and give the config for the rest: a system column makes a chat."""
+    withhold_inputs(row)
+    return replace(config, as_chat=True) if row.first(SYSTEM_KEYS) else config
 
 
 def _not_followed(config: DatasetConfig, sample: SFTSample) -> list[str]:

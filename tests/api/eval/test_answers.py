@@ -291,3 +291,37 @@ def test_batched_generation_takes_chats_beside_prompts(tmp_path):
     assert "a list of messages" in str(results[3].err)
     with pytest.raises(ValueError, match="none of the prompts is one"):
         model.batch_generate(["plain"], **settings)
+
+
+TESTED = {"prompt": "a b", "input": "SECRET", "context": "HINT", "answer": "b"}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("as_chat", [False, True])
+@pytest.mark.parametrize("row", [TESTED, TESTED | {"system": "Be brief."}])
+def test_a_grpo_adapter_is_asked_what_its_run_asked(pack, tmp_path, row, as_chat):
+    seen, model = [], mlx.load_model(pack("llama"))
+
+    def note(context):
+        seen.append((context.sample.prompt, context.sample.messages, context.sample.meta))
+        return context.index
+
+    settings = {"reward_funcs": [note], "max_tokens": 2, "chat": as_chat}
+    mlx.train_grpo(model, [row], checkpoint_dir=tmp_path, **settings)
+    asked, tuned = seen.pop(), mlx.load_model(pack("llama"), adapter_path=tmp_path)
+    report = evaluate(tuned, [row, row], [note], max_samples=1)
+    assert seen[-1][::2] == asked[::2] and seen[-1][2]["input"] == "SECRET"
+    turns = asked[1] or chat("a b")["messages"] * as_chat
+    sent = tuned.internal().tokenizer().render_prompt(turns) if turns else "a b"
+    assert report.answers.predictions[0].prompt == sent
+    shown = {key: row[key] for key in row.keys() - {"input", "context"}}
+    assert report.metrics.loss == evaluate(tuned, [shown]).metrics.loss
+
+
+def test_a_metric_reads_an_input_that_is_in_the_prompt_too(pack, tmp_path):
+    mlx.train_sft(mlx.load_model(pack("llama")), [chat("a", "b")], checkpoint_dir=tmp_path)
+    tuned = mlx.load_model(pack("llama"), adapter_path=tmp_path)
+    with pytest.warns(mlx.DataWarning, match="as plain text"):
+        answers = evaluate(tuned, [TESTED], [lambda c: c.sample.meta["input"] == "SECRET"]).answers
+    (got,) = answers.predictions
+    assert (got.prompt, *got.scores.values()) == ("a b\n\nSECRET\n\nHINT", 1)

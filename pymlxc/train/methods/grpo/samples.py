@@ -13,7 +13,7 @@ from pymlxc.train.data.dataset import Data, SFTResetter
 from pymlxc.train.data.edits import last_reply, normal_sample
 from pymlxc.train.data.keys import CHAT_KEYS, PROMPT_KEYS, TOKEN_KEYS
 from pymlxc.train.data.notices import Tally, warn_of
-from pymlxc.train.data.prompts import read_prompt, read_template_inputs
+from pymlxc.train.data.prompts import read_prompt, read_template_inputs, withhold_inputs
 from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
 from pymlxc.train.data.row import Row
 from pymlxc.train.data.sample import SFTSample
@@ -133,9 +133,7 @@ def is_prompt_list(data: object) -> TypeGuard[Sequence[Any]]:
 
 def _read_row(row: Row) -> GRPOSample:
     """The prompt, with every column that it does not take left to the rewards."""
-    # Beside `prompt` these are often a test's input, which the model must not see.
-    hidden = {key: row.take(key) for key in ("input", "context") if key in row and "prompt" in row}
-    row.passed_over += [f"{key!r}, which only the rewards see," for key in hidden]
+    hidden = withhold_inputs(row)
     prompt, sample = read_prompt(row), GRPOSample()
     if prompt and (prompt.turns or prompt.system):
         sample = chat_sample(prompt.as_chat())
