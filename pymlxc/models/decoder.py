@@ -214,10 +214,10 @@ class Decoder:
                 hidden, self.head, batch.targets, batch.weights, self.logit_softcap
             )
 
-    def row_log_probs(self, batch: TokenBatch, count: int, checkpoint: bool = False) -> Array:
+    def row_log_probs(self, batch: TokenBatch, count: int) -> Array:
         """The weighted sum of log-probabilities in each of the batch's `count` rows: [count]."""
         with mx.using_device(self.device):
-            hidden = self.hidden_states(batch, checkpoint)
+            hidden = self.hidden_states(batch)
             losses = linear_token_cross_entropy(
                 hidden, self.head, batch.targets, self.logit_softcap
             )

@@ -7,6 +7,7 @@ import pymlxc as mlx
 from pymlxc.core.kernels import table
 from pymlxc.models.batch import Layout, TokenRow
 from pymlxc.nn import attention
+from pymlxc.nn.loss import linear_token_cross_entropy
 from support import tiny
 from support.arrays import close
 from support.decoding import active_adapter, logits_of, random_ids
@@ -91,7 +92,13 @@ def test_row_gradients_are_those_of_each_row_alone(pack, architecture, layout):
 
     def together():
         batch = net.make_batch(rows, by_row=True)
-        return (net.row_log_probs(batch, 3, checkpoint=True) * mlx.array(factors)).sum()
+        return (net.row_log_probs(batch, 3) * mlx.array(factors)).sum()
+
+    def recomputed():
+        batch = net.make_batch(rows, by_row=True)
+        hidden = net.hidden_states(batch, checkpoint=True)
+        losses = linear_token_cross_entropy(hidden, net.head, batch.targets, net.logit_softcap)
+        return (batch.row_sums(-losses, 3) * mlx.array(factors)).sum()
 
     def alone():
         batches = [mlx.make_batch([row], tiny.VOCAB_SIZE) for row in rows]
@@ -104,7 +111,8 @@ def test_row_gradients_are_those_of_each_row_alone(pack, architecture, layout):
 
         return mlx.value_and_grad(loss, *range(len(params))).apply(*params)[1]
 
-    close(gradients(together), gradients(alone), 5e-5)
+    for total in (together, recomputed):
+        close(gradients(total), gradients(alone), 5e-5)
 
 
 @pytest.mark.skipif(mlx.metal_available(), reason="packed rows need no mask on Metal")
