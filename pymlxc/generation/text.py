@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pymlxc import core as mx
 from pymlxc.generation.generate import checked_prompt
 from pymlxc.generation.results import Message, Messages, Metrics, Prompt, Token
+from pymlxc.generation.thoughts import split_thought
 from pymlxc.models.decoder import Decoder
+from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.packs.tokenizer_stream import StreamDecoder
 
 # Enough tokens to hold a character's bytes and the word before it.
 _LEAD_IN = 16
+_CUE_TOKENS = 32  # enough of a prompt's end to see whether it opens a thought
 
 
 def encode_prompt(decoder: Decoder, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
@@ -24,6 +27,19 @@ def encode_prompt(decoder: Decoder, prompt: Prompt, add_special_tokens: bool = T
     ids = tokenizer.encode(prompt, add_special_tokens)
     doubled = add_special_tokens and tokenizer.adds_bos and ids[:2] == [tokenizer.bos()] * 2
     return checked_prompt(decoder, ids[1:] if doubled else ids)
+
+
+def encode_plain(decoder: Decoder, text: str) -> list[int]:
+    """Checked ids for text as training has it: after one BOS, and with no EOS appended."""
+    tokenizer = decoder.tokenizer()
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return checked_prompt(decoder, with_bos(tokenizer, ids))
+
+
+def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """The ids after one BOS, for a model that expects it."""
+    bos = tokenizer.bos_token()
+    return [bos, *ids] if tokenizer.adds_bos and ids[:1] != [bos] else ids
 
 
 def encode_continuation(decoder: Decoder, more: Prompt, held: int) -> list[int]:
@@ -43,6 +59,26 @@ def encode_chat(
         raise ValueError("the conversation has no messages")
     text = decoder.tokenizer().render_prompt(messages, **(template or {}))
     return encode_prompt(decoder, text, add_special_tokens=False)
+
+
+class Reply(NamedTuple):
+    """A turn's thought and its text after that. `words` are its ids without those that stop it."""
+
+    thought: str
+    text: str
+    words: list[int]
+
+
+def decode_reply(
+    decoder: Decoder, prompt: Sequence[int], ids: Sequence[int], whole: bool = False
+) -> Reply:
+    """The turn that follows a prompt. One without a stop token was cut, unless it is `whole`."""
+    decode = decoder.tokenizer().decode
+    words = [token for token in ids if token not in decoder.stop_ids]
+    cut = not whole and len(words) == len(ids)
+    # Some families mark a thought with special tokens, so those are spelled out.
+    cue = decode(prompt[-_CUE_TOKENS:], False)
+    return Reply(*split_thought(decode(words, False), cue, cut), words)
 
 
 def stream_after(decoder: Decoder, ids: Sequence[int]) -> StreamDecoder | None:

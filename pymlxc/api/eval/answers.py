@@ -11,8 +11,7 @@ from pymlxc.api.eval.report import EvalAnswers, EvalConfig, Metrics
 from pymlxc.common.progress import ProgressBar
 from pymlxc.generation.batching import completions
 from pymlxc.generation.generate_config import GenerateConfig
-from pymlxc.generation.text import Meter
-from pymlxc.generation.thoughts import split_thought
+from pymlxc.generation.text import Meter, decode_reply
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.notices import Tally, warn_of
 from pymlxc.train.data.record import DataError
@@ -91,7 +90,11 @@ def answer(
     finished = completions(decoder, prompts, greedy, size, Meter(), cancel)
     for count, (at, ids) in enumerate(finished, 1):
         question = questions[at]
-        row = predictions[at] = _answered(decoder, predictions[at], ids)
+        thought, text, words = decode_reply(decoder, question.ids, ids)
+        ending = "stop" if len(words) < len(ids) else "length"
+        row = predictions[at] = replace(
+            predictions[at], prediction=text, thought=thought, finish_reason=ending, skipped=""
+        )
         context = GRPORewardContext(question.sample, rollout_of(decoder, question.ids, ids))
         for name, metric in metrics.items():
             row.scores[name] = judge(metric, context, kind="metric").score
@@ -115,11 +118,3 @@ def warn_of_cuts(answers: EvalAnswers) -> None:
         if each.finish_reason == "length":
             events.add(f"got an answer that --max-tokens {answers.max_tokens} cut", each.origin)
     warn_of(events.as_events(len(answers.predictions)))
-
-
-def _answered(decoder: Decoder, blank: EvalPrediction, ids: list[int]) -> EvalPrediction:
-    words = [token for token in ids if token not in decoder.stop_ids]
-    text = decoder.tokenizer().decode(words, skip_special_tokens=False)
-    ending = "stop" if len(words) < len(ids) else "length"
-    thought, reply = split_thought(text, blank.prompt, cut=ending != "stop")
-    return replace(blank, prediction=reply, thought=thought, finish_reason=ending, skipped="")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pymlxc.generation.generate import checked_prompt
-from pymlxc.generation.thoughts import split_thought
+from pymlxc.generation.text import decode_reply
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.data.blocks import encoded_samples
@@ -110,8 +110,7 @@ def _question(decoder: Decoder, sample: SFTSample, rows: list[TokenRow]) -> Ques
         raise DataError(f"{sample.origin}: {error}") from error
     text = tokenizer.decode(prompt, skip_special_tokens=False)
     # Read back from its tokens as an answer is, so that a tool call has the template's form.
-    words = [token for token in ids[start:end] if token not in decoder.stop_ids]
-    thought, reply = split_thought(tokenizer.decode(words, skip_special_tokens=False), text)
+    thought, reply, words = decode_reply(decoder, prompt, ids[start:end], whole=True)
     if not reply:
         return skipped("having no reply to compare with")
     turns = [] if len(sample.ids) else sample.messages[:-1]
@@ -124,6 +123,7 @@ def _question(decoder: Decoder, sample: SFTSample, rows: list[TokenRow]) -> Ques
         ids=prompt if len(sample.ids) else [],
         origin=sample.origin,
         chat_template_kwargs=sample.chat_template_kwargs,
+        template=sample.template,
     )
     return Question(seen, prompt, text, len(words))
 

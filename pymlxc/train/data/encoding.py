@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pymlxc.generation.text import with_bos as with_bos
 from pymlxc.models.batch import TokenRow
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.chat_rows import ChatWriter, TextRow
@@ -122,12 +123,6 @@ class SampleEncoder:
         weights[[start for start in bounds if start < len(ids)]] = 0
         for start, end in pairwise(bounds):
             yield TokenRow(tokens[start:end], weights[start:end])
-
-
-def with_bos(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """The ids after one BOS, for a model that expects it."""
-    bos = tokenizer.bos_token()
-    return [bos, *ids] if tokenizer.adds_bos and ids[:1] != [bos] else ids
 
 
 def _last_reply_only(sample: SFTSample, for_all: bool) -> SFTSample:

@@ -1,7 +1,8 @@
 """Whether a sample still has the tokens that release 0.1.0 made of it, for a resume's note."""
 
+from pymlxc.generation.text import with_bos
 from pymlxc.packs.tokenizer import Tokenizer
-from pymlxc.train.data.encoding import SampleEncoder, with_bos
+from pymlxc.train.data.encoding import SampleEncoder
 from pymlxc.train.data.messages import is_reply
 from pymlxc.train.data.sample import SFTSample
 

@@ -4,7 +4,13 @@ import math
 import numpy as np
 import pytest
 
-from pymlxc.api.data import DataError
+from pymlxc.api.data import (
+    ChatTemplateConfig,
+    DataError,
+    DatasetConfig,
+    format_chat_messages,
+    load_dataset,
+)
 from pymlxc.api.grpo import (
     GRPOConfig,
     GRPOEvalResult,
@@ -20,11 +26,14 @@ from pymlxc.api.grpo import (
 from pymlxc.api.models.lora_config import LoRAConfig
 from pymlxc.cli.main import main
 from pymlxc.model import load_model
+from pymlxc.train.methods.grpo.sampler import Sampler
+from pymlxc.train.methods.grpo.samples import read_prompts
 from support.runs import logged
 from support.tiny import edit_json, make_model
 
 PROMPTS = [f"say {word}" for word in ("a", "bb", "ccc", "dd", "e", "ff")]
 HELD_OUT = ["say g", "say hh", "say iii"]
+ASK, GEMMA = [{"role": "user", "content": "a"}], ChatTemplateConfig(template="gemma")
 
 
 def low_ids(context):
@@ -213,3 +222,13 @@ def test_a_run_is_not_resumed_with_another_template_or_by_another_method(tmp_pat
     edit_json(folder / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
     with pytest.raises(ValueError, match=r": the tokenizer or its chat template changed$"):
         train_grpo(load_model(folder), PROMPTS, settings, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("row", "chat"), [({"messages": ASK}, False), ({"prompt": "a", "response": "b"}, True)]
+)
+def test_a_forced_chat_format_is_the_one_that_the_model_is_asked_in(model, row, chat):
+    rows = load_dataset([row], DatasetConfig(GEMMA))
+    decoder = load_model(model).internal()
+    (prompt,) = map(Sampler(decoder, config(chat=chat)).encode, read_prompts(rows))
+    assert decoder.tokenizer().decode(prompt.ids, False) == format_chat_messages(ASK, GEMMA)

@@ -3,6 +3,7 @@ import pytest
 from pymlxc.api.data import DataError, DataWarning, SFTSample, load_dataset
 from pymlxc.api.grpo import GRPOSample, extract_grpo_expected_answer, grpo_sample_from_sft
 from pymlxc.inference import Message
+from pymlxc.train.methods.grpo.former import former_samples, hashed_form
 from pymlxc.train.methods.grpo.samples import read_prompts
 
 USER = {"role": "user", "content": "2 + 2?"}
@@ -98,3 +99,19 @@ def test_the_column_names_of_a_data_frame_are_not_taken_for_prompts():
 
     with pytest.raises(TypeError, match="to_dict"):
         read_prompts(Frame())
+
+
+def test_a_forced_format_is_kept_and_is_hashed_only_if_there_is_one():
+    own, forced = (SFTSample(messages=[USER], template=name) for name in ("", "gemma"))
+    assert grpo_sample_from_sft(forced).template == "gemma"
+    own, forced = read_prompts([own, forced])
+    assert b"template" not in hashed_form(own) and b"gemma" in hashed_form(forced)
+    # Release 0.1.0 hashed neither, and asked both in the model's own format.
+    before = [(hashed_form(own), ""), (hashed_form(own), "sample 2")]
+    assert list(former_samples([own, forced])) == before
+
+
+def test_tools_that_a_forced_format_cannot_write_are_told_of():
+    sample = SFTSample(messages=[USER], tools=[{"name": "add"}], template="gemma")
+    with pytest.warns(DataWarning, match="1 of 1 samples have tools or template variables"):
+        read_prompts([sample])

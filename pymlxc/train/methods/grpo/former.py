@@ -30,6 +30,7 @@ def former_samples(samples: Sequence[GRPOSample]) -> Iterator[tuple[bytes, str]]
             old.messages = former.messages({}, sample.messages)
         else:
             old = sample
+        old = replace(old, template="", chat_template_kwargs={})  # it had neither field
         yield hashed_form(old), "" if old == sample else sample.origin
 
 

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import islice
 
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
-from pymlxc.generation.thoughts import split_thought
+from pymlxc.generation.text import decode_reply, encode_chat, encode_plain, encode_prompt
 from pymlxc.models.decoder import Decoder
-from pymlxc.train.data.encoding import with_bos
+from pymlxc.packs.chat_template import native_chat
 from pymlxc.train.data.record import DataError
 from pymlxc.train.loop.ranks import Ranks
 from pymlxc.train.methods.grpo.lockstep import sample_in_lockstep
@@ -16,8 +16,6 @@ from pymlxc.train.methods.grpo.rewards import score_group
 from pymlxc.train.methods.grpo.samples import split_answer
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 from pymlxc.train.methods.grpo.types import GRPORollout, GRPOSample, GRPOUpdate
-
-_CUE_TOKENS = 32  # enough of a prompt's end to see whether it opens a thought
 
 
 @dataclass
@@ -39,7 +37,7 @@ class Sampler:
     def encode(self, sample: GRPOSample) -> Prompt:
         """The sample's prompt, if it leaves room for a completion."""
         try:
-            ids = checked_prompt(self._decoder, self._ids(sample))
+            ids = self._ids(sample)
         except (ValueError, IndexError) as error:
             raise DataError(f"{sample.origin}: {error}") from error
         limit = self._decoder.context_length
@@ -73,30 +71,27 @@ class Sampler:
         # No top-k or top-p: the loss assumes that every token was drawn from the whole softmax.
         return GenerateConfig(self._config.max_tokens, 0.0 if greedy else self._config.temperature)
 
-    def _ids(self, sample: GRPOSample) -> Sequence[int]:
+    def _ids(self, sample: GRPOSample) -> list[int]:
+        decoder = self._decoder
         if len(sample.ids):
-            return sample.ids
-        tokenizer = self._decoder.tokenizer()
-        if sample.messages or self._config.chat:
-            turns = sample.messages or [{"role": "user", "content": sample.prompt}]
-            text = tokenizer.render_prompt(
-                turns, sample.tools or None, **sample.chat_template_kwargs
-            )
-            return tokenizer.encode(text, add_special_tokens=False)
-        return with_bos(tokenizer, tokenizer.encode(sample.prompt, add_special_tokens=False))
+            return checked_prompt(decoder, sample.ids)
+        if not (sample.messages or self._config.chat):
+            return encode_plain(decoder, sample.prompt)
+        turns = sample.messages or [{"role": "user", "content": sample.prompt}]
+        if sample.template:
+            text = native_chat(turns, sample.template)
+            return encode_prompt(decoder, text, add_special_tokens=False)
+        tools = {"tools": sample.tools} if sample.tools else {}
+        return encode_chat(decoder, turns, sample.chat_template_kwargs | tools)
 
 
 def rollout_of(decoder: Decoder, prompt: Sequence[int], ids: list[int]) -> GRPORollout:
     """What a reward function sees of the `ids` that followed a prompt."""
     if not decoder.has_tokenizer:
         return GRPORollout(token_ids=ids)
-    decode = decoder.tokenizer().decode
-    words = [token for token in ids if token not in decoder.stop_ids]
-    # Some families mark a thought with special tokens.
-    cue = decode(prompt[-_CUE_TOKENS:], False)
-    _, reply = split_thought(decode(words, False), cue, cut=len(words) == len(ids))
-    text = decode(words)
-    return GRPORollout(text, *split_answer(text), ids, reply=reply)
+    reply = decode_reply(decoder, prompt, ids)
+    text = decoder.tokenizer().decode(reply.words)
+    return GRPORollout(text, *split_answer(text), ids, reply=reply.text)
 
 
 def _repeated(prompts: Sequence[Prompt], count: int) -> list[list[int]]:

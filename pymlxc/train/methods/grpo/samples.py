@@ -9,11 +9,12 @@ from typing import Any, TypeGuard
 
 from pymlxc.common.records import plain
 from pymlxc.train.data.columns import Columns
-from pymlxc.train.data.dataset import Data, SFTResetter
+from pymlxc.train.data.dataset import Data, SFTResetter, source_of
 from pymlxc.train.data.edits import last_reply, normal_sample
 from pymlxc.train.data.keys import CHAT_KEYS, PROMPT_KEYS, TOKEN_KEYS
 from pymlxc.train.data.notices import Tally, warn_of
 from pymlxc.train.data.prompts import read_prompt, read_template_inputs, withhold_inputs
+from pymlxc.train.data.reading import Reading
 from pymlxc.train.data.record import DataError, Record, located, object_record, plain_data
 from pymlxc.train.data.row import Row
 from pymlxc.train.data.sample import SFTSample
@@ -29,6 +30,7 @@ _ANSWER_KEYS = ("answer", "expected_answer", "solution", "output")
 _RESPONSE_KEYS = ("response", "completion", "output", "solution", "answer")
 _REASONING_KEYS = ("reasoning", "thinking")
 _ANSWER_LABEL = re.compile(r"(final answer:|answer:|solution:|####)\s*", re.IGNORECASE)
+_NO_FORM = "have tools or template variables, which their fixed chat format leaves out"
 
 
 def split_answer(text: str) -> tuple[str, str]:
@@ -64,6 +66,7 @@ def grpo_sample_from_sft(sample: SFTSample) -> GRPOSample:
         ids=prompt_ids(normal.ids, normal.weights),
         origin=sample.origin,
         chat_template_kwargs=sample.chat_template_kwargs,
+        template=sample.template,
     )
 
 
@@ -71,13 +74,20 @@ def read_prompts(
     data: Data, config: DatasetConfig | None = None, *, split: str = "train", limit: int = 0
 ) -> list[GRPOSample]:
     """The first `limit` samples (0 for all) of a dataset. Those without a prompt are left out."""
-    events, unused = Tally(), Tally()
-    samples = list(islice(_stream(data, config or DatasetConfig(), split, unused), limit or None))
+    events, unused, config = Tally(), Tally(), config or DatasetConfig()
+    loaded = source_of(data)
+    # A loaded pair names no template, and needs one if the run makes a chat of it.
+    forced = (loaded.config if isinstance(loaded, Reading) else config).chat_template.template
+    samples = list(islice(_stream(data, config, split, unused), limit or None))
     if isinstance(data, SFTResetter):
         data.reset()
     usable = []
     for number, sample in enumerate(samples, 1):
         sample = sample if sample.origin else replace(sample, origin=f"sample {number}")
+        if forced and not (sample.template or len(sample.ids)):
+            sample = replace(sample, template=forced)
+        if sample.template and (sample.tools or sample.chat_template_kwargs):
+            events.add(_NO_FORM, sample.origin)
         if sample.prompt.strip() or sample.messages or len(sample.ids):
             usable.append(sample)
         else:

@@ -12,7 +12,8 @@ class GRPOSample:
     """A prompt and what is known about its answer. `meta` holds a row's other columns.
 
     The model reads `ids` if they are set, else `messages` in its chat template, else `prompt`.
-    `origin` is the sample's place in its file, for error messages.
+    `template` names a fixed chat template to use in place of the model's own, and `origin` is the
+    sample's place in its file, for error messages.
     """
 
     prompt: str = ""
@@ -25,6 +26,7 @@ class GRPOSample:
     ids: list[int] = field(default_factory=list, metadata=OMITEMPTY)
     origin: str = field(default="", compare=False, repr=False, metadata=SKIP)
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict, metadata=OMITEMPTY)
+    template: str = field(default="", metadata=OMITEMPTY)
     # The row that it was read from, by which an earlier release's checkpoint recognises it.
     _fields: dict[str, Any] | None = field(default=None, compare=False, repr=False, metadata=SKIP)
 
