@@ -18,8 +18,15 @@ from pymlxc.common.records import SKIP
 from pymlxc.common.settings import Setting, without_zeros
 from pymlxc.generation.generate_config import GenerateConfig
 from pymlxc.train.data.dataset import Data, SFTSliceDataset, read_samples
-from pymlxc.train.data.edits import last_reply
-from pymlxc.train.data.sample import SFTSample
+from pymlxc.train.data.edits import last_reply, normal_sample
+from pymlxc.train.data.notices import Tally, warn_of
+from pymlxc.train.data.sample import ChatTemplateConfig, SFTSample, fixed_chat
+from pymlxc.train.data.shapes import as_context
+
+_AS_TEXT = (
+    "are asked as plain text, without their tools, their template variables and any turns after "
+    "their last reply; those need a runner with chat, and no kernel_prefix"
+)
 
 
 @dataclass(kw_only=True)
@@ -70,14 +77,15 @@ class SSDRunner:
     """`generate(prompt, config)` gives a reply, and `train_sft(dataset, config)` trains.
 
     With `chat(messages, config)`, a chat is answered and trained as a chat, and not as its
-    `prompt`. `warm_prefix` gets `kernel_prefix` once, first. `model_info` is never called.
+    `prompt`. Any tools and template variables come as `template={...}`, as `Model.chat` takes them.
+    `warm_prefix` gets `kernel_prefix` once, first. `model_info` is never called.
     """
 
     model_info: Callable[[], ModelInfo] | None = None
     generate: Callable[[str, GenerateConfig], str] | None = None
     train_sft: Callable[[SFTSliceDataset, SFTConfig], SFTResult] | None = None
     warm_prefix: Callable[[str], object] | None = None
-    chat: Callable[[list[Any], GenerateConfig], str] | None = None
+    chat: Callable[..., str] | None = None
 
 
 @dataclass
@@ -129,32 +137,56 @@ def run_ssd(
         raise ValueError("sample_temperature must not be 1, as go-mlx's self-distillation requires")
     if cfg.filter_shortest_percent > 100:
         raise ValueError(f"filter_shortest_percent is over 100: {cfg.filter_shortest_percent}")
-    samples = read_samples(dataset)
-    asked = {at: sample for at, sample in enumerate(samples) if sample.prompt or sample.text}
+    samples, losses = read_samples(dataset), Tally()
+    takes_chats = runner.chat is not None and not cfg.kernel_prefix
+    questions = (_question(sample, takes_chats, losses) for sample in samples)
+    asked = {at: row for at, row in enumerate(questions) if row.prompt}
     if not asked:
         raise ValueError("the dataset has no prompts")
     if skipped := len(samples) - len(asked):
         warnings.warn(f"{skipped} of {len(samples)} samples have no prompt; skipped", stacklevel=2)
+    warn_of(losses.as_events(len(samples)))
     if cfg.kernel_prefix and runner.warm_prefix is not None:
         runner.warm_prefix(cfg.kernel_prefix)
     result = SSDResult(**{each.name: getattr(cfg, each.name) for each in fields(_Sampling)})
     result.kernel_applied, rows = bool(cfg.kernel_prefix), []
-    for index, sample in asked.items():
+    for index, row in asked.items():
         check_cancel(cancel)
         # Seeded, so that a resumed run is given the same replies again.
         sampling = replace(cfg.sample_generate_config(), seed=sft.seed * len(samples) + index)
-        row = SFTSample(sample.prompt or sample.text, meta=sample.meta | _marks(cfg, index))
-        if sample.messages and runner.chat is not None and not cfg.kernel_prefix:
-            turns = sample.messages[: last_reply(sample.messages)]
-            row.response = runner.chat(turns, sampling)
-            row.messages = [*turns, {"role": "assistant", "content": row.response}]
+        row.meta = row.meta | _marks(cfg, index)
+        if row.messages and runner.chat is not None and not row.template:
+            variables = row.chat_template_kwargs | ({"tools": row.tools} if row.tools else {})
+            keywords = {"template": variables} if variables else {}
+            row.response = runner.chat(row.messages, sampling, **keywords)
         else:
             row.response = runner.generate(cfg.kernel_prefix + row.prompt, sampling)
+        if row.messages:
+            reply = {"role": "assistant", "content": row.response}
+            row.messages = [*map(as_context, row.messages), reply]
         rows.append(row)
         result.samples.append(SSDSample(row.prompt, row.response, dict(row.meta)))
     kept = _without_shortest(rows, cfg.filter_shortest_percent)
     result.sft = runner.train_sft(SFTSliceDataset(kept), sft)
     return result
+
+
+def _question(given: SFTSample, takes_chats: bool, losses: Tally) -> SFTSample:
+    """The sample without its reply. A chat has its text in `prompt`, and may be only that."""
+    sample, shown = normal_sample(given, []), given.prompt or given.text
+    if not (turns := sample.messages):
+        return SFTSample(shown, meta=given.meta)
+    if turns[-1]["role"] == "assistant":
+        turns = turns[:-1]
+    written = fixed_chat(turns, ChatTemplateConfig(template=sample.template), cue=True)
+    # go-mlx's view of a chat ends at its last reply.
+    is_partial = last_reply(sample.messages) not in (None, len(turns))
+    if takes_chats or sample.template:
+        prompt = written if sample.template or is_partial else shown or written
+        return replace(sample, prompt=prompt, text="", ids=[], weights=[], messages=turns)
+    if sample.tools or sample.chat_template_kwargs or (shown and is_partial):
+        losses.add(_AS_TEXT, given.origin)
+    return SFTSample(shown or written, meta=given.meta)
 
 
 def _marks(config: SSDConfig, index: int) -> dict[str, str]:
