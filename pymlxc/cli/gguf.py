@@ -32,13 +32,12 @@ def run(args: argparse.Namespace) -> Report:
     from pymlxc.api.as_trained import warn_if_plain
     from pymlxc.packs.gguf.export import quantize_model_pack_to_gguf
 
-    if checker := export_check.checker_from(args):
-        checker.require_gguf()
-        if (system := checker.shared_system_prompt()) and system != args.system:
-            note(
-                f"pymlxc: note: every row of --check has the system prompt {system!r:.200}; give "
-                "it with --system, or Ollama will not send it"
-            )
+    checker = export_check.checker_from(args)
+    if checker and (system := checker.shared_system_prompt()) and system != args.system:
+        note(
+            f"pymlxc: note: every row of --check has the system prompt {system!r:.200}; give "
+            "it with --system, or Ollama will not send it"
+        )
     result = quantize_model_pack_to_gguf(
         model_path=args.model,
         adapter_path=args.adapter or "",
