@@ -64,7 +64,7 @@ def make_feed(
     tokenizer = _tokenizer_for(decoder, reading)
     data.identity |= tokenizer_identity(tokenizer)
     identify(data, TRAINING_DATA, train.fingerprint(), partial(former_samples, reading, tokenizer))
-    if held_out and (settings.keep_best or settings.patience):  # only then does it shape the result
+    if held_out and settings.tracks_best():
         before = partial(former_samples, other or reading, tokenizer)
         identify(data, VALIDATION_DATA, held_out.fingerprint(), before)
     for encoded, shuffle in ((train, settings.shuffle), (held_out, False)):

@@ -5,23 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pymlxc.train.loop.handlers import (
+    PROCESS_EVENTS as PROCESS_EVENTS,
+    RUN_EVENTS as RUN_EVENTS,
     Handler as Handler,
     Handlers as Handlers,
     by_event,
     taking_event,
 )
-
-PROCESS_EVENTS = (
-    "start",
-    "epochStart",
-    "batchStart",
-    "batchEnd",
-    "epochEnd",
-    "end",
-    "stop",
-    "error",
-)
-RUN_EVENTS = (*PROCESS_EVENTS, "validation")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,17 @@ from typing import Any
 Handler = Callable[..., object]
 Handlers = Mapping[str, Handler | Iterable[Handler]] | Iterable[Any]
 
+PROCESS_EVENTS = (
+    "start",
+    "epochStart",
+    "batchStart",
+    "batchEnd",
+    "epochEnd",
+    "end",
+    "stop",
+    "error",
+)
+RUN_EVENTS = (*PROCESS_EVENTS, "validation")
 # In the proposal's order, with what it passes to each.
 _PROPOSED: dict[str, tuple[str, ...]] = {
     "start": (),
@@ -125,4 +136,4 @@ def by_event(handlers: Handlers) -> Iterator[tuple[Any, Any]]:
 def _own_name(handler: object) -> str | None:
     """The event that a function such as `batchEnd` or `on_batch_end` is named after."""
     own = getattr(handler, "__name__", "").replace("_", "").lower().removeprefix("on")
-    return next((name for name in (*_PROPOSED, "stop", "validation") if name.lower() == own), None)
+    return next((name for name in RUN_EVENTS if name.lower() == own), None)

@@ -135,6 +135,10 @@ class RunSettings:
         """Whether a run that seems too large is refused. A limit and a dry run ask for that."""
         return bool(self.memory_check or self.dry_run or size_in_bytes(self.memory_limit))
 
+    def tracks_best(self) -> bool:
+        """Whether the best validation decides the result or the end, so that its data matters."""
+        return bool(self.keep_best or self.patience)
+
     def follows_length(self) -> bool:
         """Whether the fall of the rate depends on how long the run is."""
         return self.schedule != "constant" and not self.decay_steps

@@ -65,7 +65,7 @@ class Trainer(Process[Window[Item]], Generic[Item]):
     ) -> None:
         settings.check()
         settings = without_zeros(settings)
-        if (settings.keep_best or settings.patience) and not data.validation:
+        if settings.tracks_best() and not data.validation:
             raise ValueError("keep_best and patience need validation data")
         if settings.final_lr_ratio and settings.schedule == "constant":
             notice = "final_lr_ratio has no effect on a constant schedule; choose linear or cosine"

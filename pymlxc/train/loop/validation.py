@@ -39,11 +39,11 @@ class Validator(Generic[Item]):
             return False
         if self.settings.eval_every:
             return step % self.settings.eval_every == 0
-        return self._follows_epochs() and ends_epoch
+        return self.settings.tracks_best() and ends_epoch
 
     def count_left(self, step: int, total_steps: int, steps_in_epoch: int) -> int:
         """About how many validations are still to come, once `step` is trained."""
-        every = self.settings.eval_every or (self._follows_epochs() and steps_in_epoch)
+        every = self.settings.eval_every or (self.settings.tracks_best() and steps_in_epoch)
         between = (total_steps - 1) // every - (step - 1) // every if every else 0
         return between + 1 if self.batches else 0
 
@@ -82,9 +82,6 @@ class Validator(Generic[Item]):
             notice = "the validation data has changed since step 0, so the baseline is left out"
             warnings.warn(notice, stacklevel=2)
         return validation
-
-    def _follows_epochs(self) -> bool:
-        return self.settings.keep_best or self.settings.patience > 0
 
     def _totals(self, measure: Measure[Item], gives_up: Callable[[], bool]) -> Totals | None:
         """Every rank must get the same answers from `gives_up`, which is asked for each batch."""

@@ -1,7 +1,7 @@
 """Ends the process when an exchange with other ranks never returns.
 
 When a rank dies, MLX can leave the others blocked in native code, where neither an exception nor
-a signal handler reaches them. This is the only place where pymlxc exits the process.
+a signal handler reaches them.
 """
 
 import os

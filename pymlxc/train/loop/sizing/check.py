@@ -38,14 +38,18 @@ def is_far_outside(room: Room, ladder: Ladder, goal: int) -> bool:
     return not ladder.is_far_inside(room.free, goal) and ladder.at_least(goal) > room.most
 
 
+def is_reached(room: Room, ladder: Ladder, goal: int) -> bool:
+    """Whether ever larger batches lead up to `goal`, or else the device grants it."""
+    if ladder.climb(room.free, goal, until_sure=True) >= goal:
+        return True
+    return room.raises and _is_granted(ladder, goal)
+
+
 def _check(run: Run[Any], room: Room, ladder: Ladder, goal: int) -> None:
     if not is_far_outside(room, ladder, goal):
-        if ladder.climb(room.free, goal, until_sure=True) >= goal:
+        if is_reached(room, ladder, goal):
             return
-        if room.raises:
-            if is_granted(ladder, goal):
-                return
-        elif ladder.at_least(goal) <= room.most:
+        if not room.raises and ladder.at_least(goal) <= room.most:
             text = too_large(run, room, ladder.expected(goal), ladder, False)
             warnings.warn(f"memory may run out: {text}", RuntimeWarning, stacklevel=2)
             return
@@ -53,7 +57,7 @@ def _check(run: Run[Any], room: Room, ladder: Ladder, goal: int) -> None:
     raise MemoryError(too_large(run, room, peak, ladder, False) + IF_WRONG)
 
 
-def is_granted(ladder: Ladder, goal: int) -> bool:
+def _is_granted(ladder: Ladder, goal: int) -> bool:
     """Try a batch on a device that refuses what it cannot give."""
     try:
         ladder.measure(goal)

@@ -3,7 +3,7 @@
 from pymlxc.train.loop.objective import Item
 from pymlxc.train.loop.sized import RunEstimate
 from pymlxc.train.loop.sizing.advice import ANOTHER_RANK, too_large
-from pymlxc.train.loop.sizing.check import is_far_outside, is_granted
+from pymlxc.train.loop.sizing.check import is_far_outside, is_reached
 from pymlxc.train.loop.sizing.ladder import Ladder
 from pymlxc.train.loop.sizing.room import Room
 from pymlxc.train.loop.sizing.run import Run
@@ -21,7 +21,7 @@ def estimate(run: Run[Item], validations: int, chosen: bool) -> RunEstimate:
             goal = ladder.tokens_under(run.objective.splitter.tokens)
             if chosen or run.bound(ladder.ceiling(goal), room):
                 ladder.measure(goal)
-            elif not _reaches(room, ladder, goal):
+            elif not _fits(room, ladder, goal):
                 peak = max(ladder.expected(goal), room.free)
                 advice = too_large(run, room, peak, ladder, False)
                 break
@@ -49,10 +49,8 @@ def estimate(run: Run[Item], validations: int, chosen: bool) -> RunEstimate:
     return result
 
 
-def _reaches(room: Room, ladder: Ladder, goal: int) -> bool:
+def _fits(room: Room, ladder: Ladder, goal: int) -> bool:
     """Whether the worst batch could be measured, and fitted."""
-    if is_far_outside(room, ladder, goal):
+    if is_far_outside(room, ladder, goal) or not is_reached(room, ladder, goal):
         return False
-    if ladder.climb(room.free, goal, until_sure=True) < goal:
-        return room.raises and is_granted(ladder, goal)
     return ladder.is_measured(goal) or ladder.measure(goal) <= room.free

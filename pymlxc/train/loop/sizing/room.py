@@ -26,12 +26,16 @@ class Room(NamedTuple):
 
     def counted(self, peak: int) -> int:
         """The least memory limit under which arrays may reach `peak`."""
-        share = _MARGIN + (_CACHE_SHARE if self.beside else 0)
-        return round((peak + self.beside) / (1 - share))
+        return round((peak + self.beside) / self.usable_share)
 
     def needed(self, peak: int) -> int:
         """What to set beside `available` for arrays that reach `peak`."""
         return self.counted(peak) if self.limit else peak + self.beside
+
+    @property
+    def usable_share(self) -> float:
+        """The share of a memory limit that is left after the cache and the margin."""
+        return 1 - (_MARGIN + (_CACHE_SHARE if self.beside else 0))
 
     @property
     def available(self) -> int:
@@ -57,8 +61,7 @@ def find_room(limit: int = 0, on_host: int = 0) -> Room:
         left = device.free_device_memory()
         free = held + left if left else info.memory_size or 2**62
         room = Room(free, free, raises=True)
-    share = _MARGIN + (_CACHE_SHARE if room.beside else 0)
-    allowed = round(limit * (1 - share)) - room.beside
+    allowed = round(limit * room.usable_share) - room.beside
     if limit and allowed <= room.free:
         return room._replace(free=allowed, most=allowed, limit=limit)
     return room

@@ -11,8 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pymlxc.common.atomic import atomic_file
-from pymlxc.common.records import from_json, read_json, to_json
+from pymlxc.common.atomic import write_json
+from pymlxc.common.records import from_json, read_json
 from pymlxc.train.loop.trackers import wandb_process
 from pymlxc.train.loop.trackers.tracker import Point, TrackedRun, Tracker
 
@@ -51,8 +51,7 @@ class WandbRun(Tracker):
         self._users = getattr(sys.modules.get("wandb"), "run", None)
         self._address = self._join(run) if self._users else self._open(run, earlier)
         if file:
-            with atomic_file(file) as stream:
-                stream.write(json.dumps(to_json(self._address)).encode())
+            write_json(file, self._address)
         return earlier is not None and earlier.id == self._address.id
 
     def write(self, points: Sequence[Point]) -> None:

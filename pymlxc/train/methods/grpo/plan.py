@@ -45,7 +45,7 @@ def plan_prompts(
         chat_formats=[""] if any(s.messages or (config.chat and s.prompt) for s in samples) else [],
     )
     identify(data, TRAINING_DATA, _fingerprint(samples), partial(former_samples, samples))
-    if config.keep_best or config.patience:  # only then does it shape the result
+    if config.tracks_best():
         identify(data, VALIDATION_DATA, _fingerprint(valid), partial(former_samples, valid))
     return data
 

@@ -63,7 +63,7 @@ def preference_feed(
     data = plan_examples(decoder, next(splits), next(splits), settings.batch, settings)
     data.chat_formats = list(reader.chat_formats)
     data.identity |= {TRAINING_DATA: part.fingerprint, **tokenizer_identity(reader.tokenizer)}
-    if settings.keep_best or settings.patience:  # only then does it shape the result
+    if settings.tracks_best():
         data.identity[VALIDATION_DATA] = other.fingerprint
     return data, part.report
 
