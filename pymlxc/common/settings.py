@@ -6,7 +6,7 @@ A module that declares settings imports no native code, so that `--help` stays f
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 from pymlxc.common.checks import AMOUNT, COUNT, PATH, SWITCH, Kind
@@ -50,8 +50,14 @@ def declared(config: Any) -> Iterator[tuple[Any, str, Setting]]:
     for each in fields(config):
         if "setting" in each.metadata:
             yield config, each.name, each.metadata["setting"]
-        elif is_dataclass(kind := each.default_factory):
+        elif kind := _nested(each):
             yield from declared(kind if isinstance(config, type) else getattr(config, each.name))
+
+
+def _nested(each: Field[Any]) -> Any:
+    """The class of the config that a field holds, if its factory is that or a `partial` of it."""
+    kind = getattr(each.default_factory, "func", each.default_factory)
+    return kind if is_dataclass(kind) else None
 
 
 def check_settings(config: Any) -> None:
@@ -64,17 +70,24 @@ def check_settings(config: Any) -> None:
                 it.kind.check(each.name, value)
         elif isinstance(each.default, bool):
             SWITCH.check(each.name, value)
-        elif is_dataclass(each.default_factory) and is_dataclass(value):
+        elif _nested(each) and is_dataclass(value):
             check_settings(value)
+
+
+def zero_defaults(config: Any) -> dict[str, Any]:
+    """The default that each of Go's zeros in a config stands for, by name."""
+    return {
+        each.name: it.default
+        for each in fields(config)
+        if (it := each.metadata.get("setting"))
+        and it.zero_is_default
+        and not getattr(config, each.name)
+    }
 
 
 def without_zeros(config: Config) -> Config:
     """The config, or if it has any of Go's zeros, a copy with the defaults that they stand for."""
-    defaults = {
-        name: it.default
-        for holder, name, it in declared(config)
-        if holder is config and it.zero_is_default and not getattr(config, name)
-    }
+    defaults = zero_defaults(config)
     return replace(config, **defaults) if defaults else config
 
 
@@ -94,10 +107,9 @@ def as_declared_now(saved: Mapping[str, Any], config: Any) -> dict[str, Any]:
 
 def keywords_for(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
     """A config class's keywords. A value goes to a nested config before the one that holds it."""
-    nested = {f.name: f.default_factory for f in fields(kind) if is_dataclass(f.default_factory)}
+    nested: list[Any] = list(filter(_nested, fields(kind)))
     found: dict[str, Any] = {}
-    for name, inner in nested.items():
-        assert isinstance(inner, type)
-        found[name] = inner(**(own := keywords_for(inner, values)))
+    for each in nested:
+        found[each.name] = each.default_factory(**(own := keywords_for(_nested(each), values)))
         values = {key: value for key, value in values.items() if key not in own}
     return found | {f.name: values[f.name] for f in fields(kind) if f.name in values}

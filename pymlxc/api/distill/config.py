@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pymlxc.api.config import RunConfig, batch_shortcuts, lora_shortcuts
 from pymlxc.common.options import choice
+from pymlxc.common.settings import zero_defaults
 from pymlxc.train.methods.distill.settings import DistillLossKind, DistillSettings
 
 DISTILL_LOSS_KL = DistillLossKind.KL
@@ -24,6 +25,5 @@ class DistillConfig(DistillSettings, RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Go's zero values stand for its defaults.
-        self.temperature = self.temperature or DistillSettings.temperature
+        vars(self).update(zero_defaults(self))
         self.loss = choice(DistillLossKind, self.loss or DISTILL_LOSS_KL, "loss")

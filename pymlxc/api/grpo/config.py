@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from pymlxc.api.config import RunConfig, lora_shortcuts
+from pymlxc.common.settings import zero_defaults
 from pymlxc.train.methods.grpo.settings import GRPOSettings
 from pymlxc.train.methods.grpo.types import GRPOSample
 
@@ -16,9 +17,7 @@ class GRPOConfig(GRPOSettings, RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        # Go's zero values stand for its defaults.
-        self.group_size = self.group_size or GRPOSettings.group_size
-        self.advantage_epsilon = self.advantage_epsilon or GRPOSettings.advantage_epsilon
+        vars(self).update(zero_defaults(self))
 
 
 @dataclass

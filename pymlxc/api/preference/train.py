@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from pymlxc.api.config import RunConfig, batch_shortcuts, checked, lora_shortcuts
@@ -44,7 +45,7 @@ class KTOConfig(KTOSettings, RunConfig):
     """The settings of a run and of its batches, which hold 4 replies unless you say otherwise."""
 
     command = "kto"
-    batch: DatasetBatchConfig = field(default_factory=lambda: DatasetBatchConfig(4))
+    batch: DatasetBatchConfig = field(default_factory=partial(DatasetBatchConfig, batch_size=4))
 
 
 @dataclass
