@@ -6,19 +6,13 @@ from pymlxc.cli.command import Report
 from pymlxc.cli.convert import adapter_report
 from pymlxc.cli.flags import of_kind
 from pymlxc.cli.pack_flags import ADAPTER_FORMATS, add_dtype, add_output
-from pymlxc.common.checks import COUNT, FRACTION, NUMBER
+from pymlxc.common.checks import NUMBER
+from pymlxc.common.merge_settings import MERGE_SETTINGS, WEIGHTED
 
 _MISMATCHES = {
     "architecture": "merge models whose architectures have different names",
     "tokenizer": "merge models whose tokens differ, and keep the first one's",
     "tensor": "copy tensors that do not match from the first model",
-}
-# The settings that only some methods read: each one's type, default, methods and meaning.
-_SETTINGS = {
-    "t": (FRACTION, 0.5, ("slerp",), "0 is the first model and 1 the second"),
-    "density": (FRACTION, 0.5, ("ties", "dare"), "the share of changes to keep"),
-    "scale": (NUMBER, 1.0, ("ties", "dare"), "multiplies the merged change"),
-    "seed": (COUNT, 0, ("dare",), "the random seed"),
 }
 
 SUMMARY = "Merge fine-tuned models, or LoRA adapters, into one"
@@ -50,7 +44,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     models = parser.add_argument_group("models")
     methods = ["linear", "slerp", "ties", "dare"]
     models.add_argument("--method", choices=methods, default="linear", help="how to merge")
-    for name, (kind, default, readers, text) in _SETTINGS.items():
+    for name, (kind, default, readers, text) in MERGE_SETTINGS.items():
         models.add_argument(
             f"--{name}", type=of_kind(kind), default=default, help=f"{', '.join(readers)}: {text}"
         )
@@ -72,12 +66,12 @@ def run(args: argparse.Namespace) -> Report:
         return adapter_report(merge_lora_adapters(sources, args.out, args.to, args.base))
 
     allowed = [f"allow_{name}_mismatch" for name in _MISMATCHES]
-    as_given = ["method", "density", "scale", "seed", "dtype", "progress", *allowed]
+    as_given = ["method", "dtype", "progress", *allowed]
+    as_given += [name for name, it in MERGE_SETTINGS.items() if args.method in it.readers]
     result = merge_model_packs(
         sources=sources,
         output_path=args.out,
         base_path=args.base or "",
-        t=args.t if args.method == "slerp" else 0.0,
         labels=dict(args.labels),
         **{name: getattr(args, name) for name in as_given},
     )
@@ -97,11 +91,11 @@ def _check_flags(args: argparse.Namespace, count: int) -> None:
         raise ValueError(f"give one --weight for each of the {count} sources, or none")
     if args.weight and not any(args.weight):
         raise ValueError("every --weight is zero; leave them out for equal shares")
-    for name, (_, default, readers, _) in _SETTINGS.items():
+    for name, (_, default, readers, _) in MERGE_SETTINGS.items():
         if getattr(args, name) != default and args.method not in readers:
             raise ValueError(f"--{name} is for merging models with --method {' or '.join(readers)}")
-    if args.weight and args.method == "slerp":
-        raise ValueError("slerp takes --t, not --weight")
+    if args.weight and args.method not in WEIGHTED:
+        raise ValueError(f"{args.method} takes --t, not --weight")
     if args.adapter and (args.method != "linear" or args.dtype or args.labels):
         raise ValueError("--method, --dtype and --label are for models; fuse the adapters first")
     for name in _MISMATCHES:

@@ -1,11 +1,13 @@
 """The options of a merge with their checks, and its result and provenance."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from pymlxc import core as mx
+from pymlxc.common.merge_settings import MERGE_SETTINGS, WEIGHTED
 from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.packs import output
 from pymlxc.packs.layout import WEIGHT_FILE
@@ -108,7 +110,7 @@ def source_weights(sources: Sequence[ModelMergeSource]) -> list[float]:
 
 
 def check_options(options: ModelMergeOptions) -> None:
-    """Raise unless the options suit their method."""
+    """Raise unless the options suit their method. Warn of any that it ignores, and reset those."""
     count, name = len(options.sources), ModelMergeMethod(options.method).value
     if count < 2 or (options.method == MODEL_MERGE_SLERP and count > 2):
         wanted = "exactly" if options.method == MODEL_MERGE_SLERP else "at least"
@@ -129,3 +131,19 @@ def check_options(options: ModelMergeOptions) -> None:
         raise ValueError(f"scale must be finite, got {options.scale}")
     if not isinstance(options.seed, int) or options.seed < 0:
         raise ValueError(f"seed must be a whole number, 0 or more, got {options.seed!r}")
+    _reset_unread(options, name)
+
+
+def _reset_unread(options: ModelMergeOptions, method: str) -> None:
+    """The result and the provenance must not name a setting that played no part."""
+    for name, setting in MERGE_SETTINGS.items():
+        default = getattr(ModelMergeOptions, name)
+        if method not in setting.readers and getattr(options, name) != default:
+            readers = " or ".join(setting.readers)
+            notice = f"{name} has no effect on a {method} merge; it is for the method {readers}"
+            warnings.warn(notice, stacklevel=4)
+            setattr(options, name, default)
+    if method not in WEIGHTED and any(source.weight for source in options.sources):
+        notice = f"the sources' weights have no effect on a {method} merge; set t instead"
+        warnings.warn(notice, stacklevel=4)
+        options.sources = [replace(source, weight=0.0) for source in options.sources]

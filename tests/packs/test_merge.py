@@ -201,3 +201,33 @@ def test_tensors_that_only_some_savers_write_do_not_count_as_a_mismatch(tmp_path
     tiny.save_weights(padded / "model.safetensors", weights | spare)
     assert merge([padded, plain], out).skipped_tensors == []
     assert packs.load_pack(out).keys() == weights.keys()
+
+
+@pytest.mark.parametrize(
+    ("method", "unread"),
+    [
+        ("linear", {"t": 0.9, "density": 0.1, "scale": 5.0, "seed": 1}),
+        ("slerp", {"density": 0.1, "scale": 5.0, "seed": 1}),
+        ("ties", {"t": 0.9, "seed": 1}),
+        ("dare", {"t": 0.9}),
+    ],
+)
+def test_a_setting_that_the_method_does_not_read_is_reported(family, out, method, unread):
+    base = {"base_path": family[0]} if method in ("ties", "dare") else {}
+    with pytest.warns(UserWarning) as caught:
+        result = merge(family[1:3], out, method=method, **base, **unread)
+    assert [str(each.message).split()[0] for each in caught] == list(unread)
+    record = packs.read_json(out / "model_merge_provenance.json")
+    assert result.t == 0 and not record.keys() & unread.keys()
+
+
+def test_slerp_reports_weights_and_does_not_record_them(family, out):
+    with pytest.warns(UserWarning, match="weights have no effect on a slerp merge"):
+        assert merge(family[:2], out, [1, 9], method="slerp", t=0.5).t == 0.5
+    sources = packs.read_json(out / "model_merge_provenance.json")["sources"]
+    assert sources == [{"path": str(path)} for path in family[:2]]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_settings_that_a_method_reads_draw_no_warning(family, out):
+    merge(family[1:3], out, [1, 2], method="dare", base_path=family[0], density=1, scale=2, seed=3)
