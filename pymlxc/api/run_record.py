@@ -122,7 +122,7 @@ def recorder(
             folder=os.path.abspath(folder),
             settings=plain({name: v for name, v in values.items() if v is not None}),
             unrecorded=[name for name, value in known.items() if value is None],
-            versions=_versions(),
+            versions=versions(_PACKAGES) | {"platform": platform.platform()},
             plain_prompts=_has_plain_prompts(model, dataset, values),
         )
         try:
@@ -232,13 +232,16 @@ def _place(place: StrPath) -> str:
     return path if not is_stream and (os.path.isfile(path) or os.path.isdir(path)) else ""
 
 
-def _versions() -> dict[str, str]:
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """Those of pymlxc, MLX, Python and `packages`."""
     found = {
         "pymlxc": sys.modules["pymlxc"].__version__,
         "mlx": mx.version(),
         "python": platform.python_version(),
     }
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
+    for name in packages:
+        try:
             found[name] = metadata.version(name)
-    return found | {"platform": platform.platform()}
+        except metadata.PackageNotFoundError:
+            found[name] = "not installed"
+    return found

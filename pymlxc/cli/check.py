@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from pymlxc.cli import info
+from pymlxc.cli import flags, info
 from pymlxc.cli.command import Report, note
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ EXAMPLE = "pymlxc check"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=("cpu", "gpu"), help="by default, the GPU if any")
+    flags.add_device(parser)
 
 
 def run(args: argparse.Namespace) -> Report:

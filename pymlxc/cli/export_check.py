@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from pymlxc.cli import datasets, flags
 from pymlxc.cli.command import Report
 from pymlxc.common.checks import COUNT, POSITIVE_COUNT
+from pymlxc.common.settings import declared
+from pymlxc.train.data.settings import DatasetBatchConfig
 
 if TYPE_CHECKING:
     from pymlxc.api.export import ExportChecker
 
-_USUAL_LENGTH = 2048  # as in train and eval
+_USUAL = {name: setting.cli_default for _, name, setting in declared(DatasetBatchConfig)}
 _NEED_CHECK = (
     "max_samples",
     "columns",
@@ -48,11 +50,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         type=flags.of_kind(COUNT),
         metavar="N",
         help="keep this many of a row's first tokens; 0 allows the model's whole context "
-        f"(default: {_USUAL_LENGTH})",
+        f"(default: {_USUAL['max_seq_len']})",
     )
-    group.add_argument(
-        "--device", choices=["cpu", "gpu"], help="where to run (default: the GPU if there is one)"
-    )
+    flags.add_device(group)
 
 
 def checker_from(args: argparse.Namespace) -> ExportChecker | None:
@@ -63,14 +63,13 @@ def checker_from(args: argparse.Namespace) -> ExportChecker | None:
                 raise ValueError(f"--{name.replace('_', '-')} applies only with --check FILE")
         return None
     from pymlxc.api.export import ExportChecker
-    from pymlxc.train.data.settings import DatasetBatchConfig
 
-    length = _USUAL_LENGTH if args.max_seq_len is None else args.max_seq_len
+    length = _USUAL["max_seq_len"] if args.max_seq_len is None else args.max_seq_len
     return ExportChecker(
         datasets.load_as_trained(args, args.check),
         args.model,
         args.adapter or "",
-        batch=DatasetBatchConfig(4, length),
+        batch=DatasetBatchConfig(_USUAL["batch_size"], length),
         max_samples=args.max_samples or 0,
         device=args.device or "",
     )

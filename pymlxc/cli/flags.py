@@ -110,6 +110,13 @@ def add_source_model(group: argparse._ActionsContainer, implied: bool = True) ->
     group.set_defaults(model_is_implied=implied)
 
 
+def add_device(group: argparse._ActionsContainer) -> None:
+    """Add `--device`."""
+    group.add_argument(
+        "--device", choices=["cpu", "gpu"], help="where to run (default: the GPU if there is one)"
+    )
+
+
 def add_model_flags(
     parser: argparse.ArgumentParser,
     adapter_help: str = "a LoRA adapter to apply to the model",
@@ -119,9 +126,7 @@ def add_model_flags(
     group = parser.add_argument_group("model")
     add_source_model(group)
     group.add_argument("--adapter", type=path, metavar="DIR", help=adapter_help)
-    group.add_argument(
-        "--device", choices=["cpu", "gpu"], help="where to run (default: the GPU if there is one)"
-    )
+    add_device(group)
     parser.set_defaults(context_length=0)
     if generates:
         group.add_argument(

@@ -4,7 +4,6 @@ import argparse
 import platform
 
 from pymlxc.cli.command import Report
-from pymlxc.cli.main import package_version
 
 _PACKAGES = ("cffi", "numpy", "safetensors", "tokenizers", "jinja2", "huggingface_hub", "gguf")
 SUMMARY = "Show the mlx-c provider, versions, device, BLAS and kernels"
@@ -17,11 +16,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> Report:
     from pymlxc import core as mx
+    from pymlxc.api.run_record import versions
 
-    versions = {
-        "pymlxc": package_version(),
-        "mlx": mx.version(),
-        "python": platform.python_version(),
-    }
-    versions.update({name: package_version(name) for name in _PACKAGES})
-    return Report({**mx.provider_info(), "versions": versions, "platform": platform.platform()})
+    return Report(
+        {**mx.provider_info(), "versions": versions(_PACKAGES), "platform": platform.platform()}
+    )

@@ -6,8 +6,8 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import metadata
 
+from pymlxc import __version__
 from pymlxc.cli import recipe
 from pymlxc.cli.command import (
     EXIT_BAD_INPUT,
@@ -52,7 +52,7 @@ def build_parser() -> Parser:
         epilog="example: pymlxc train --model M --data chats.jsonl --out adapter",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=f"pymlxc {package_version()}")
+    parser.add_argument("--version", action="version", version=f"pymlxc {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         command = importlib.import_module(f"pymlxc.cli.{name}")
@@ -74,14 +74,6 @@ def build_parser() -> Parser:
         if own.get_default("resume") is not None:
             recipe.add_flags(own, name)
     return parser
-
-
-def package_version(name: str = "pymlxc") -> str:
-    """The installed version of a distribution, or "not installed"."""
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

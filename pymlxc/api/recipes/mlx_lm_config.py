@@ -20,6 +20,7 @@ from pymlxc.packs.hub import resolve_model
 from pymlxc.train.data.hub import is_hub_name
 from pymlxc.train.data.sources import validation_source
 from pymlxc.train.loop.trackers.names import tracker_names
+from pymlxc.train.methods.mlx_lm_names import WITHOUT_EFFECT
 from pymlxc.tuning.settings import ALL_LINEAR, NAMES
 
 _ANY = Kind("anything", object)
@@ -75,13 +76,6 @@ _FOLLOWERS = {
     "warmup_steps": ("warmup_start",),
 }
 _FORMER = {"lora_layers": "num_layers", "use_dora": "fine_tune_type: lora or dora"}
-_WITHOUT_EFFECT = {
-    "test": "run pymlxc eval on the test rows afterwards",
-    "test_batches": "pymlxc eval takes --max-samples",
-    "steps_per_report": "every step is logged",
-    "clear_cache_threshold": "the cache is always bounded",
-    "trust_remote_code": "a model's own code is never run",
-}
 
 
 def own_keys(written: Mapping[Any, Any]) -> list[str]:
@@ -111,7 +105,7 @@ def translated(written: Values, given: Values) -> tuple[Values, list[str]]:
     its = {key: default for key, (default, _) in KEYS.items()} | written
     if not its["train"]:
         raise ValueError("train is false, so mlx-lm would not train; to test, use pymlxc eval")
-    lost = [f"{key} ({why})" for key, why in _WITHOUT_EFFECT.items() if its[key] != KEYS[key][0]]
+    lost = [f"{key} ({why})" for key, why in WITHOUT_EFFECT.items() if its[key] != KEYS[key][0]]
     trackers = tracker_names(its["report_to"])
     if "swanlab" in trackers:
         lost.append("swanlab in report_to (the trackers are wandb and tensorboard)")

@@ -1,5 +1,13 @@
 """What to use in place of each of mlx-lm's flags and keys."""
 
+#: The settings of `mlx_lm.lora` that nothing here acts on.
+WITHOUT_EFFECT = {
+    "steps_per_report": "leave it out, as every step is logged",
+    "test": "run pymlxc eval on the test rows afterwards",
+    "test_batches": "use pymlxc eval --max-samples",
+    "clear_cache_threshold": "leave it out, as the cache is always bounded, by cache_limit",
+    "trust_remote_code": "leave it out, as a model's own code is never run",
+}
 #: The flags of `mlx_lm.lora` that `pymlxc train` does not have by the same name.
 TRAINING = {
     "iters": "use --steps, which counts updates and not batches",
@@ -14,11 +22,7 @@ TRAINING = {
     "mask_prompt": "leave it out, as prompts are masked unless you give --train-on all",
     "optimizer": "leave it out, as the optimiser is AdamW",
     "val_batches": "leave it out, or set valid_samples in a config",
-    "steps_per_report": "leave it out, as every step is logged",
-    "test": "use pymlxc eval",
-    "test_batches": "use pymlxc eval --max-samples",
-    "clear_cache_threshold": "leave it out, or set cache_limit in a config",
-    "trust_remote_code": "leave it out, as a model's own code is never run",
+    **WITHOUT_EFFECT,
     "train": "leave it out",
 }
 SWITCHES = ("train", "test", "mask_prompt", "trust_remote_code")
