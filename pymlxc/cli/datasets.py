@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 from typing import TYPE_CHECKING, Any
 
 from pymlxc.cli import flags
 from pymlxc.cli.command import note
-from pymlxc.train.data.settings import DatasetBatchConfig
+from pymlxc.train.data.settings import DatasetBatchConfig, read_columns
 
 if TYPE_CHECKING:
     from pymlxc.api.data import DataReport, DatasetConfig
@@ -40,8 +39,8 @@ def add_reading_flags(group: argparse._ArgumentGroup) -> None:
     """Add `--columns` and `--encoding`."""
     group.add_argument(
         "--columns",
-        action="extend",
-        type=_column_pairs,
+        action="append",
+        type=_checked_columns,
         metavar="KEY=COLUMN,...",
         help="the data's own names, as in prompt=question,response=sql; NAME= ignores a column",
     )
@@ -82,11 +81,7 @@ def dataset_config(args: argparse.Namespace) -> DatasetConfig:
     """How the flags say that rows are read."""
     from pymlxc.api.data import DatasetConfig
 
-    columns: dict[str, str] = {}
-    for key, column in args.columns or ():
-        if columns.setdefault(key, column) != column:
-            raise ValueError(f"--columns gives {key} twice, as {columns[key]} and as {column}")
-    as_chat = getattr(args, "as_chat", False)
+    as_chat, columns = getattr(args, "as_chat", False), read_columns(*args.columns or ())
     return DatasetConfig(as_chat=as_chat, encoding=args.encoding, columns=columns)
 
 
@@ -116,16 +111,9 @@ def data_values(report: DataReport) -> dict[str, Any]:
     }
 
 
-def share_or_places(given: list[str]) -> float | list[str]:
+def _checked_columns(text: str) -> str:
     try:
-        (only,) = given
-        return given if os.path.exists(only) else float(only)
-    except ValueError:
-        return given
-
-
-def _column_pairs(text: str) -> list[tuple[str, str]]:
-    parts = [pair.partition("=") for pair in text.split(",")]
-    if not all(key.strip() and equals for key, equals, _ in parts):
-        raise argparse.ArgumentTypeError(f"expected KEY=COLUMN pairs with commas, got {text!r}")
-    return [(key.strip(), column.strip()) for key, _, column in parts]
+        read_columns(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text

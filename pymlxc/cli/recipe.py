@@ -2,8 +2,9 @@
 
 import argparse
 
-from pymlxc.cli import datasets, flags
+from pymlxc.cli import flags
 from pymlxc.cli.command import note
+from pymlxc.train.data.settings import read_columns, read_valid
 from pymlxc.train.methods import mlx_lm_names
 from pymlxc.train.methods.presets import PRESETS
 
@@ -70,10 +71,9 @@ def _add_recipe(args: argparse.Namespace) -> None:
         for name, value in vars(args).items()
         if name in keys and (name in stored or value != args.default_of(name))
     }
-    if "columns" in typed:
-        typed["columns"] = datasets.dataset_config(args).columns
-    if "valid" in typed:
-        typed["valid"] = datasets.share_or_places(typed["valid"])
+    for name, read in (("columns", read_columns), ("valid", read_valid)):
+        if name in typed:
+            typed[name] = read(*typed[name])
     theirs = {key: getattr(args, f"mlx_lm_{key}", None) for key in mlx_lm_names.TRAINING}
     theirs = {key: value for key, value in theirs.items() if value is not None}
     args.recipe = from_flags(args.command, typed, args.config, theirs)

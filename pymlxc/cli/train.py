@@ -1,6 +1,8 @@
 """`pymlxc train`: supervised fine-tuning of an adapter or a whole model."""
 
 import argparse
+import warnings
+from dataclasses import replace
 
 from pymlxc.cli import datasets, flags, sizing, training
 from pymlxc.cli.command import Report
@@ -20,7 +22,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> Report:
+    if args.recipe.settings.get("merge") and args.method != "full":
+        warnings.warn(
+            "merge changes only the model in memory, which this command does not keep; for a "
+            f"merged model, run pymlxc fuse --adapter {args.checkpoint_dir or 'DIR'} afterwards",
+            stacklevel=1,
+        )
     result = training.run_recipe(args)
     if args.dry_run:
         return sizing.estimate_report(result.run, datasets.data_values(result.data))
-    return training.run_report(result.run, args, datasets.data_values(result.data))
+    report = training.run_report(result.run, args, datasets.data_values(result.data))
+    if not (said := result.evaluations):
+        return report
+    last = [f"{each.prompt!r} -> {each.text!r}" for each in said if each.step == said[-1].step]
+    text = "\n".join([*last, "", report.text or ""])
+    return replace(report, values={**report.values, "evaluations": said}, text=text)

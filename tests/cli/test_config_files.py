@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import pymlxc as mlx
-from pymlxc.api.recipes.keys import SETTINGS, keys_of
+from pymlxc.api.recipes.keys import CONFIGS, keys_of
 from pymlxc.cli import recipe
 from pymlxc.cli.main import build_parser, main
 from pymlxc.common.checks import SWITCH
+from pymlxc.common.settings import declared
 from support import tiny
 from support.chats import chat, echo_chats, write_jsonl
 
@@ -102,7 +103,7 @@ def test_flags_win_over_the_file_and_that_over_the_preset():
         assert gathered(f"{OURS}rank: 4", "--method full").config().lora.method == "full"
 
 
-@pytest.mark.parametrize("command", SETTINGS)
+@pytest.mark.parametrize("command", CONFIGS)
 def test_every_flag_is_a_key_with_the_same_default(command):
     own = {"distill": "teacher: model", "grpo": "reward: exact_answer"}.get(command, "")
     chosen = gathered(f"{OURS}command: {command}\n{own}", command=command)
@@ -114,7 +115,7 @@ def test_every_flag_is_a_key_with_the_same_default(command):
     assert (config.batch_size, config.max_grad_norm) == (4, 1)
 
 
-@pytest.mark.parametrize("command", SETTINGS)
+@pytest.mark.parametrize("command", CONFIGS)
 def test_a_flag_undoes_each_switch_of_a_file(command):
     text = OURS + {"distill": "teacher: model", "grpo": "reward: exact_answer"}.get(command, "")
     switches = {name: it for name, it in keys_of(command).items() if it.kind is SWITCH and it.flag}
@@ -258,3 +259,53 @@ def test_the_tokens_that_each_scope_trains_on():
     first, last = (len(encode(f"{text}<|im_end|>")) for text in ("b c", "e"))
     whole = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in row["messages"])
     assert [run.loss_tokens for run in runs] == [last, first + last, len(encode(whole)) - 2]
+
+
+@pytest.mark.parametrize("rows", ["data", "data/train.jsonl"])
+def test_the_command_shows_the_continuations_of_eval_prompts(capsys, rows):
+    prompts = "steps: 2\neval_every: 2\neval_prompts: [say]\neval_max_tokens: 2"
+    Path("run.yaml").write_text(f"model: model\ndata: {rows}\n{prompts}")
+    assert main(["train", "-c", "run.yaml", "--out", "a", "--json", "--quiet"]) == 0
+    (said,) = json.loads(capsys.readouterr().out)["evaluations"]
+    assert (said["step"], said["prompt"]) == (2, "say")
+    assert main(["train", "-c", "run.yaml", "--out", "b"]) == 0
+    shown = capsys.readouterr()
+    assert f"'say' -> {said['text']!r}" in shown.out
+    assert f"step 2: 'say' -> {said['text']!r}" in shown.err
+
+
+def test_the_command_says_that_merge_writes_no_model(capsys):
+    Path("run.yaml").write_text(f"{OURS}steps: 1\nmerge: true")
+    assert main(["train", "-c", "run.yaml", "--quiet"]) == 0
+    assert "pymlxc fuse --adapter out" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "meant"),
+    [
+        ("columns", "a=b=c", {"a": "b=c"}),
+        ("columns", "a=b,a=b", {"a": "b"}),
+        ("columns", "a=b,c=", {"a": "b", "c": ""}),
+        ("valid", "0.25", 0.25),
+        ("valid", "data", ["data"]),
+    ],
+)
+def test_a_file_and_a_flag_read_the_data_inputs_alike(key, text, meant):
+    assert gathered(f"{OURS}{key}: {text}").settings[key] == meant
+    assert gathered(OURS, f"--{key} {text}").settings[key] == meant
+
+
+@pytest.mark.parametrize("text", ["=x", "a", "a=b,a=c", "{'': x}"])
+def test_a_file_and_a_flag_refuse_the_same_columns(text):
+    with pytest.raises(ValueError, match="columns"):
+        gathered(f"{OURS}columns: {text}")
+    assert (
+        main(["train", "--model", "model", "--data", "data", "--out", "o", "--columns", text]) == 2
+    )
+
+
+@pytest.mark.parametrize("command", CONFIGS)
+def test_every_config_declares_the_batch_size_that_trackers_list(command):
+    config = CONFIGS[command](batch_size=3)
+    values = {name: getattr(holder, name) for holder, name, _ in declared(config)}
+    assert values["batch_size"] == 3

@@ -9,36 +9,25 @@ from functools import cache
 from numbers import Integral
 from typing import Any
 
+from pymlxc.api.config import RunConfig
+from pymlxc.api.distill import DistillConfig
+from pymlxc.api.grpo import GRPOConfig
+from pymlxc.api.preference import DPOConfig, KTOConfig
 from pymlxc.api.sft import SFTConfig
 from pymlxc.common.checks import COUNT, PATH, SWITCH, Kind, list_of, one_of
 from pymlxc.common.settings import Setting, declared
-from pymlxc.train.methods.distill.settings import DistillSettings
-from pymlxc.train.methods.grpo.settings import GRPOSettings
-from pymlxc.train.methods.preference.settings import COMMAND_RATE, DPOSettings, KTOSettings
+from pymlxc.train.data.settings import read_columns, read_valid
+from pymlxc.train.methods.preference.settings import COMMAND_RATE, PreferenceSettings
 from pymlxc.train.methods.presets import PRESET
 from pymlxc.tuning.settings import LoRASettings
 
 Values = dict[str, Any]
 
-SETTINGS: dict[str, type] = {
-    "train": SFTConfig,
-    "dpo": DPOSettings,
-    "kto": KTOSettings,
-    "distill": DistillSettings,
-    "grpo": GRPOSettings,
+#: Each training command, with its config.
+CONFIGS: dict[str, type[RunConfig]] = {
+    kind.command: kind for kind in (SFTConfig, DPOConfig, KTOConfig, DistillConfig, GRPOConfig)
 }
-COMMAND = one_of(*SETTINGS)
-
-
-def _share_or_place(text: str) -> float | str:
-    return text if os.path.exists(text) else float(text)
-
-
-def _columns(text: str) -> dict[str, str]:
-    pairs = [pair.split("=") for pair in text.split(",")]
-    if len(columns := {key.strip(): column.strip() for key, column in pairs}) < len(pairs):
-        raise ValueError
-    return columns
+COMMAND = one_of(*CONFIGS)
 
 
 def _is_place(value: object) -> bool:
@@ -51,14 +40,14 @@ _VALID = Kind(
     "files, or a share of the data such as 0.05",
     float | list,
     lambda value: 0 < value < 1 if isinstance(value, float) else _TEXTS.accepts(value),
-    _share_or_place,
+    read_valid,
     item=TEXT,
 )
 _COLUMNS = Kind(
     "a table such as {response: sql}",
     Mapping,
-    lambda table: all(isinstance(text, str) for pair in table.items() for text in pair),
-    _columns,
+    lambda table: all(table) and all(isinstance(text, str) for text in (*table, *table.values())),
+    read_columns,
 )
 # What the library takes as arguments, and not in a config.
 _INPUTS = {
@@ -83,13 +72,13 @@ _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": Fa
 @cache
 def keys_of(command: str) -> dict[str, Setting]:
     """Each key by its field's name, with the command's own defaults in `cli_default`."""
-    settings = [each[1:] for kind in (LoRASettings, SETTINGS[command]) for each in declared(kind)]
+    settings = [each[1:] for kind in (LoRASettings, CONFIGS[command]) for each in declared(kind)]
     # Of the two fields that are called learning_rate, the one with the flag counts.
     found = dict(sorted(settings, key=lambda each: bool(each[1].flag)))
     found.pop("reward_funcs", None)
     if command == "train":
         del found["loss"]  # a function
-    if command in ("dpo", "kto"):
+    if issubclass(CONFIGS[command], PreferenceSettings):
         found["learning_rate"] = replace(found["learning_rate"], cli_default=COMMAND_RATE)
     taken = {setting.flag for setting in found.values()}
     for name, kind in (_INPUTS | _OWN_INPUTS.get(command, {})).items():
@@ -193,7 +182,7 @@ def _parsed(text: str, kind: Kind) -> Any:
 
 def unknown_key(command: str, key: object, more: Iterable[str] = ()) -> str:
     """Why a key is refused, and which of ours or of `more` may have been meant."""
-    if others := [other for other in SETTINGS if normal(key) in spellings(other)]:
+    if others := [other for other in CONFIGS if normal(key) in spellings(other)]:
         return f"{key} is a setting of {' and '.join(others)}, not of {command}"
     close = difflib.get_close_matches(normal(key).lower(), [*spellings(command), *more], n=1)
     hint = f"did you mean {close[0]}?" if close else f"see pymlxc {command} --help"

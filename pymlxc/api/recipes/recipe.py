@@ -9,7 +9,7 @@ from typing import Any
 from pymlxc.api import distill, grpo, preference, sft
 from pymlxc.api.config import RunConfig
 from pymlxc.api.models import LoRAConfig
-from pymlxc.api.recipes.keys import SETTINGS, keys_of
+from pymlxc.api.recipes.keys import CONFIGS, keys_of
 from pymlxc.api.root_model import Model, load_model
 from pymlxc.api.run_record import Named
 from pymlxc.api.sizing import check_model_fits
@@ -22,14 +22,6 @@ from pymlxc.train.methods.grpo.rewards import load_reward
 from pymlxc.train.methods.grpo.samples import read_prompts
 from pymlxc.train.methods.presets import SHAPE
 from pymlxc.tuning.settings import LoRASettings, refuse_adapter_settings
-
-_CONFIGS: dict[str, type[RunConfig]] = {
-    "train": sft.SFTConfig,
-    "dpo": preference.DPOConfig,
-    "kto": preference.KTOConfig,
-    "distill": distill.DistillConfig,
-    "grpo": grpo.GRPOConfig,
-}
 
 
 @dataclass
@@ -48,7 +40,7 @@ class Recipe:
         """The method's checked config, such as an `SFTConfig`, with the command's defaults."""
         keys, chosen = keys_of(self.command), self.settings
         defaults = {name: it.cli_default for name, it in keys.items() if it.cli_default is not None}
-        keywords = keywords_for(SETTINGS[self.command], defaults | chosen)
+        keywords = keywords_for(CONFIGS[self.command], defaults | chosen)
         lora = {name: chosen[name] for name in SHAPE if name in chosen}
         if "adapter" in chosen and LoRASettings(**lora) != LoRASettings():
             raise ValueError(
@@ -61,7 +53,7 @@ class Recipe:
             keywords["lora"] = LoRAConfig(**lora)
         if names := chosen.get("reward"):
             keywords["reward_funcs"] = Named(map(load_reward, names), names)
-        config = _CONFIGS[self.command](**keywords)
+        config = CONFIGS[self.command](**keywords)
         config.check()
         return config
 
@@ -84,7 +76,8 @@ class Recipe:
         # The data comes first, so that a mistake in it shows before a model loads.
         data, valid = self.settings["data"], validation_source(get("data"), get("valid"))
         for name in ("eval_every", "keep_best", "patience"):
-            if get(name) and valid is None:
+            is_for_prompts = name == "eval_every" and get("eval_prompts")
+            if get(name) and valid is None and not is_for_prompts:
                 flag = keys_of(self.command)[name].flag
                 raise ValueError(f"{flag} needs validation data; add --valid FILE")
         if self.command in ("dpo", "kto"):

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from pymlxc.api.sft.results import (
 )
 from pymlxc.api.trainables import run_vocabulary
 from pymlxc.api.training import adapter_trainer
+from pymlxc.common.progress import say
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import without_zeros
 from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
@@ -107,8 +109,8 @@ def train_sft(
     # Saving is a handler, because Ctrl-C, SIGTERM and `cancel` take their course within the run.
     save = partial(_save, cfg, result)
     own: Handlers = {"end": save, "stop": save}
-    continue_prompts = partial(_continue_prompts, decoder, cfg, result, prompts)
-    adapter_trainer(
+    continue_prompts = partial(_continue_prompts, decoder, cfg, result, prompts, progress)
+    trainer = adapter_trainer(
         decoder,
         lambda _: NextTokenObjective(decoder, cfg, batching, cfg.loss),
         feed.data,
@@ -118,7 +120,14 @@ def train_sft(
         summarise,
         METADATA_FILE,
         lambda _, path: new_sft_artifact_metadata(path, decoder.model_type(), cfg, result),
-    ).run()
+    )
+    if prompts and not 0 < cfg.eval_every <= trainer.total_steps:
+        warnings.warn(
+            f"eval_prompts has no effect, as eval_every is {cfg.eval_every}; set that to the steps "
+            f"between continuations, from 1 to the run's {trainer.total_steps}",
+            stacklevel=2,
+        )
+    trainer.run()
     result.losses = [record.loss for record in result.run.history]
     if cfg.merge and result.adapter is not None and not (result.stopped or cfg.dry_run):
         result.adapter.merge()
@@ -170,7 +179,12 @@ def _save(config: SFTConfig, result: SFTResult, event: TrainingEvent) -> None:
 
 
 def _continue_prompts(
-    decoder: Decoder, config: SFTConfig, result: SFTResult, prompts: list[list[int]], _: object
+    decoder: Decoder,
+    config: SFTConfig,
+    result: SFTResult,
+    prompts: list[list[int]],
+    progress: bool,
+    event: TrainingEvent,
 ) -> None:
     if not (prompts and config.eval_every) or result.steps % config.eval_every:
         return
@@ -180,6 +194,8 @@ def _continue_prompts(
     for prompt, ids in zip(config.eval_prompts, replies, strict=True):
         text = decoder.tokenizer().decode(i for i in ids if i not in decoder.stop_ids)
         result.evaluations.append(SFTEvalResult(result.steps, prompt, text))
+        if progress and event.process.is_leader:
+            say(f"step {result.steps}: {prompt!r} -> {text!r}")
 
 
 def _holds_weights(path: StrPath) -> bool:

@@ -1,11 +1,36 @@
-"""The settings by which samples become batches."""
+"""The settings by which samples become batches, and the grammar of `--columns` and `--valid`."""
 
+import os
 from dataclasses import dataclass
 
 from pymlxc.common.checks import POSITIVE_COUNT, SWITCH, one_of
 from pymlxc.common.records import OMITEMPTY, key, untagged
 from pymlxc.common.settings import Setting, check_settings
 from pymlxc.train.data.order import DEFAULT_PACK_LENGTH, Ordering
+
+
+def read_columns(*texts: str) -> dict[str, str]:
+    """The table that texts such as `prompt=question,response=sql` give together."""
+    columns: dict[str, str] = {}
+    for text in texts:
+        for pair in text.split(","):
+            name, equals, column = map(str.strip, pair.partition("="))
+            if not (name and equals):
+                raise ValueError(f"expected KEY=COLUMN pairs with commas, got {text!r}")
+            if columns.setdefault(name, column) != column:
+                raise ValueError(
+                    f"--columns gives {name} twice, as {columns[name]} and as {column}"
+                )
+    return columns
+
+
+def read_valid(*texts: str) -> float | list[str]:
+    """The places that the texts name, or a share if there is one number and no such file."""
+    try:
+        (only,) = texts
+        return [only] if os.path.exists(only) else float(only)
+    except ValueError:
+        return list(texts)
 
 
 @dataclass(kw_only=True)
