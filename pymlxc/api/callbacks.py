@@ -1,5 +1,6 @@
 """The loop for runners ported from go-mlx, whose own callbacks do the training."""
 
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -8,12 +9,25 @@ from typing import Any
 
 from pymlxc.api.config import RunConfig
 from pymlxc.api.metadata import MetadataFile
+from pymlxc.api.models.lora_config import LoRAConfig, lora_settings
 from pymlxc.common.probe import ProbeTraining, emit_training
 from pymlxc.common.progress import say
 from pymlxc.common.records import StrPath
+from pymlxc.common.settings import declared
+from pymlxc.common.writable import check_writable
+from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop import folder as run_folder
 from pymlxc.train.loop.process import Batch, Hooks, Position, Process, StepResult
 from pymlxc.train.loop.reporting import Reporting
+from pymlxc.train.loop.trackers.names import tracker_names
+
+# Any other setting draws a warning, so that a new one cannot be ignored unnoticed.
+_APPLIED = {
+    *("epochs", "max_steps", "max_samples", "eval_every", "resume", "resume_path"),
+    *("checkpoint_dir", "report_to", "learning_rate", "loss", "temperature"),
+    *("reward_funcs", "reward_weights", "group_size", "kl_coefficient", "advantage_epsilon"),
+    *("shuffle", "baseline", "memory_check"),  # changed means off, which they are here
+}
 
 
 class CallbackProcess(Process[Batch]):
@@ -31,7 +45,8 @@ class CallbackProcess(Process[Batch]):
                 "dry_run, memory_limit and micro_batch_tokens need a runner that was made from a "
                 "model; this one's own callbacks do the training"
             )
-        super().__init__(settings.epochs or 1, settings.max_steps, hooks)
+        _warn_of_unapplied(settings)
+        super().__init__(settings.epochs, settings.max_steps, hooks)
         self._settings, self._result, self._file = settings, result, file
         self._all_batches = batches
         self._reporting = Reporting(settings, True, say if hooks.progress else lambda _: None, dict)
@@ -77,12 +92,14 @@ class CallbackProcess(Process[Batch]):
             self._save()
         if settings.eval_every and self.step % settings.eval_every == 0:
             self._evaluate()
+            if not self._result.evaluations:
+                warnings.warn("eval_every has no effect without a runner's evaluate", stacklevel=1)
         labels = result.metrics | self._labels()
         labels["checkpoint_count"] = len(self._result.checkpoints)
         labels["evaluation_count"] = len(self._result.evaluations)
         emit_training(
-            settings.probe_sink,
-            ProbeTraining(self.step, self.epoch + 1, loss, settings.learning_rate),
+            settings.probe_sink or settings.lora.probe_sink,
+            ProbeTraining(self.step, self.epoch + 1, loss, settings.peak_learning_rate()),
             {name: str(value) for name, value in labels.items()},
         )
 
@@ -101,6 +118,38 @@ class CallbackProcess(Process[Batch]):
             self._result.checkpoints.append(str(path))
             self._result.checkpoint_metadata.append(metadata)
             self._saved_step = self.step
+            run_folder.prune_checkpoints(folder, self._settings.keep_checkpoints, path)
+
+
+def _warn_of_unapplied(settings: RunConfig) -> None:
+    """Name each setting that was changed, and that this loop does not act on."""
+    changed = [
+        name
+        for holder, name, it in declared(settings)
+        if getattr(holder, name) != it.default and not isinstance(holder, DatasetBatchConfig)
+    ]
+    if lora_settings(settings.lora) != lora_settings(LoRAConfig()):
+        changed.append("lora")
+    has_folder, has_wandb = settings.checkpoint_dir, "wandb" in tracker_names(settings.report_to)
+    needs = {
+        "checkpoint_every": "" if has_folder else "checkpoint_dir",
+        "keep_checkpoints": "" if has_folder else "checkpoint_dir",
+        "project_name": "" if has_wandb else "wandb in report_to",
+        "run_name": "" if has_wandb else "wandb in report_to",
+    }
+    for name in filter(needs.get, changed):
+        warnings.warn(f"{name} has no effect without {needs[name]}", stacklevel=5)
+    applied = {*_APPLIED, *needs}
+    if settings.command == "grpo":  # whose `rollout` gets the config, to sample by
+        applied |= {"seed", "chat", "max_tokens"}
+    if settings.distributed == "off":
+        applied.add("distributed")
+    if names := [name for name in changed if name not in applied]:
+        warnings.warn(
+            f"pymlxc does not apply {', '.join(names)}, as this runner's own callbacks do the "
+            "training; leave them out, or use a runner that was made from a model",
+            stacklevel=5,
+        )
 
 
 def _check_folder(settings: RunConfig, resumed_step: int) -> None:
@@ -115,5 +164,14 @@ def _check_folder(settings: RunConfig, resumed_step: int) -> None:
         is_own = settings.resume
         if settings.resume:
             run_folder.newest_checkpoint(folder)
+            # A whole checkpoint that could not be resumed is another method's.
+            is_own = bool(resumed_step) or not any(Path(folder).glob("step-*/*_checkpoint.json"))
     if folder and run_folder.list_checkpoints(folder) and not is_own:
         run_folder.refuse_used_folder(folder)
+    try:
+        if folder:
+            check_writable(folder)
+    except OSError as error:
+        if settings.checkpoint_every:
+            raise
+        warnings.warn(f"{error}, so a stop cannot be saved", stacklevel=5)

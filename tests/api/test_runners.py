@@ -316,3 +316,85 @@ def test_a_skipped_step_is_no_optimizer_step(model):
     overflowing = mlx.SFTSample(ids=ROWS[0], weights=[0, 1e38, 1e38])
     result = model.train_sft([mlx.SFTSample(ids=ROWS[1]), overflowing], shuffle=False)
     assert (result.steps, result.optimizer_steps) == (2, 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("method", [distillation, grpo])
+def test_callbacks_prune_checkpoints_and_report_the_rate(pack, tmp_path, method):
+    probe = mlx.ProbeRecorder()
+    method(pack, False)[1](
+        checkpoint_dir=tmp_path,
+        checkpoint_every=1,
+        keep_checkpoints=2,
+        adamw=mlx.AdamWConfig(3e-4),
+        lora=mlx.LoRAConfig(probe_sink=probe),
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["step-000003", "step-000004"]
+    assert [event.training.learning_rate for event in probe.events()] == [3e-4] * 4
+
+
+UNAPPLIED = [
+    {"keep_best": True, "patience": 2},
+    {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "max_skipped_steps": 1},
+    {"schedule": "step", "decay_steps": 2, "decay_factor": 0.1, "final_lr_ratio": 0.1},
+    {"warmup_steps": 2, "warmup_start": 0.5, "max_grad_norm": 1.0, "bias_correction": False},
+    {"precision": "float32", "cache_limit": 1, "distributed": "ring", "distributed_timeout": 1.0},
+    {"checkpoint_every": 1, "keep_checkpoints": 1},
+    {"project_name": "a", "run_name": "b"},
+    {"eval_every": 1},
+    {"lora": mlx.LoRAConfig(rank=3)},
+]
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        *((method, each) for method in (distillation, grpo) for each in UNAPPLIED),
+        (distillation, {"seed": 1, "teacher_cache_bytes": 1}),
+        (grpo, {"batch_size": 2, "clip_epsilon": 0.1, "updates_per_step": 2}),
+    ],
+)
+def test_callbacks_name_each_setting_that_is_not_applied(pack, method, settings):
+    with pytest.warns(UserWarning) as caught:
+        method(pack, False)[1](**settings)
+    said = " ".join(str(each.message) for each in caught)
+    assert [name for name in settings if name not in said] == []
+
+
+def test_callbacks_name_a_setting_of_adamw(pack):
+    with pytest.warns(UserWarning, match="does not apply weight_decay,"):
+        grpo(pack, False)[1](adamw=mlx.AdamWConfig(1e-3, weight_decay=0.5))
+
+
+@pytest.mark.filterwarnings("error")
+def test_callbacks_take_in_silence_what_holds_for_them(pack):
+    off = {"shuffle": False, "baseline": False, "memory_check": False, "distributed": "off"}
+    zeros = {"epochs": 0, "gradient_accumulation_steps": 0}
+    distillation(pack, False)[1](batch_size=2, loss="soft_cross_entropy", **off, **zeros)
+    grpo(pack, False)[1](seed=1, temperature=0.5, max_tokens=3, chat=True, **off, **zeros)
+
+
+def test_callbacks_find_an_unwritable_folder_before_the_first_step(pack, tmp_path):
+    (tmp_path / "file").touch()
+    runner, run = grpo(pack, False)
+    updates = record(runner, "apply_update")
+    with pytest.raises(NotADirectoryError):
+        run(checkpoint_dir=tmp_path / "file/run", checkpoint_every=3)
+    assert updates == []
+    with pytest.warns(UserWarning, match="is a file, so a stop cannot be saved"):
+        assert run(checkpoint_dir=tmp_path / "file/run").metrics.steps == 4
+
+
+@pytest.mark.parametrize(("method", "trains"), [(fine_tuning, True), (distillation, False)])
+def test_callbacks_do_not_resume_over_another_methods_run(pack, tmp_path, method, trains):
+    saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 1, "max_samples": 2}
+    method(pack, trains)[1](**saving)
+    with pytest.raises(FileExistsError, match="already holds a run"):
+        grpo(pack, False)[1](resume=True, keep_checkpoints=1, **saving)
+    assert (tmp_path / "step-000001").exists()
+
+
+@pytest.mark.parametrize("every", [0, 3])
+def test_eval_prompts_that_are_never_continued_are_reported(model, every):
+    with pytest.warns(UserWarning, match="eval_prompts has no effect.*eval_every"):
+        model.train_sft(ROWS, max_steps=2, eval_prompts=["a"], eval_every=every)
