@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import pymlxc
-from support import packs, peer_logits as logits, tiny
+from support import gguf_files, narrow, packs, peer_logits as logits, tiny
 
 transformers, mlx_lm = pytest.importorskip("transformers"), pytest.importorskip("mlx_lm")
 pytest.importorskip("peft")
@@ -26,6 +26,31 @@ def test_a_sharded_model_equals_peft_with_the_adapter(tmp_path, architecture):
     expected, (fused, _) = logits.transformers(model, adapter), fuse(model, adapter, "fused")
     for reader in (logits.transformers, logits.mlx_lm, logits.ours):
         logits.assert_agree(reader(fused), expected)
+
+
+@pytest.mark.parametrize("case", gguf_files.CASES)
+def test_a_gguf_file_fuses_into_a_folder_that_both_load(tmp_path, case):
+    model = gguf_files.make_model(tmp_path / "model", *gguf_files.CASES[case])
+    adapter = packs.save_adapter(
+        tmp_path / "adapter", packs.random_pairs(model, ["v_proj", "qkv_proj"])
+    )
+    file = gguf_files.export(model)
+    fused, _ = fuse(file, adapter, "fused", dtype="float32")
+    expected = logits.ours(file, adapter)
+    logits.assert_agree(logits.transformers(fused), expected)
+    if case.startswith("qwen3_5"):  # mlx-lm knows these only without the ending _text.
+        tiny.edit_json(fused / "config.json", model_type=case)
+    # mlx-lm takes no dense gpt-oss, has no window for Gemma 2, and gives Phi only its long factors.
+    if case not in ("gpt_oss", "gemma2", "phi3 longrope"):
+        logits.assert_agree(logits.mlx_lm(fused), expected)
+
+
+def test_mlx_lm_loads_a_gpt_oss_that_is_fused_from_an_mxfp4_file(tmp_path):
+    model = narrow.as_mxfp4(gguf_files.make_model(tmp_path / "model", *gguf_files.CASES["gpt_oss"]))
+    pairs = packs.random_pairs(model, ["v_proj"])
+    adapter, file = packs.save_adapter(tmp_path / "adapter", pairs), gguf_files.export(model)
+    fused, _ = fuse(file, adapter, "fused", dtype="float32")
+    logits.assert_agree(logits.mlx_lm(fused), logits.ours(file, adapter))
 
 
 def test_transformers_does_not_round_a_float32_output_again(tmp_path):

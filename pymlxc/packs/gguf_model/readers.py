@@ -1,10 +1,14 @@
-"""The keys that only some of llama.cpp's architectures have, as entries of config.json."""
+"""The keys that only some of llama.cpp's architectures have, as entries of config.json.
+
+A fused or quantised folder gets that config, so it also states what transformers and mlx-lm need.
+"""
 
 from typing import Any
 
 from pymlxc.packs.families.family import Family
 from pymlxc.packs.gguf_model.keys import Keys
 from pymlxc.packs.layers import FULL, MAX_LAYERS, SLIDING
+from pymlxc.packs.rope import PARTIAL
 
 _Config = dict[str, Any]
 _EXPERTS = {"num_experts": "expert_count", "moe_intermediate_size": "expert_feed_forward_length"}
@@ -67,13 +71,18 @@ def experts(keys: Keys, family: Family, _: _Config) -> _Config:
     sizes = _EXPERTS | {"num_experts_per_tok": "expert_used_count"}
     if "shared_expert_intermediate_size" in family.defaults:
         sizes["shared_expert_intermediate_size"] = "expert_shared_feed_forward_length"
-    return _sizes(keys, sizes) | {"norm_topk_prob": True}
+    return _sizes(keys, sizes) | {
+        "norm_topk_prob": True,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+    }
 
 
-def delta_net(keys: Keys, _: Family, __: _Config) -> _Config:
+def delta_net(keys: Keys, _: Family, config: _Config) -> _Config:
     """The sizes of a Qwen's recurrent layers."""
     value_heads = keys.integer("ssm.time_step_rank")
     return {
+        "rope_parameters": _stated_rope(config) | {PARTIAL: config[PARTIAL]},
         "full_attention_interval": keys.integer("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
         "linear_num_key_heads": keys.integer("ssm.group_count"),
@@ -90,7 +99,7 @@ def ministral(keys: Keys, _: Family, config: _Config) -> _Config:
         rope["llama_4_scaling_beta"] = keys.optional("attention.temperature_scale")
         if damping := keys.optional("rope.scaling.yarn_log_multiplier"):
             rope |= {"mscale": 1.0, "mscale_all_dim": damping}
-    return {"rope_scaling": rope}
+    return {"rope_scaling": None, "rope_parameters": rope}
 
 
 def gpt_oss(keys: Keys, family: Family, config: _Config) -> _Config:
@@ -118,7 +127,7 @@ def granite(keys: Keys, _: Family, config: _Config) -> _Config:
 
 
 def lfm2(keys: Keys, _: Family, config: _Config) -> _Config:
-    """Its layers without key heads are convolutions. mlx-lm needs the keys that begin `block_`."""
+    """Its layers without key heads are convolutions."""
     keys.must_be("attention.sliding_window", 0)
     heads = keys.integers("attention.head_count_kv")
     return {
