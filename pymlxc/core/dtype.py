@@ -89,3 +89,11 @@ DTYPE_FLOAT32 = DType.FLOAT32
 DTYPE_FLOAT64 = DType.FLOAT64
 DTYPE_BFLOAT16 = DType.BFLOAT16
 DTYPE_COMPLEX64 = DType.COMPLEX64
+
+
+def float_dtype(name: str, value: DType | str) -> DType:
+    """One of the dtypes that models compute in, given as a `DType` or by name."""
+    dtype = value if isinstance(value, DType) else DType.parse(value)
+    if dtype not in (DType.FLOAT32, DType.BFLOAT16, DType.FLOAT16):
+        raise ValueError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
+    return dtype

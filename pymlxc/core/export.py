@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Generic, TypeAlias, TypeVar
+from typing import TypeAlias
 
 from pymlxc.common.atomic import atomic_file
 from pymlxc.common.errors import MLXError
@@ -17,34 +17,20 @@ from pymlxc.core import closure, trace
 from pymlxc.core.arrays import Array, list_ops
 from pymlxc.core.captures import with_compact_captures
 from pymlxc.core.closure import ArrayFunction, array_list
+from pymlxc.core.freeable import Freeable
 from pymlxc.core.native import Handle, c_string, handles, lib
 from pymlxc.core.tensorfile import native_path, readable_file, scratch_folder
 from pymlxc.core.trace import Transform
 
 UnaryFunc: TypeAlias = Callable[[Array], Array]
 KwargsFunc: TypeAlias = Callable[[list[Array], dict[str, Array]], Sequence[Array] | Array]
-_Held = TypeVar("_Held")
 
 
-class _Freeable(Generic[_Held]):
-    def __init__(self, held: _Held) -> None:
-        self._held: _Held | None = held
-
-    def free(self) -> None:
-        """Let go of the function. Calling this is optional, and safe to repeat."""
-        self._held = None
-
-    def _live(self) -> _Held:
-        if self._held is None:
-            raise ValueError(f"this {type(self).__name__} has been freed")
-        return self._held
-
-
-class Closure(_Freeable[ArrayFunction]):
+class Closure(Freeable[ArrayFunction]):
     """A function from a list of arrays to a list of arrays, ready to export."""
 
 
-class ClosureKwargs(_Freeable[KwargsFunc]):
+class ClosureKwargs(Freeable[KwargsFunc]):
     """A function of a list and a dict of arrays, ready to export."""
 
 
@@ -137,7 +123,7 @@ def export_function_kwargs(
     _export(path, write)
 
 
-class ImportedFunction(_Freeable[Handle]):
+class ImportedFunction(Freeable[Handle]):
     """A function read from a file. Made by `import_function`."""
 
     def __init__(self, path: StrPath) -> None:

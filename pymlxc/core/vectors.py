@@ -1,24 +1,20 @@
 """Go's two vector types. Python code can use lists instead, and these are lists inside."""
 
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import TypeVar
 
 from pymlxc.core.arrays import Array, live
+from pymlxc.core.freeable import Freeable
 
 _Item = TypeVar("_Item")
 
 
-class _Vector(Generic[_Item]):
+class _Vector(Freeable[list[_Item]]):
     def __init__(self, items: Iterable[_Item] = ()) -> None:
-        self._items: list[_Item] | None = [self._own(item) for item in items]
+        super().__init__([self._own(item) for item in items])
 
     def _own(self, item: _Item) -> _Item:
         raise NotImplementedError
-
-    def _live(self) -> list[_Item]:
-        if self._items is None:
-            raise ValueError(f"this {type(self).__name__} has been freed")
-        return self._items
 
     def append(self, item: _Item) -> None:
         self._live().append(self._own(item))
@@ -30,10 +26,6 @@ class _Vector(Generic[_Item]):
         if not 0 <= index < self.size():
             raise IndexError(f"index {index} is out of range for {self.size()} items")
         return self._own(self._live()[index])
-
-    def free(self) -> None:
-        """Let go of the items. Calling this is optional, and safe to repeat."""
-        self._items = None
 
     __len__ = size
 

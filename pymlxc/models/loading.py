@@ -7,9 +7,10 @@ from pymlxc import core as mx
 from pymlxc.common.checks import check_count
 from pymlxc.common.records import StrPath, errors_about
 from pymlxc.core import DeviceType, DType, kernels
+from pymlxc.core.dtype import float_dtype
 from pymlxc.core.kernels import cuda
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.weights import WeightReader, float_dtype
+from pymlxc.models.weights import WeightReader
 from pymlxc.packs.config import load_config
 from pymlxc.packs.hub import resolve_model
 from pymlxc.packs.references import model_reference

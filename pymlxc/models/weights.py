@@ -193,11 +193,3 @@ class WeightReader:
         if stored == mx.DTYPE_FLOAT16 and self._config.family.scaled_embeddings:
             return mx.DTYPE_BFLOAT16
         return stored
-
-
-def float_dtype(name: str, value: DType | str) -> DType:
-    """One of the dtypes that models compute in, given as a `DType` or by name."""
-    dtype = value if isinstance(value, DType) else DType.parse(value)
-    if dtype not in (mx.DTYPE_FLOAT32, mx.DTYPE_BFLOAT16, mx.DTYPE_FLOAT16):
-        raise ValueError(f"{name} must be float32, bfloat16 or float16, got {dtype}")
-    return dtype

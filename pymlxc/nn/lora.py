@@ -100,11 +100,6 @@ class LoRALinear:
     def merged(self, weight: Array) -> Array:
         return weight + self.delta()
 
-    def low_rank(self) -> tuple[Array, Array, float] | None:
-        """`a`, `b` and `scale`, unless dropout or a subclass makes the layer more than those."""
-        is_plain = not self.dropout and type(self).forward is LoRALinear.forward
-        return (self.a, self.b, self.scale) if is_plain else None
-
     def delta(self) -> Array:
         """What the layer adds to the base weight: `scale * b @ a`, in float32."""
         return mx.matmul(self.b.astype(DType.FLOAT32), self.a.astype(DType.FLOAT32)) * self.scale

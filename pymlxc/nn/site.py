@@ -10,7 +10,7 @@ from pymlxc.core.quantized import mode_of
 
 
 class Update(Protocol):
-    """What a site's slot holds. One that is only `scale * b @ a` may also offer `low_rank()`."""
+    """What a site's slot holds."""
 
     @property
     def is_random(self) -> bool:

@@ -86,14 +86,10 @@ def _trained(x: Array, base: Linear, layers: Sequence[Linear], activation: str) 
         outputs, lora = slice(start, start := start + layer.out_features), layer.lora
         if lora is None:
             continue
-        if type(lora) is LoRALinear and lora.base is layer:
-            a, b, scale, keep = lora.a, lora.b, lora.scale, kept_share(lora)
-        elif hasattr(lora, "low_rank") and (factors := lora.low_rank()):
-            (a, b, scale), keep = factors, 1.0
-        else:
+        if type(lora) is not LoRALinear or lora.base is not layer:
             return None
-        blocks.append(Block(outputs, a, b))
-        settings.add((scale, keep))
+        blocks.append(Block(outputs, lora.a, lora.b))
+        settings.add((lora.scale, kept_share(lora)))
     if blocks and (len(settings) > 1 or working_dtype(x.dtype) is not x.dtype):
         return None
     scale, keep = min(settings, default=(1.0, 1.0))

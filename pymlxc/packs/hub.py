@@ -5,13 +5,13 @@ import glob
 import os
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pymlxc.common.atomic import write_json
 from pymlxc.common.extras import require
+from pymlxc.common.hub_errors import hub_errors
 from pymlxc.common.records import StrPath, read_json
 from pymlxc.packs.chat_template import EXTRA_TEMPLATES, read_chat_template
 from pymlxc.packs.config import load_config
@@ -119,7 +119,7 @@ def _may_lack_files(repo: str, folder: Path) -> bool:
 def _complete(repo: str, folder: Path) -> None:
     """Add the small files of the cached commit, so that the weights are never fetched again."""
     try:
-        with _explained(repo, folder.name):
+        with hub_errors(repo, folder.name):
             _fetch_small_files(repo, folder.name, _file_names(repo, folder.name))
     except OSError as error:
         if not _hub().constants.HF_HUB_OFFLINE:
@@ -131,15 +131,15 @@ def _complete(repo: str, folder: Path) -> None:
 
 
 def _download(repo: str, revision: str | None, tag: str) -> Path:
-    with _explained(repo, revision):
+    with hub_errors(repo, revision):
         names = _file_names(repo, revision)
     if tag or CONFIG_FILE not in names or not (weights := _matching(names, _WEIGHTS)):
         return _download_gguf(repo, revision, tag, list(map(Path, names)))
-    with _explained(repo, revision):
+    with hub_errors(repo, revision):
         folder = _fetch_small_files(repo, revision, names)
     if architecture_of(read_json(folder / CONFIG_FILE)) not in FAMILIES:
         load_config(folder)  # It raises, and names the architectures that are supported.
-    with _explained(repo, revision):
+    with hub_errors(repo, revision):
         _fetch_all(repo, folder.name, weights)
     return folder
 
@@ -154,7 +154,7 @@ def _download_gguf(repo: str, revision: str | None, tag: str, files: list[Path])
             f"name one of the GGUF files of {repo}, as in {repo}:{names[0]}; "
             f"it has {listed(names, 40)}"
         )
-    with _explained(repo, revision):
+    with hub_errors(repo, revision):
         parts = [part.as_posix() for part in parts_of(chosen[0])]
         return _cached_gguf(repo, revision, chosen[0].name) or (
             _fetch_all(repo, revision, parts) / chosen[0]
@@ -198,36 +198,3 @@ def _fetch(repo: str, revision: str | None, patterns: list[str], **more: bool) -
 def _listing_path(repo: str, folder: Path) -> Path:
     """Where we note a commit's small files. The cache's own folders are the client's alone."""
     return Path(_hub().constants.HF_ASSETS_CACHE, "pymlxc", repo, f"{folder.name}.json")
-
-
-@contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    errors = require("huggingface_hub.errors", "llm")
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise PermissionError(
-            f"{repo} is gated: accept its terms on the Hugging Face Hub, then set HF_TOKEN"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise FileNotFoundError(f"{repo} has no revision {revision!r} on the Hub") from error
-    except errors.RepositoryNotFoundError as error:
-        raise FileNotFoundError(
-            f"{repo} is neither a folder nor a model on the Hugging Face Hub "
-            "(a private model needs HF_TOKEN)"
-        ) from error
-    except Exception as error:
-        # Network errors have no common base: the HTTP library changes with the Hub client.
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise
-        reason = error.__cause__ or error
-        responses = (getattr(each, "response", None) for each in (error, reason))
-        if any(getattr(response, "status_code", 0) in (401, 403) for response in responses):
-            raise PermissionError(
-                f"the Hugging Face Hub refused access to {repo}; check the name, and HF_TOKEN"
-            ) from error
-        cause = str(reason).strip().partition("\n")[0]
-        raise ConnectionError(
-            f"cannot reach the Hugging Face Hub for {repo} ({cause}); "
-            "check the connection, or give a local folder"
-        ) from error

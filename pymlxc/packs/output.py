@@ -21,6 +21,7 @@ from pymlxc.common.cancel import check_cancel
 from pymlxc.common.extras import MissingExtraError
 from pymlxc.common.progress import progress_bar
 from pymlxc.common.records import StrPath, read_json
+from pymlxc.core.dtype import float_dtype
 from pymlxc.core.tensorfile import TensorSpec, write_tensors
 from pymlxc.packs import layout, lineage
 from pymlxc.packs.gguf_model.text import gguf_tokenizer_files
@@ -44,7 +45,6 @@ _NOT_INHERITED = (
     layout.INDEX_FILE,
     "hf_quant_config.json",  # NVIDIA's word that the weights are FP8
 )
-_OUTPUT_DTYPES = (mx.DTYPE_FLOAT32, mx.DTYPE_FLOAT16, mx.DTYPE_BFLOAT16)
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,7 @@ class Piece:
 
 def output_dtype(dtype: mx.DType | str | None) -> mx.DType | None:
     """Check a caller's choice of dtype; None keeps each tensor's own."""
-    parsed = mx.DType.parse(dtype) if isinstance(dtype, str) else dtype
-    if parsed is not None and parsed not in _OUTPUT_DTYPES:
-        raise ValueError(f"the output dtype must be float32, float16 or bfloat16, got {dtype}")
-    return parsed
+    return None if dtype is None else float_dtype("the output dtype", dtype)
 
 
 def check_output(output_path: StrPath, *sources: StrPath) -> Path:

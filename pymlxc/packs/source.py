@@ -22,7 +22,7 @@ from pymlxc.packs.config import (
 )
 from pymlxc.packs.families import FAMILIES
 from pymlxc.packs.hub import resolve_model
-from pymlxc.packs.layout import CONFIG_FILE, canonical_name, is_rotary_table
+from pymlxc.packs.layout import CONFIG_FILE, HEAD, TABLE, canonical_name, is_rotary_table
 from pymlxc.packs.model_weights import ModelWeights
 from pymlxc.packs.pack import checked, inspect_model_pack
 from pymlxc.packs.pack_types import ModelPackIssueCode
@@ -31,7 +31,7 @@ from pymlxc.packs.weights import PackWeights
 Floats = NDArray[np.float32]
 QUANTIZATION_KEYS = ("quantization", "quantization_config")
 
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD, _EMBEDDING = f"{HEAD}.weight", f"{TABLE}.weight"
 # Small enough that a chunk's temporaries stay in the processor's cache.
 _CHUNK_VALUES = 1 << 18
 # Weights can be worked on without text, and a GGUF file beside them does no harm.

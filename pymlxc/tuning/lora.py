@@ -10,8 +10,8 @@ from pymlxc import core as mx
 from pymlxc.common.changes import check_same_run
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array, DType
+from pymlxc.core.dtype import float_dtype
 from pymlxc.models.decoder import Decoder
-from pymlxc.models.weights import float_dtype
 from pymlxc.nn.dora import DoRALinear
 from pymlxc.nn.lora import LoRALinear, working_dtype
 from pymlxc.nn.site import Site

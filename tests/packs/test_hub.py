@@ -175,7 +175,7 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_arrive(answer
     ("name", "start"),
     [
         ("unreachable", "ConnectionError cannot reach the Hugging Face Hub for owner/unreachable"),
-        ("absent", "FileNotFoundError owner/absent is neither a folder nor a model"),
+        ("absent", "FileNotFoundError there is no file or folder owner/absent, nor such a model"),
         ("refused", "PermissionError the Hugging Face Hub refused access to owner/refused"),
         ("gated", "PermissionError owner/gated is gated"),
     ],

@@ -97,6 +97,5 @@ def test_a_users_own_forward_is_never_bypassed():
 
     layer = nn.Linear(rand(8, 16))
     doubled = Doubled(layer, rand(2, 16), mx.zeros((8, 2)), 1.0, 2, 2.0)
-    assert doubled.low_rank() is None
     for layer.lora in (doubled, Bare()):
         close(layer.forward(rand(3, 16)), 2 * normal(3, 16) @ normal(8, 16).T, 1e-4)

@@ -11,7 +11,7 @@ from pymlxc.common.probe import ProbeSink
 from pymlxc.common.records import SKIP
 from pymlxc.common.settings import check_settings
 from pymlxc.core import DType
-from pymlxc.models.weights import float_dtype
+from pymlxc.core.dtype import float_dtype
 from pymlxc.tuning.settings import FAMILY_TARGETS, NAMES, LoRASettings, are_given
 
 _DEFAULT = LoRASettings()

@@ -7,6 +7,7 @@ from pymlxc.common.errors import MLXError
 from pymlxc.core import device
 from pymlxc.core.arrays import Array
 from pymlxc.core.dtype import DType, code
+from pymlxc.core.freeable import Freeable
 from pymlxc.core.native import Handle, c_string, handles, ints, lib, query
 from pymlxc.core.shaping import checked_shape
 
@@ -28,25 +29,16 @@ def _identifiers(names: Iterable[str]) -> Handle:
     return vector
 
 
-class _Native:
+class _Native(Freeable[Any]):
     """Holds what `mlx_fast_<_stem>_new` makes."""
 
     _stem: ClassVar[str]
 
     def __init__(self, *arguments: object) -> None:
-        self._handle = getattr(lib, f"mlx_fast_{self._stem}_new")(*arguments)
-
-    def _live(self) -> Any:
-        if self._handle is None:
-            raise ValueError(f"this {type(self).__name__} has been freed")
-        return self._handle
+        super().__init__(getattr(lib, f"mlx_fast_{self._stem}_new")(*arguments))
 
     def _call(self, function: str, *arguments: object) -> Any:
         return getattr(lib, f"mlx_fast_{self._stem}_{function}")(self._live(), *arguments)
-
-    def free(self) -> None:
-        """Let go of it. Calling this is optional, and safe to repeat."""
-        self._handle = None
 
 
 class _Config(_Native):

@@ -2,13 +2,13 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from pymlxc.common.extras import MissingExtraError, require
+from pymlxc.common.hub_errors import hub_errors
 from pymlxc.train.data.record import DataError
 from pymlxc.train.data.splits import (
     SPLIT_NAMES,
@@ -38,11 +38,11 @@ def hub_files(text: str, split: str) -> list[Path]:
     """Download a split's files, and no others. Without a connection, the cache serves."""
     try:
         return _download(text, split)
-    except (ConnectionError, MissingExtraError) as error:
+    except (ConnectionError, MissingExtraError, PermissionError) as error:
         # The name may as well be a mistyped path.
-        raise FileNotFoundError(
-            f"there is no file or folder {text}, and it could not be looked up as a data set on "
-            f"the Hugging Face Hub: {error}"
+        kind = PermissionError if isinstance(error, PermissionError) else FileNotFoundError
+        raise kind(
+            f"there is no file or folder {text}, and it could not be fetched as a data set: {error}"
         ) from error
 
 
@@ -73,9 +73,9 @@ def _download(text: str, split: str) -> list[Path]:
     hub = require("huggingface_hub", "data")
     place = {"repo_id": name["repo"], "repo_type": "dataset", "revision": name["revision"]}
     try:
-        with _hub_errors(text):
+        with hub_errors(text, name["revision"], "data set"):
             names, offline = hub.HfApi().list_repo_files(**place), False
-    except ConnectionError as error:
+    except (ConnectionError, PermissionError) as error:
         try:
             folder = Path(hub.snapshot_download(**place, local_files_only=True))
         except OSError:
@@ -83,7 +83,7 @@ def _download(text: str, split: str) -> list[Path]:
         names, offline = [p.relative_to(folder).as_posix() for p in folder.rglob("*.*")], True
 
     def fetch(file: str) -> Path:
-        with _hub_errors(text):
+        with hub_errors(text, name["revision"], "data set"):
             return Path(hub.hf_hub_download(**place, filename=file, local_files_only=offline))
 
     card = hub.metadata_load(fetch(_CARD)) if _CARD in names else None
@@ -132,21 +132,3 @@ def _choose(catalogue: Catalogue, words: list[str], split: str, text: str) -> li
 
 class NoSuchSplitError(DataError):
     """The data set is there, but the name does not single out a split of it."""
-
-
-@contextmanager
-def _hub_errors(text: str) -> Iterator[None]:
-    errors = require("huggingface_hub.errors", "data")
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise PermissionError(f"{text} is gated: accept its terms, then set HF_TOKEN") from error
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-        raise FileNotFoundError(
-            f"there is no file or folder {text}, nor such a data set on the Hugging Face Hub "
-            "(a private one needs HF_TOKEN)"
-        ) from error
-    except Exception as error:  # network errors have no common base
-        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise
-        raise ConnectionError(str(error).strip().partition("\n")[0]) from error
