@@ -19,12 +19,12 @@ from pymlxc.train.data.settings import DatasetBatchConfig
 from pymlxc.train.loop import folder as run_folder
 from pymlxc.train.loop.process import Batch, Hooks, Position, Process, StepResult
 from pymlxc.train.loop.reporting import Reporting
-from pymlxc.train.loop.trackers.names import tracker_names
 
 # Any other setting draws a warning, so that a new one cannot be ignored unnoticed.
 _APPLIED = {
     *("epochs", "max_steps", "max_samples", "eval_every", "resume", "resume_path"),
-    *("checkpoint_dir", "report_to", "learning_rate", "loss", "temperature"),
+    *("checkpoint_dir", "checkpoint_every", "keep_checkpoints", "learning_rate"),
+    *("report_to", "project_name", "run_name", "loss", "temperature"),
     *("reward_funcs", "reward_weights", "group_size", "kl_coefficient", "advantage_epsilon"),
     *("shuffle", "baseline", "memory_check"),  # changed means off, which they are here
 }
@@ -45,6 +45,7 @@ class CallbackProcess(Process[Batch]):
                 "dry_run, memory_limit and micro_batch_tokens need a runner that was made from a "
                 "model; this one's own callbacks do the training"
             )
+        settings.warn_of_lacks()
         _warn_of_unapplied(settings)
         super().__init__(settings.epochs, settings.max_steps, hooks)
         self._settings, self._result, self._file = settings, result, file
@@ -130,16 +131,7 @@ def _warn_of_unapplied(settings: RunConfig) -> None:
     ]
     if lora_settings(settings.lora) != lora_settings(LoRAConfig()):
         changed.append("lora")
-    has_folder, has_wandb = settings.checkpoint_dir, "wandb" in tracker_names(settings.report_to)
-    needs = {
-        "checkpoint_every": "" if has_folder else "checkpoint_dir",
-        "keep_checkpoints": "" if has_folder else "checkpoint_dir",
-        "project_name": "" if has_wandb else "wandb in report_to",
-        "run_name": "" if has_wandb else "wandb in report_to",
-    }
-    for name in filter(needs.get, changed):
-        warnings.warn(f"{name} has no effect without {needs[name]}", stacklevel=5)
-    applied = {*_APPLIED, *needs}
+    applied = {*_APPLIED}
     if settings.command == "grpo":  # whose `rollout` gets the config, to sample by
         applied |= {"seed", "chat", "max_tokens"}
     if settings.distributed == "off":

@@ -398,3 +398,12 @@ def test_callbacks_do_not_resume_over_another_methods_run(pack, tmp_path, method
 def test_eval_prompts_that_are_never_continued_are_reported(model, every):
     with pytest.warns(UserWarning, match="eval_prompts has no effect.*eval_every"):
         model.train_sft(ROWS, max_steps=2, eval_prompts=["a"], eval_every=every)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "needed"),
+    [("checkpoint_every", 1, "checkpoint_dir"), ("run_name", "a", "wandb in report_to")],
+)
+def test_a_setting_that_lacks_its_partner_is_reported(model, name, value, needed):
+    with pytest.warns(UserWarning, match=f"{name} has no effect without {needed}"):
+        model.train_sft(ROWS, max_steps=1, **{name: value})

@@ -24,12 +24,12 @@ from pymlxc.api.training import adapter_trainer
 from pymlxc.common.progress import say
 from pymlxc.common.records import StrPath
 from pymlxc.common.settings import without_zeros
-from pymlxc.generation.generate import GenerateConfig, checked_prompt, sample_batch
+from pymlxc.generation.generate import GenerateConfig, sample_batch
+from pymlxc.generation.text import encode_plain
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapters.files import check_adapter_target
 from pymlxc.packs.output import check_output
 from pymlxc.train.data.dataset import Data, open_data
-from pymlxc.train.data.encoding import with_bos
 from pymlxc.train.data.feed import make_feed
 from pymlxc.train.data.sources import validation_source
 from pymlxc.train.loop.events import Handlers, TrainingEvent
@@ -92,7 +92,7 @@ def train_sft(
             cancel=cancel,
             progress=progress,
         )
-        prompts = [_prompt_ids(decoder, prompt) for prompt in cfg.eval_prompts]
+        prompts = [encode_plain(decoder, prompt) for prompt in cfg.eval_prompts]
     if cfg.loss is not None:
         feed.data.identity["loss"] = function_name(cfg.loss)
     result = SFTResult(data=feed.report, valid_data=feed.valid_report)
@@ -200,10 +200,3 @@ def _continue_prompts(
 
 def _holds_weights(path: StrPath) -> bool:
     return Path(path).is_file() or any(Path(path).glob("*.safetensors"))
-
-
-def _prompt_ids(decoder: Decoder, prompt: str) -> list[int]:
-    """The prompt's ids, with one BOS even if it was written by a chat template."""
-    tokenizer = decoder.tokenizer()
-    ids = tokenizer.encode(prompt, add_special_tokens=False)
-    return checked_prompt(decoder, with_bos(tokenizer, ids))

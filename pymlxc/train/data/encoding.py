@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pymlxc.generation.text import with_bos as with_bos
 from pymlxc.models.batch import TokenRow
 from pymlxc.packs.tokenizer import Tokenizer
 from pymlxc.train.data.chat_rows import ChatWriter, TextRow

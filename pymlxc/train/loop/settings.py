@@ -1,6 +1,7 @@
 """The settings that every method of training shares."""
 
 import os
+import warnings
 from dataclasses import dataclass, field
 
 from pymlxc.common.adamw_config import AdamWConfig
@@ -10,7 +11,7 @@ from pymlxc.common.records import OMITEMPTY, StrPath
 from pymlxc.common.settings import Setting, check_settings
 from pymlxc.common.sizes import SIZE, size_in_bytes
 from pymlxc.train.loop.shares import STEPS_OR_SHARE
-from pymlxc.train.loop.trackers.names import TRACKERS, check_trackers
+from pymlxc.train.loop.trackers.names import TRACKERS, check_trackers, tracker_names
 
 _NAME = Kind("a name", str, parse=str, metavar="NAME")
 
@@ -142,6 +143,17 @@ class RunSettings:
     def follows_length(self) -> bool:
         """Whether the fall of the rate depends on how long the run is."""
         return self.schedule != "constant" and not self.decay_steps
+
+    def warn_of_lacks(self) -> None:
+        """Warn of each setting that does nothing without another. A dry run needs no folder."""
+        lacks = {}
+        if not (self.checkpoint_dir or self.dry_run):
+            lacks |= dict.fromkeys(("checkpoint_every", "keep_checkpoints"), "checkpoint_dir")
+        if "wandb" not in tracker_names(self.report_to):
+            lacks |= dict.fromkeys(("project_name", "run_name"), "wandb in report_to")
+        for name, needed in lacks.items():
+            if getattr(self, name):
+                warnings.warn(f"{name} has no effect without {needed}", stacklevel=3)
 
     def check(self) -> None:
         """Raise if a setting is out of range."""

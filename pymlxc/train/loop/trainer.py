@@ -67,6 +67,7 @@ class Trainer(Process[Window[Item]], Generic[Item]):
         settings = without_zeros(settings)
         if settings.tracks_best() and not data.validation:
             raise ValueError("keep_best and patience need validation data")
+        settings.warn_of_lacks()
         if settings.final_lr_ratio and settings.schedule == "constant":
             notice = "final_lr_ratio has no effect on a constant schedule; choose linear or cosine"
             warnings.warn(notice, stacklevel=2)

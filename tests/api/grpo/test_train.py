@@ -232,3 +232,10 @@ def test_a_forced_chat_format_is_the_one_that_the_model_is_asked_in(model, row, 
     decoder = load_model(model).internal()
     (prompt,) = map(Sampler(decoder, config(chat=chat)).encode, read_prompts(rows))
     assert decoder.tokenizer().decode(prompt.ids, False) == format_chat_messages(ASK, GEMMA)
+
+
+def test_an_adapter_keeps_the_forced_chat_format(model, tmp_path):
+    rows = load_dataset([{"messages": ASK}], DatasetConfig(GEMMA))
+    train_grpo(load_model(model), rows, config(max_steps=1, checkpoint_dir=tmp_path))
+    tokenizer = load_model(model, adapter_path=tmp_path).internal().tokenizer()
+    assert tokenizer.render_prompt(ASK) == format_chat_messages(ASK, GEMMA)

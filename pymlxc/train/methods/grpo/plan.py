@@ -36,13 +36,14 @@ def plan_prompts(
     }
     # Validation decodes one completion for each prompt, so a batch has room for more.
     size = config.batch_size * config.group_size
+    chats = [sample for sample in samples if sample.messages or (config.chat and sample.prompt)]
     data = TrainingData(
         lambda epoch: select(ordering.plan(lengths, epoch), prompts),
         identity,
         [held_out[start : start + size] for start in range(0, len(held_out), size)],
         epochs_alike=True,
         extent=Extent(size, max(len(p.ids) for p in prompts + held_out) + config.max_tokens),
-        chat_formats=[""] if any(s.messages or (config.chat and s.prompt) for s in samples) else [],
+        chat_formats=list(dict.fromkeys(sample.template for sample in chats)),
     )
     identify(data, TRAINING_DATA, _fingerprint(samples), partial(former_samples, samples))
     if config.tracks_best():
