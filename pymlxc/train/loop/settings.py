@@ -146,7 +146,7 @@ class RunSettings:
 
     def warn_of_lacks(self) -> None:
         """Warn of each setting that does nothing without another. A dry run needs no folder."""
-        lacks = {}
+        lacks: dict[str, str] = {}
         if not (self.checkpoint_dir or self.dry_run):
             lacks |= dict.fromkeys(("checkpoint_every", "keep_checkpoints"), "checkpoint_dir")
         if "wandb" not in tracker_names(self.report_to):
