@@ -89,7 +89,8 @@ def open_as_trained(
     form, given = trained_form(trained), DatasetConfig(as_chat=bool(as_chat), encoding=encoding)
     given.columns = columns or {}
     reading = Reading(data, replace(given, columns=columns or form.columns), "valid", limit)
-    reading.needs_replies, reading.as_grpo = needs_replies, form.by_grpo
+    reading.needs_replies, reading.withholds_inputs = needs_replies, form.by_grpo
+    reading.system_makes_chat = form.by_grpo and as_chat is None
     wanted = replace(given, as_chat=form.as_chat if as_chat is None else as_chat)
     wanted.columns = columns or _present(form.columns, reading.first_fields())
     if as_chat and form.plain_prompts:
@@ -102,6 +103,8 @@ def open_as_trained(
             raise
         lacking = f"{trained} was trained with {_flag(form.columns)}, which these rows do not fit"
         raise type(error)(f"{error}. Note that {lacking}") from error
+    if form.by_grpo and only_warn:
+        _drop_grpo_rules(reading, trained)
     if flags:
         if only_warn and _can_be_read(reading.read_as(given)):
             notice = f"{trained} was trained with {flags}; pass that to read these rows in that way"
@@ -109,6 +112,22 @@ def open_as_trained(
             return reading
         tell(f"the rows are read with {flags}, as {trained} was trained")
     return reading.read_as(wanted)
+
+
+def _drop_grpo_rules(reading: Reading, trained: StrPath) -> None:
+    """Read the rows as any others, if they can be. Warn if that changes the first of them."""
+    plain = reading.first(BLOCK_ROWS)
+    plain.withholds_inputs = plain.system_makes_chat = False
+    if not _can_be_read(plain):
+        return
+    if list(plain) != list(islice(reading, BLOCK_ROWS)):
+        warnings.warn(
+            f"{trained} was trained by GRPO, which reads these rows' input, context or system in "
+            "another way; ask for a metric, or leave out --model, to read them in that way",
+            DataWarning,
+            stacklevel=4,
+        )
+    reading.withholds_inputs = reading.system_makes_chat = False
 
 
 def _present(columns: dict[str, str], fields: dict[str, Any]) -> dict[str, str]:

@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> Report:
     report = training.run_report(result.run, args, datasets.data_values(result.data))
     if not (said := result.evaluations):
         return report
-    last = [f"{each.prompt!r} -> {each.text!r}" for each in said if each.step == said[-1].step]
+    step = said[-1].step
+    last = [f"step {step}: {each.prompt!r} -> {each.text!r}" for each in said if each.step == step]
     text = "\n".join([*last, "", report.text or ""])
     return replace(report, values={**report.values, "evaluations": said}, text=text)

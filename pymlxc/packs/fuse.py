@@ -19,7 +19,7 @@ from pymlxc.packs.output import LORA_FUSE_PROVENANCE_FILE, Piece
 from pymlxc.packs.pack import inspect_model_pack
 from pymlxc.packs.pack_types import ModelPack
 from pymlxc.packs.quantization import quantization_table, quantize_rows
-from pymlxc.packs.renaming import for_transformers
+from pymlxc.packs.renaming import for_mlx_lm, for_transformers
 from pymlxc.packs.source import DenseTensor, quantized_parts, quantized_specs
 
 
@@ -180,11 +180,8 @@ class _Fusion:
             else:
                 pieces.append(output.copied(source, name, self._dtype))
         pieces += map(self._fused_piece, self._adaptation.origins)
-        return (
-            pieces
-            if self.packed and not self._is_shipped_mxfp4()
-            else for_transformers(source, pieces)
-        )
+        is_for_mlx = self.packed and not self._is_shipped_mxfp4()
+        return (for_mlx_lm if is_for_mlx else for_transformers)(source, pieces)
 
     def quantization(self) -> dict[str, Any] | None:
         """config.json's entry for the output."""

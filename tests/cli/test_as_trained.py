@@ -7,6 +7,7 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc.cli.main import main
+from pymlxc.packs.layout import RUN_FILE
 from support import chats, tiny
 
 pytestmark = pytest.mark.filterwarnings("default")
@@ -165,3 +166,20 @@ def test_eval_keeps_from_a_grpo_adapter_what_its_run_did(run, tmp_path):
     _, err = run("eval", "--adapter", tmp_path / "run", *both, *scoring)
     assert json.loads(answers.read_text())["prompt"] == "a b"
     assert "'input', which only the rewards see" in err
+
+
+def test_grpos_way_of_reading_yields_to_flags_and_to_the_released_command_line(run, tmp_path):
+    rows = [{"prompt": "a", "input": "the", "system": "is", "completion": "b"}] * 2
+    data, answers = chats.write_jsonl(tmp_path / "rows.jsonl", rows), tmp_path / "answers.jsonl"
+    folder, both = tmp_path / "run", ["--data", data, "--max-tokens", 2]
+    run("grpo", "--model", "model", "--reward", "contains", "--steps", 1, *both, "--out", folder)
+    scoring = ["eval", "--adapter", folder, *both, "--metric", "contains", "--predictions", answers]
+    for flags, is_chat in (([], True), (["--no-as-chat"], False)):
+        run(*scoring, *flags)
+        assert ("<|im_start|>" in answers.read_text()) == is_chat
+        answers.unlink()
+    released = ["eval", "--model", "model", "--adapter", folder, "--data", data]
+    found, err = run(*released)
+    assert "was trained by GRPO" in err
+    (folder / RUN_FILE).unlink()
+    assert run(*released)[0]["loss"] == found["loss"]

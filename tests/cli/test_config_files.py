@@ -270,7 +270,7 @@ def test_the_command_shows_the_continuations_of_eval_prompts(capsys, rows):
     assert (said["step"], said["prompt"]) == (2, "say")
     assert main(["train", "-c", "run.yaml", "--out", "b"]) == 0
     shown = capsys.readouterr()
-    assert f"'say' -> {said['text']!r}" in shown.out
+    assert f"step 2: 'say' -> {said['text']!r}" in shown.out
     assert f"step 2: 'say' -> {said['text']!r}" in shown.err
 
 

@@ -165,6 +165,47 @@ def test_keys_that_llama_cpps_converter_adds(tmp_path):
     np.testing.assert_allclose(logits(file), logits(tmp_path / "phi3"), atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "key", "value", "config"),
+    [
+        ("smollm3", "attention.rope_pattern", [False, True] * 2, {"no_rope_layers": [0, 1] * 2}),
+        ("gpt_oss", "rope.scaling.yarn_truncate", False, {"truncate": False}),
+        ("gpt_oss", "rope.scaling.yarn_truncate", True, {"truncate": True}),
+        ("olmo3", "rope.scaling.yarn_attn_factor", 1.1386294, {"attention_factor": 1.1386294}),
+        ("olmo3", "rope.scaling.attn_factor", 1.1386294, {"attention_factor": 1.1386294}),
+    ],
+)
+def test_a_converters_key_means_what_its_config_did(tmp_path, family, key, value, config):
+    whole = export(pack := make_model(tmp_path / "m", *CASES[family]))
+    key = f"{gguf_file.open_gguf(whole).architecture}.{key}"
+    if "scaling" in key:
+        config = {"rope_scaling": packs.read_json(pack / "config.json")["rope_scaling"] | config}
+    tiny.edit_json(pack / "config.json", **config)
+    file = rewritten(whole, tmp_path / "a.gguf", {key: value})
+    np.testing.assert_allclose(logits(file), logits(pack), atol=2e-4)
+    if family == "olmo3":
+        with pytest.raises(ValueError, match=r"only YaRN's own magnitude, 1\.1386"):
+            mlx.load_model(rewritten(whole, file, {key: 0.9}))
+
+
+@pytest.mark.parametrize("format", ["f16", "q8_0"])
+def test_qwen3_5s_stacked_inputs_and_its_list_of_layers(tmp_path, format):
+    heads = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    whole = export(tiny.make_model(tmp_path / "m", "qwen3_5", **heads), format)
+    stored, tensors = {each.name: each for each in gguf.GGUFReader(whole).tensors}, {}
+    marks = [f"blk.{layer}.ssm_a" in stored for layer in range(3)]
+    pairs = {"attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha"}
+    for layer in np.flatnonzero(marks):
+        for name, pair in pairs.items():
+            halves = [stored[f"blk.{layer}.{half}.weight"] for half in pair.split()]
+            tensors |= {half.name: None for half in halves}
+            both = np.vstack([half.data for half in halves]), halves[0].tensor_type
+            tensors[f"blk.{layer}.{name}.weight"] = both
+    keys = {"qwen35.attention.recurrent_layers": marks, "qwen35.full_attention_interval": 1}
+    file = rewritten(whole, tmp_path / "a.gguf", keys, tensors)
+    np.testing.assert_array_equal(logits(file), logits(whole))
+
+
 def test_white_space_that_llama_cpp_would_keep_is_noted(tmp_path):
     def notes(model):
         out = model.with_name(f"{model.name}-out")

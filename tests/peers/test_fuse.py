@@ -45,6 +45,16 @@ def test_a_gguf_file_fuses_into_a_folder_that_both_load(tmp_path, case):
         logits.assert_agree(logits.mlx_lm(fused), expected)
 
 
+@pytest.mark.parametrize("case", ["qwen3_next", "qwen3_moe", "lfm2", "phi3"])
+def test_mlx_lm_loads_a_folder_that_is_fused_from_a_quantised_file(tmp_path, case):
+    model = gguf_files.make_model(tmp_path / "model", *gguf_files.CASES[case])
+    pairs = packs.random_pairs(model, ["v_proj", "qkv_proj"])
+    adapter, file = packs.save_adapter(tmp_path / "a", pairs), gguf_files.export(model, "q8_0")
+    fused, _ = fuse(file, adapter, "fused", dtype="float32")
+    for reader in (logits.mlx_lm, logits.ours):
+        logits.assert_agree(reader(fused), logits.ours(file, adapter))
+
+
 def test_mlx_lm_loads_a_gpt_oss_that_is_fused_from_an_mxfp4_file(tmp_path):
     model = narrow.as_mxfp4(gguf_files.make_model(tmp_path / "model", *gguf_files.CASES["gpt_oss"]))
     pairs = packs.random_pairs(model, ["v_proj"])

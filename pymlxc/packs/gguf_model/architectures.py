@@ -28,7 +28,7 @@ class Architecture(NamedTuple):
 _ARCHITECTURES = {
     "llama": Architecture("llama", "Llama"),
     "mistral3": Architecture("ministral3", "Ministral3", (readers.ministral,)),
-    "smollm3": Architecture("smollm3", "SmolLM3"),
+    "smollm3": Architecture("smollm3", "SmolLM3", (readers.smollm3,)),
     "qwen2": Architecture("qwen2", "Qwen2"),
     "qwen3": Architecture("qwen3", "Qwen3"),
     "qwen3moe": Architecture("qwen3_moe", "Qwen3Moe", (readers.experts,)),

@@ -8,8 +8,8 @@ from pymlxc.common.records import errors_about, read_json
 from pymlxc.packs.gguf_info import nominal_type
 from pymlxc.packs.gguf_model import blocks
 from pymlxc.packs.gguf_model.architectures import architecture_of
+from pymlxc.packs.gguf_model.delta_inputs import open_regrouped
 from pymlxc.packs.gguf_model.file import GGUFFile
-from pymlxc.packs.gguf_model.joining import open_joined
 from pymlxc.packs.gguf_model.keys import Keys
 from pymlxc.packs.gguf_model.names import bands, canonical_names
 from pymlxc.packs.gguf_model.rope import rope_config
@@ -27,7 +27,7 @@ _SIZES = {
 
 def gguf_config(path: Path) -> dict[str, Any]:
     """The content of config.json for a GGUF file."""
-    model = open_joined(path)
+    model = open_regrouped(path)
     with errors_about(path):
         if not model.is_bare:
             config = _stated(model)

@@ -37,6 +37,10 @@ class Keys(Settings):
         own = value[index] if isinstance(value, list) and value else value
         return self.changed(**{key: own}).integer(key, default, minimum=0)
 
+    def flags(self, key: str) -> list[bool]:
+        """True or false for each layer; empty when absent."""
+        return [item.flag(key) for item in self.items(key)]
+
     def must_be(self, key: str, expected: object) -> None:
         """Refuse any other value."""
         if self.get(key, expected) != expected:

@@ -35,8 +35,7 @@ def gemma(keys: Keys, family: Family, config: _Config) -> _Config:
 
 def gemma4(keys: Keys, _: Family, config: _Config) -> _Config:
     """Its sliding and global layers differ in their heads and their rope."""
-    key = "attention.sliding_window_pattern"
-    slides = [item.flag(key) for item in keys.items(key)]
+    slides = keys.flags("attention.sliding_window_pattern")
     size = keys.integer("attention.key_length_swa")
     keys.must_be("attention.value_length_swa", size)
     keys.must_be("rope.dimension_count_swa", size)
@@ -79,9 +78,11 @@ def experts(keys: Keys, family: Family, _: _Config) -> _Config:
 
 
 def delta_net(keys: Keys, _: Family, config: _Config) -> _Config:
-    """The sizes of a Qwen's recurrent layers."""
+    """Which of a Qwen's layers are recurrent, and their sizes."""
     value_heads = keys.integer("ssm.time_step_rank")
-    return {
+    marks = keys.flags("attention.recurrent_layers")[: config["num_hidden_layers"]]
+    kinds = {"layer_types": ["linear_attention" if x else FULL for x in marks]} if marks else {}
+    return kinds | {
         "rope_parameters": _stated_rope(config) | {PARTIAL: config[PARTIAL]},
         "full_attention_interval": keys.integer("full_attention_interval", 4),
         "linear_conv_kernel_dim": keys.integer("ssm.conv_kernel"),
@@ -155,6 +156,12 @@ def olmo(keys: Keys, family: Family, config: _Config) -> _Config:
 def phi(keys: Keys, _: Family, __: _Config) -> _Config:
     """Its window, which the model was trained with, though llama.cpp passes over it."""
     return {"sliding_window": keys.integer("attention.sliding_window", 0, minimum=0) or None}
+
+
+def smollm3(keys: Keys, _: Family, __: _Config) -> _Config:
+    """Which layers have rotary positions, if the file says."""
+    marks = keys.flags("attention.rope_pattern")
+    return {"no_rope_layers": list(map(int, marks))} if marks else {}
 
 
 def _sizes(keys: Keys, names: dict[str, str]) -> _Config:

@@ -1,5 +1,6 @@
 """A GGUF model's rotary settings, as config.json states them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def rope_config(keys: Keys, model: GGUFFile, head_dim: int, family: Family) -> d
         if config["rope_scaling"] or not (family.gguf and "longrope" in family.gguf.rope_types):
             raise ValueError("long and short rotary factors load only as Phi's one rope scaling")
         config |= _longrope(keys, model, size)
-    else:
+    elif (config["rope_scaling"] or {}).get("rope_type") != "yarn":
         keys.must_be("rope.scaling.attn_factor", 1)
     return config | ({PARTIAL: size / head_dim} if family.partial_rotary else {})
 
@@ -60,13 +61,23 @@ def _rope_scaling(keys: Keys, model: GGUFFile, theta: float, size: int) -> dict[
         return _from_factors(_factors(model, ROPE_FACTORS, size), theta)
     if not is_scaled:
         return None
-    scaling = {"rope_type": kind, "factor": factor}
-    if kind == "yarn":
-        context = keys.integer("context_length")
-        scaling[ORIGINAL_LENGTH] = keys.integer("rope.scaling.original_context_length", context)
-        scaling["beta_fast"] = keys.positive("rope.scaling.yarn_beta_fast", 32)
-        scaling["beta_slow"] = keys.positive("rope.scaling.yarn_beta_slow", 1)
-    return scaling
+    return {"rope_type": kind, "factor": factor} | (_yarn(keys, factor) if kind == "yarn" else {})
+
+
+def _yarn(keys: Keys, factor: float) -> dict[str, Any]:
+    # Converters put a config's magnitude under either key. Any but YaRN's own is ambiguous.
+    usual = 1 + 0.1 * math.log(factor)
+    for key, neutral in (("rope.scaling.yarn_attn_factor", usual), ("rope.scaling.attn_factor", 1)):
+        value = keys.positive(key, neutral)
+        if value != neutral and not math.isclose(value, usual, rel_tol=1e-4):
+            raise keys.unsupported(key, f"only YaRN's own magnitude, {usual:.4f}, is")
+    context = keys.integer("context_length")
+    found: dict[str, Any] = {
+        ORIGINAL_LENGTH: keys.integer("rope.scaling.original_context_length", context),
+        "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32),
+        "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1),
+    }
+    return found if keys.flag("rope.scaling.yarn_truncate", True) else found | {"truncate": False}
 
 
 def _from_factors(factors: list[float], theta: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pymlxc.packs.gguf_model import blocks
 from pymlxc.packs.gguf_model.architectures import architecture_of
 from pymlxc.packs.gguf_model.arrangement import reordered, reshaped, restored
 from pymlxc.packs.gguf_model.config import gguf_config, tensor_names
-from pymlxc.packs.gguf_model.joining import open_joined
+from pymlxc.packs.gguf_model.delta_inputs import open_regrouped
 from pymlxc.packs.gguf_model.names import bands
 
 _NOTABLE_BYTES = 1 << 30
@@ -23,7 +23,7 @@ class GGUFTensors:
     """As `TensorFile`. A quantised matrix is a weight, scales and biases, as in MLX's packs."""
 
     def __init__(self, path: Path) -> None:
-        self._model, self._config = open_joined(path), gguf_config(path)
+        self._model, self._config = open_regrouped(path), gguf_config(path)
         self._family = None if self._model.is_bare else architecture_of(self._model).family
         self.fp8: set[str] = set()
         self.specs: dict[str, TensorSpec] = {}

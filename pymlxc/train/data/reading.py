@@ -53,7 +53,7 @@ class Reading:
         #: If not, a row may be a prompt alone.
         self.needs_replies = True
         #: Whether a row's prompt is the one that GRPO asks, where fine-tuning's differs.
-        self.as_grpo = False
+        self.withholds_inputs = self.system_makes_chat = False  # GRPO's two rules
         #: The rows read so far.
         self.count = 0
         rows = source_rows(data, split, config.encoding, self.columns.known)
@@ -89,7 +89,7 @@ class Reading:
                     left += _not_followed(self.config, sample)
                 else:
                     row = self.columns.row(entry.fields)
-                    config = _as_grpo(row, self.config) if self.as_grpo else self.config
+                    config = self._config_for(row)
                     sample, left = read_sample(row, config, self.needs_replies), row.unused()
             except DataError as error:
                 raise type(error)(f"{entry.origin}: {error}") from None
@@ -109,7 +109,8 @@ class Reading:
         stored = (entry for block in self.blocks() for entry in entries(block))
         part = Reading(stored, self.config, self.split, limit)
         part.name, part.places, part.told = self.name, self.places, self.told
-        part.needs_replies, part.as_grpo = self.needs_replies, self.as_grpo
+        part.needs_replies, part.withholds_inputs = self.needs_replies, self.withholds_inputs
+        part.system_makes_chat = self.system_makes_chat
         return part
 
     def also_as(self, config: DatasetConfig) -> "Reading":
@@ -146,6 +147,13 @@ class Reading:
             raise DataError(f"{self.name} holds no samples")
         return self
 
+    def _config_for(self, row: Row) -> DatasetConfig:
+        """Take what is withheld from a row, and give the config for the rest."""
+        if self.withholds_inputs:
+            withhold_inputs(row)
+        is_chat = self.system_makes_chat and row.first(SYSTEM_KEYS)
+        return replace(self.config, as_chat=True) if is_chat else self.config
+
     def _packed(self, rows: Iterator[Any], data: Data) -> Iterator[bytes]:
         stored = (_entry(row, number) for number, row in enumerate(rows, 1))
         size = 1
@@ -168,12 +176,6 @@ def entries(block: bytes) -> Iterator[Record | Given]:
 def _check(config: DatasetConfig) -> None:
     check_type("the config", config, DatasetConfig)
     check_settings(config)
-
-
-def _as_grpo(row: Row, config: DatasetConfig) -> DatasetConfig:
-    """Take what GRPO withholds, and give the config for the rest: a system column makes a chat."""
-    withhold_inputs(row)
-    return replace(config, as_chat=True) if row.first(SYSTEM_KEYS) else config
 
 
 def _not_followed(config: DatasetConfig, sample: SFTSample) -> list[str]:
