@@ -11,7 +11,8 @@ import pytest
 import pymlxc as mlx
 from pymlxc.cli.main import main
 from pymlxc.core import kernels
-from pymlxc.packs.gguf_model import file as gguf_file, tensors as gguf_tensors
+from pymlxc.packs.families import FAMILIES
+from pymlxc.packs.gguf_model import architectures, file as gguf_file, tensors as gguf_tensors
 from support import narrow, packs, tiny
 
 gguf = pytest.importorskip("gguf")
@@ -56,6 +57,11 @@ def test_a_file_gives_its_packs_logits_ids_and_prompt(tmp_path, case):
     assert ours.decode(ours.encode(CHAT[0]["content"])) == CHAT[0]["content"]
     assert ours.vocabulary() == theirs.vocabulary() and {*theirs.stop_ids()} <= {*ours.stop_ids()}
     assert mlx.inspect_model_pack(file).native_loadable
+
+
+def test_every_architecture_that_exports_loads():
+    written = {family.gguf.architecture for family in FAMILIES.values() if family.gguf}
+    assert written <= architectures._ARCHITECTURES.keys()
 
 
 @pytest.mark.parametrize("case", ["gemma4", "gemma4_moe", "gemma4_unified"])
