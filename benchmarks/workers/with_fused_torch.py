@@ -10,9 +10,13 @@ from protocol import Row, Work
 PAD_TO = 8
 
 
+def padded_width(rows: list[Row]) -> int:
+    return -(-max(len(row["input_ids"]) - 1 for row in rows) // PAD_TO) * PAD_TO
+
+
 def unsloth(work: Work) -> None:
     fast = import_module("unsloth").FastLanguageModel  # It must come before transformers.
-    length = max(len(row["input_ids"]) for row in work["rows"]) - 1
+    length = padded_width(work["rows"])
     model, _ = fast.from_pretrained(
         work["model"], max_seq_length=length, load_in_4bit=work["four_bit"]
     )
@@ -53,7 +57,7 @@ def serve(work: Work, model: Any, device: str) -> None:
 
     def tensors(rows: list[Row]) -> tuple[Any, Any]:
         """These models shift the labels themselves, so each row loses its last target."""
-        width = -(-max(len(row["input_ids"]) - 1 for row in rows) // PAD_TO) * PAD_TO
+        width = padded_width(rows)
         ids, mask = (
             torch.tensor([(row[key][:-1] + [0] * width)[:width] for row in rows], device=device)
             for key in ("input_ids", "loss_mask")

@@ -75,7 +75,8 @@ class Array(Handle):
 
     def dim(self, i: builtins.int) -> builtins.int:
         """The length of axis `i`, which may be negative."""
-        return self.shape[shaping.normal_axis(i, self.ndim)]
+        shape = self.shape
+        return shape[shaping.normal_axis(i, len(shape))]
 
     def num_bytes(self) -> builtins.int:
         return self.size * self.dtype.itemsize

@@ -5,7 +5,7 @@ import pytest
 
 import pymlxc as mlx
 from pymlxc import core as mx
-from pymlxc.core.native import BUILD, lib
+from pymlxc.core.native import lib
 from pymlxc.models.batch import TokenRow, bucket
 from pymlxc.nn import low_rank
 from support import tiny
@@ -106,7 +106,11 @@ def test_allocation_errors_are_memory_errors(message, error):
 @pytest.mark.usefixtures("mac")
 @pytest.mark.parametrize(("wheel", "device"), [("cuda", "cpu"), ("cuda", "gpu"), ("metal", "cpu")])
 def test_only_the_cpu_of_a_cuda_build_is_warned_of(folder, monkeypatch, recwarn, wheel, device):
-    monkeypatch.setitem(BUILD, "wheel", f"mlx-{wheel}")
+    def answer(result):
+        result[0] = wheel == "cuda"
+
+    # Only MLX is asked, since its wheel may have been changed after pymlxc was built.
+    monkeypatch.setattr(lib, "mlx_cuda_is_available", answer)
     mlx.load_model(folder, device=device)
     warned = [each for each in recwarn if "slower than a CPU build" in str(each.message)]
     assert len(warned) == ((wheel, device) == ("cuda", "cpu"))

@@ -14,7 +14,7 @@ from pymlxc.core.arrays import Array, list_ops, ops
 from pymlxc.core.custom_grad import custom_vjp
 from pymlxc.core.kernels import gpu, table
 from pymlxc.core.kernels.table import kernel
-from pymlxc.core.native import BUILD, c_string, ints, lib
+from pymlxc.core.native import c_string, ints, lib, query
 
 _BUILT = hasattr(lib, "pymlxc_cuda_rows")  # On Linux alone.
 _LANES = 8  # The kernels take rows whose width is a multiple of this.
@@ -33,8 +33,8 @@ _DEFAULTS = {
 
 
 def is_the_build() -> bool:
-    """Whether the MLX that is installed is the one for CUDA."""
-    return "cuda" in BUILD.get("wheel", "")
+    """Whether the MLX that is loaded is the one for CUDA, whichever pymlxc was installed with."""
+    return bool(query("bool", lib.mlx_cuda_is_available))
 
 
 if is_the_build():

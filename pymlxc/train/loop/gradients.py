@@ -1,6 +1,7 @@
 """From micro-batches to the summed loss and gradient of one step."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -82,7 +83,9 @@ class Gradients:
     ) -> list[Array]:
         presence = tuple(array is not None for array in batch)
         if presence not in self._calls:
-            call = _gradient_call(self._trainable, self._objective, presence, len(runs))
+            call = _gradient_call(
+                self._trainable, self._objective, presence, len(runs), self._compiled
+            )
             # Splitting reads where the rows begin, which a compiled function cannot do.
             is_split = batch.first is not None and kernels.choices().splits_rows
             call = _compile(call) if self._compiled and not is_split else call
@@ -133,7 +136,7 @@ def _add_wide(total: Array, grad: Array) -> Array:
 
 
 def _gradient_call(
-    trainable: Trainable, objective: Objective[Any], presence: Presence, count: int
+    trainable: Trainable, objective: Objective[Any], presence: Presence, count: int, compiled: bool
 ) -> ArrayFunction:
     """`[*runs, key, *batch, *extras] -> [*sums, *gradients]`, a pure function of arrays.
 
@@ -149,14 +152,17 @@ def _gradient_call(
         # A checkpointed layer runs again after `_loss` has returned. It is given the first run's
         # weights then, but only in place of arrays of the same dtype.
         dtype = trainable.working_dtype()
-        own = trainable.values()
-        with trainable.using([p if p.dtype is dtype else p.astype(dtype) for p in own]):
-            # One cast for all the weights, in place of one in each layer.
-            runs = [run.astype(dtype) for run in arrays[:count]]
+        params = trainable.values()
+        needs_cast = any(param.dtype is not dtype for param in params)
+        cast = (p if p.dtype is dtype else p.astype(dtype) for p in params)
+        with trainable.using(list(cast)) if needs_cast else nullcontext():
+            if compiled or needs_cast:  # Otherwise the parameters are the runs' parts already.
+                # One cast for all the weights, in place of one in each layer.
+                params = part([run.astype(dtype) for run in arrays[:count]], shapes)
             key, *others = arrays[count:]
             key, places = mx.split(key, [2]) if key.size > 2 else (key, None)
             with drawn_at(places):
-                values, grads = grad.apply(*part(runs, shapes), key, *others)
+                values, grads = grad.apply(*params, key, *others)
         return [*values, *reversed(flattened(grads))]
 
     return call
