@@ -59,9 +59,15 @@ class LoRA(Trainable):
             for part, array in update.parameters().items()
         }
 
+    def values(self) -> list[Array]:
+        return [array for _, update in self._updates() for array in update.parameters().values()]
+
     def _install(self, params: Mapping[str, Array]) -> None:
         for name, update in self._updates():
-            update.set_params(*(params[f"{name}.{part}"] for part in update.parameters()))
+            if type(update) is LoRALinear:  # The shapes are checked, and every thread is waiting.
+                update.a, update.b = params[f"{name}.lora_a"], params[f"{name}.lora_b"]
+            else:
+                update.set_params(*(params[f"{name}.{part}"] for part in update.parameters()))
 
     def assign(self, params: Sequence[Array]) -> None:
         super().assign(params)

@@ -80,28 +80,29 @@ class Trainable(ABC):
 
     def assign(self, params: Sequence[Array]) -> None:
         """Replace the parameters."""
-        self._install(self._named(params))
+        self._install(_named(params, self.parameters()))
 
     @contextmanager
     def using(self, params: Sequence[Array]) -> Iterator[None]:
         """Use `params` within the block and restore the earlier values after it, come what may."""
-        own, given = self.parameters(), self._named(params)
+        own = self.parameters()
+        given = _named(params, own)
         try:
             self._install(given)
             yield
         finally:
             self._install(own)
 
-    def _named(self, params: Sequence[Array]) -> dict[str, Array]:
-        own = self.parameters()
-        if len(params) != len(own):
-            raise ValueError(f"expected {len(own)} matrices, got {len(params)}")
-        for (name, old), new in zip(own.items(), params, strict=True):
-            if not isinstance(new, Array):
-                raise TypeError(f"{name} must be an Array, got {type(new).__name__}")
-            if new.shape != old.shape:
-                raise ValueError(f"{name} has shape {list(old.shape)}, got {list(new.shape)}")
-        return dict(zip(own, params, strict=True))
+
+def _named(params: Sequence[Array], own: Mapping[str, Array]) -> dict[str, Array]:
+    if len(params) != len(own):
+        raise ValueError(f"expected {len(own)} matrices, got {len(params)}")
+    for (name, old), new in zip(own.items(), params, strict=True):
+        if not isinstance(new, Array):
+            raise TypeError(f"{name} must be an Array, got {type(new).__name__}")
+        if new.shape != old.shape:
+            raise ValueError(f"{name} has shape {list(old.shape)}, got {list(new.shape)}")
+    return dict(zip(own, params, strict=True))
 
 
 def digest(text: str) -> str:
