@@ -8,9 +8,10 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -37,7 +38,7 @@ def ordered_map(
     context = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (function,))
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _interrupts_held():
             # Python warns of forking beside threads. The workers never enter MLX, which has them.
             warnings.simplefilter("ignore", DeprecationWarning)
             pending: deque[Future[Result]] = deque(pool.submit(_call, each) for each in following)
@@ -52,6 +53,16 @@ def ordered_map(
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Forks inherit this, so that Ctrl-C cannot reach one before it has begun to ignore it."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _worker_count() -> int:

@@ -19,6 +19,7 @@ from pymlxc.train.data.workers import ordered_map
 backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
 work = lambda count: len(backend.encode_batch_fast(["a"] * count))
 signal.signal(signal.SIGINT, signal.default_int_handler)
+os.register_at_fork(after_in_child=lambda: os.kill(os.getpid(), signal.SIGINT))  # as it starts
 mx.eval(mx.matmul(mx.ones([64, 64]), mx.ones([64, 64])))
 assert list(ordered_map(work, range(60))) == list(range(60))
 try:
