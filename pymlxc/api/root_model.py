@@ -159,9 +159,15 @@ class Model(BaseModel):
         from pymlxc.api.sft import SSDRunner, run_ssd
 
         cancel = keywords.get("cancel")
+
+        def train(data: Any, sft: SFTConfig) -> SFTResult:
+            # The decoding temperature is lent to the prompts even if there are none.
+            temperature = sft.eval_temperature if sft.eval_prompts else 0.0
+            return self.train_sft(data, sft, cancel=cancel, eval_temperature=temperature)
+
         runner = SSDRunner(
             generate=partial(self.generate, cancel=cancel),
-            train_sft=partial(self.train_sft, cancel=cancel),
+            train_sft=train,
             chat=partial(self.chat, cancel=cancel),
         )
         return run_ssd(runner, dataset, cfg, **keywords)

@@ -402,8 +402,22 @@ def test_eval_prompts_that_are_never_continued_are_reported(model, every):
 
 @pytest.mark.parametrize(
     ("name", "value", "needed"),
-    [("checkpoint_every", 1, "checkpoint_dir"), ("run_name", "a", "wandb in report_to")],
+    [
+        ("checkpoint_every", 1, "checkpoint_dir"),
+        ("run_name", "a", "wandb in report_to"),
+        ("eval_max_tokens", 5, "eval_prompts"),
+        ("eval_temperature", 0.7, "eval_prompts"),
+    ],
 )
 def test_a_setting_that_lacks_its_partner_is_reported(model, name, value, needed):
     with pytest.warns(UserWarning, match=f"{name} has no effect without {needed}"):
         model.train_sft(ROWS, max_steps=1, **{name: value})
+
+
+def test_self_distillation_reports_only_a_temperature_for_prompts_that_was_given(model, recwarn):
+    rows = [{"messages": [{"role": "user", "content": "a"}]}]
+    settings = {"sample_max_tokens": 4, "decode_temperature": 0.5}
+    for temperature, count in (0.0, 0), (0.7, 1):
+        sft = mlx.SFTConfig(max_steps=1, eval_temperature=temperature)
+        model.run_ssd(rows, mlx.SSDConfig(sft=sft), **settings)
+        assert sum("eval_temperature has no" in str(each.message) for each in recwarn) == count

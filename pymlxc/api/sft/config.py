@@ -1,5 +1,6 @@
 """The settings of supervised fine-tuning, and go-mlx's batch builders for them."""
 
+import warnings
 from dataclasses import dataclass, field, fields, make_dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -82,6 +83,13 @@ class SFTConfig(RunConfig, _Batching, LossScope):
         return DatasetBatchConfig(
             *(getattr(self, each.name) for each in fields(DatasetBatchConfig))
         )
+
+
+def warn_of_idle_sampling(cfg: SFTConfig) -> None:
+    """Warn of the settings for continuing `eval_prompts`, if there are none."""
+    for name in () if cfg.eval_prompts else ("eval_max_tokens", "eval_temperature"):
+        if getattr(cfg, name) not in (0, getattr(SFTConfig, name)):
+            warnings.warn(f"{name} has no effect without eval_prompts", stacklevel=1)
 
 
 def sft_effective_batch_size(cfg: SFTConfig) -> int:

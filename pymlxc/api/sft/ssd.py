@@ -9,7 +9,7 @@ from typing import Any
 
 from pymlxc.api.config import checked
 from pymlxc.api.models.model_info import ModelInfo
-from pymlxc.api.sft.config import SFTConfig
+from pymlxc.api.sft.config import SFTConfig, warn_of_idle_sampling
 from pymlxc.api.sft.results import SFTResult
 from pymlxc.common.cancel import check_cancel
 from pymlxc.common.checks import FRACTION, check_type
@@ -132,6 +132,7 @@ def run_ssd(
         raise ValueError("the SSD runner needs generate and train_sft")
     cfg = without_zeros(configured(SSDConfig, cfg, settings))
     sft = checked(SFTConfig, cfg.sft, {})
+    warn_of_idle_sampling(sft)
     sft.eval_temperature = sft.eval_temperature or cfg.decode_temperature
     if cfg.sample_temperature == 1:
         raise ValueError("sample_temperature must not be 1, as go-mlx's self-distillation requires")

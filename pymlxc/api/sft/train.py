@@ -11,7 +11,7 @@ from typing import Any
 from pymlxc.api.config import checked
 from pymlxc.api.models import training_model
 from pymlxc.api.run_record import recorder
-from pymlxc.api.sft.config import SFTConfig
+from pymlxc.api.sft.config import SFTConfig, warn_of_idle_sampling
 from pymlxc.api.sft.results import (
     METADATA_FILE,
     SFTEvalResult,
@@ -121,6 +121,7 @@ def train_sft(
         METADATA_FILE,
         lambda _, path: new_sft_artifact_metadata(path, decoder.model_type(), cfg, result),
     )
+    warn_of_idle_sampling(cfg)
     if prompts and not 0 < cfg.eval_every <= trainer.total_steps:
         warnings.warn(
             f"eval_prompts has no effect, as eval_every is {cfg.eval_every}; set that to the steps "
