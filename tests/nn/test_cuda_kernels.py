@@ -137,9 +137,10 @@ def test_a_compiled_kernel_is_kept_on_disk_and_a_damaged_one_is_replaced(tmp_pat
     def run():
         assert output_of(program, XDG_CACHE_HOME=str(tmp_path)) == "5.848"  # 8 * silu(1)
         (file,) = tmp_path.glob("pymlxc/kernels-1/*")
-        return file, file.stat().st_ino, file.stat().st_size
+        return file, file.stat().st_ino, file.read_bytes()
 
-    file, _, size = first = run()
+    file, _, code = first = run()
     assert run() == first
-    file.write_bytes(file.read_bytes()[:-100])
-    assert run()[2] == size
+    file.write_bytes(code[:-100])
+    mended = run()  # NVRTC does not promise the same bytes twice.
+    assert mended[2] != code[:-100] and run() == mended
