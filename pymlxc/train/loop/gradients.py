@@ -156,7 +156,8 @@ def _gradient_call(
         needs_cast = any(param.dtype is not dtype for param in params)
         cast = (p if p.dtype is dtype else p.astype(dtype) for p in params)
         with trainable.using(list(cast)) if needs_cast else nullcontext():
-            if compiled or needs_cast:  # Otherwise the parameters are the runs' parts already.
+            # Float32 parameters are the runs' parts already. The model would keep narrower copies.
+            if compiled or needs_cast or dtype is not mx.DTYPE_FLOAT32:
                 # One cast for all the weights, in place of one in each layer.
                 params = part([run.astype(dtype) for run in arrays[:count]], shapes)
             key, *others = arrays[count:]
