@@ -24,10 +24,10 @@ OWN_FORMAT = (
 )
 
 
-def make(folder, case):
+def make(folder, case, dtype="bfloat16"):
     """The base's path and the adapter's."""
     architecture, config, settings = CASES[case]
-    base = gguf_files.make_model(folder / "base", architecture, config)
+    base = gguf_files.make_model(folder / "base", architecture, config, dtype)
     if case == "4-bit":
         base = mlx.quantize_model_pack(model_path=base, output_path=folder / "4-bit").output_path
     if case == "gguf":

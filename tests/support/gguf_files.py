@@ -36,9 +36,9 @@ CASES = {
 }
 
 
-def make_model(folder, architecture, config):
-    """A bfloat16 pack with its family's kind of vocabulary."""
-    model = tiny.make_model(folder, architecture, "bfloat16", **config)
+def make_model(folder, architecture, config, dtype="bfloat16"):
+    """A pack with its family's kind of vocabulary."""
+    model = tiny.make_model(folder, architecture, dtype, **config)
     if architecture in ("mistral", "gemma2", "gemma3"):
         packs.write_piece_tokenizer(model, add_space=architecture == "mistral")
     return model

@@ -82,7 +82,8 @@ def test_an_export_of_other_weights_or_another_chat_format_is_caught(root, tmp_p
 
 @pytest.mark.parametrize("case", ["added tokens", "own chat format"])
 def test_rows_are_read_as_the_adapter_reads_them(tmp_path, case, recwarn):
-    base, adapter = adapted.make(tmp_path, case)
+    # A GPU would compute a bfloat16 base in bfloat16, which moves a few tokens' loss by 0.3%.
+    base, adapter = adapted.make(tmp_path, case, "float32")
     rows = [{"messages": [{"role": r, "content": " a <new>"} for r in ("user", "assistant")]}]
     options = {"model_path": base, "adapter_path": adapter}
     file = mlx.quantize_model_pack_to_gguf(output_path=tmp_path / "o", format="f16", **options)
