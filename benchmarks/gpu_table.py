@@ -1,6 +1,6 @@
 """LoRA on a GPU: pymlxc beside mlx-lm, Unsloth and torch.compile, on the works of gpu_works.py.
 
-The contenders in a group of works warm up side by side, since each compiles for up to a minute.
+The contenders in a group of works warm up side by side, since each compiles for minutes.
 Then each is timed while the others wait. A contender that fails is named, and the rest go on.
 The card must hold a whole group. If MLX's managed memory overfills it, it can hang.
 """
@@ -155,7 +155,7 @@ def main() -> None:
     add("--set", action="append", default=[], help="pymlxc again, with VARIABLE=x,choice=number")
     add("--models", type=Path, help="a folder that keeps the random models (23 GB) for later runs")
     add("--peers-path", help="the PYTHONPATH of the PyTorch contenders, for Unsloth and Liger")
-    add("--patience", type=float, default=300, help="seconds that a warm-up or a timing may take")
+    add("--patience", type=float, default=600, help="seconds that a warm-up or a timing may take")
     add("--tiny", action="store_true", help="rehearse on the CPU, with tiny models")
     args = parser.parse_args()
     if unknown := {name for group in args.groups for name in group.split(",")} - set(works):
