@@ -14,7 +14,7 @@ from pymlxc.train.loop.report import StepRecord, Validation
 _SLOW_SECONDS = 10.0
 _POLL_SECONDS = 0.25
 _RECENT_STEPS = 100
-_COMPILING = "MLX compiles GPU kernels for each new shape of batch, which can take minutes at first"
+_COMPILING = "MLX compiles GPU kernels, which can take minutes the first time on a machine"
 _STOPPING = "stopping once the run is saved; Ctrl-C again quits without saving"
 
 
