@@ -160,6 +160,5 @@ def new_lora_linear(
 
 def _shapes(base: Linear, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Those of A and B. A stack of experts has a pair for each."""
-    shape = base.weight.shape
-    width = shape[-1] if base.scales is None else base.in_features
-    return (*shape[:-2], rank, width), (*shape[:-1], rank)
+    leading = base.weight.shape[:-2]
+    return (*leading, rank, base.in_features), (*leading, base.out_features, rank)

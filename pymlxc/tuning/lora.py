@@ -64,7 +64,7 @@ class LoRA(Trainable):
 
     def _install(self, params: Mapping[str, Array]) -> None:
         for name, update in self._updates():
-            if type(update) is LoRALinear:  # The shapes are checked, and every thread is waiting.
+            if type(update) is LoRALinear:  # Checking its shapes again would slow every step.
                 update.a, update.b = params[f"{name}.lora_a"], params[f"{name}.lora_b"]
             else:
                 update.set_params(*(params[f"{name}.{part}"] for part in update.parameters()))
