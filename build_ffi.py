@@ -42,7 +42,7 @@ X86_LEVELS = {
     "avx2": ("*.cpp", ["-march=x86-64-v3"]),
     "avx512": ("*.cpp", AVX512),
     "avx512_bf16": ("blocks.cpp", [*AVX512, "-mavx512bf16"]),
-    "amx": ("blocks.cpp", [*AVX512, "-mavx512bf16", "-DUSE_AMX"]),
+    "amx": ("blocks.cpp", [*AVX512, "-mavx512bf16", "-mprfchw", "-DUSE_AMX"]),
 }
 # These let loops vectorise, and unlike -ffast-math keep infinities and NaN.
 VECTOR_FLAGS = [
