@@ -1,13 +1,14 @@
 """Self-attention, the mixer that keeps keys and values."""
 
 import itertools
+from typing import cast
 
 from pymlxc import core as mx
 from pymlxc.core import Array
 from pymlxc.models.span import Span
 from pymlxc.models.weights import Norm, WeightReader
 from pymlxc.nn import Cache, KVCache, RotatingKVCache
-from pymlxc.nn.attention import attention
+from pymlxc.nn.attention import attention, self_attention
 from pymlxc.nn.fused import rotated_heads
 from pymlxc.nn.projection import Projections
 from pymlxc.nn.rotary import Rotation
@@ -63,7 +64,42 @@ class Attention:
         return RotatingKVCache(size) if size else KVCache()
 
     def forward(self, x: Array, span: Span, cache: Cache | None) -> Array:
-        (queries, *own), gate = self._heads(x, span)
+        if (heads := self._from_stack(x, span)) is not None:
+            return self.o_proj.forward(self._mixed(heads, span, cache))
+        parts, gate = self._projected(x, span)
+        if cache is None and self._is_self_contained(span):
+            mixed = self._mixed_at_once(parts, span)
+        else:
+            mixed = self._mixed(self._heads(parts, span), span, cache)
+        mixed = span.at_distinct(mixed)
+        return self.o_proj.forward(mixed if gate is None else mixed * mx.sigmoid(gate))
+
+    def _is_self_contained(self, span: Span) -> bool:
+        """Whether nothing outside `self_attention` needs the heads, or changes them."""
+        if self.kv_source is not None or self.lends or self.value_norm or self.query_growth:
+            return False
+        is_plain = not (self.sinks or span.offset) and span.mask is None and span.trace is None
+        return is_plain and type(span.rotations[self.index]) is Rotation
+
+    def _mixed_at_once(self, parts: list[Array], span: Span) -> Array:
+        """`_mixed` of `_heads` in one op, since making the graph takes much of a CPU's step."""
+        queries, keys = self._normed(parts[0], self.q_norm), self._normed(parts[1], self.k_norm)
+        rotation = cast(Rotation, span.rotations[self.index]) if self.rotates else None
+        options = span.first, self.scale, self._window(span.max_window), self.softcap
+        return self_attention(
+            queries, keys, parts[-1], self.head_dim, rotation, span.masks, options
+        )
+
+    def _normed(self, x: Array, norm: Norm | None) -> Array:
+        if norm is None:
+            return x
+        return norm.forward(
+            x if self.norm_spans_heads else x.reshape(*x.shape[:2], -1, self.head_dim)
+        )
+
+    def _mixed(self, heads: list[Array], span: Span, cache: Cache | None) -> Array:
+        """From the queries with any keys and values of its own to [B, L, heads * D]."""
+        queries, *own = heads
         if self.query_growth and span.offset + span.length > self.query_growth[1]:
             queries = _grown(queries, span, *self.query_growth)
         keys, values = own if self.kv_source is None else span.lent[self.kv_source]
@@ -88,35 +124,41 @@ class Attention:
         )
         if span.length > 1:
             mixed = mx.transpose(mixed, 0, 2, 1, 3)
-        mixed = mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
-        mixed = span.at_distinct(mixed)
-        return self.o_proj.forward(mixed if gate is None else mixed * mx.sigmoid(gate))
+        return mx.reshape(mixed, span.rows, span.length, self.heads * self.head_dim)
 
     def _window(self, limit: int) -> int:
         return min(self.window or limit, limit or self.window)
 
-    def _heads(self, x: Array, span: Span) -> tuple[list[Array], Array | None]:
-        """The rotated queries with any rotated keys and values of its own, and any output gate."""
-        rotation, gate = span.rotations[self.index], None
+    def _from_stack(self, x: Array, span: Span) -> list[Array] | None:
+        """`_heads` from one product, where a backend stacks the projections."""
+        rotation = span.rotations[self.index]
         if self.fuses and isinstance(rotation, Rotation) and span.sources is None:
             is_whole = rotation.rotary.dims == self.head_dim
             if is_whole and (stacked := self.inputs.stacked(x)) is not None:
-                return rotated_heads(stacked, self.widths, rotation), gate
-        queries, *own = self.inputs.forward(x)
+                return rotated_heads(stacked, self.widths, rotation)
+        return None
+
+    def _projected(self, x: Array, span: Span) -> tuple[list[Array], Array | None]:
+        """The queries with any keys and values of its own, as [B, L, width], and any output gate."""
+        (queries, *own), gate = self.inputs.forward(x), None
         if len(own) + 1 < len(self.widths):
             queries, *own = mx.split(queries, [*itertools.accumulate(self.widths[:-1])], axis=-1)
         if self.is_gated:
             halves = mx.split(queries.reshape(-1, 2 * self.head_dim), 2, axis=-1)
             queries, gate = (half.reshape(*x.shape[:2], -1) for half in halves)
-        queries, *own = map(span.at_all, (queries, *own))
+        return list(map(span.at_all, (queries, *own))), gate
+
+    def _heads(self, parts: list[Array], span: Span) -> list[Array]:
+        """The same by head, with the queries and keys rotated."""
+        queries, *own = parts
         queries = self._by_head(queries, span, self.heads, self.q_norm, self.rotates)
         if not own:
-            return [queries], gate
+            return [queries]
         keys = self._by_head(own[0], span, self.kv_heads, self.k_norm, self.rotates)
         values = self._by_head(own[-1], span, self.kv_heads, None, False)
         if self.value_norm:
             values = mx.rms_norm(values, None, self.eps)
-        return [queries, keys, values], gate
+        return [queries, keys, values]
 
     def _by_head(self, x: Array, span: Span, heads: int, norm: Norm | None, rotates: bool) -> Array:
         """[B, L, heads * D] -> [B, heads, L, D], normalised if there is a norm."""

@@ -11,6 +11,7 @@ from pymlxc.core.closure import ArrayFunction
 from pymlxc.core.custom_grad import checkpoint_in_turn
 from pymlxc.core.fast import check_heads, fitted_mask
 from pymlxc.nn.chunked import even_cuts
+from pymlxc.nn.rotary import Rotation
 
 Masks = dict[tuple[int, int], Array]  # By the number of keys, and the window.
 _Options = tuple[Array | None, float, int, float]
@@ -44,6 +45,30 @@ def attention(
         raise ValueError("attention takes a softcap or sinks, not both")
     window = window if window < k.dim(2) else 0
     return _attend(q, k, v, mask, sinks, masks, (first, scale, window, softcap))
+
+
+@kernels.op("self_attention")
+def self_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    width: int,
+    rotation: Rotation | None,
+    masks: Masks,
+    options: _Options,
+    /,
+) -> Array:
+    """`attention` among the positions of q, k and v, after any rotation of q and k.
+
+    Each is [B, L, H * width] or [B, L, H, width], and the result is [B, L, H * width].
+    `options` are `first`, `scale`, `window` and `softcap`.
+    """
+    (first, scale, window, softcap), ahead = options, q.shape[:2]
+    q, k, v = (x.reshape(*ahead, -1, width).transpose(0, 2, 1, 3) for x in (q, k, v))
+    if rotation is not None:
+        q, k = rotation(q), rotation(k)
+    mixed = attention(q, k, v, scale, first=first, window=window, softcap=softcap, masks=masks)
+    return mixed.transpose(0, 2, 1, 3).reshape(*ahead, -1)
 
 
 @kernels.op("attention")

@@ -180,6 +180,14 @@ def _attention(q: Array, k: Array, v: Array, _: None, sinks: Any, __: Any, optio
     return ops.pymlxc_attention(q, k, v, sinks, *options, is_narrow())
 
 
+@kernel("self_attention", lambda q, k, v, *_: takes(q, k, v), (0, 1, 2))
+def _self_attention(
+    q: Array, k: Array, v: Array, width: int, rotation: Any, _: Any, options: Any
+) -> Array:
+    tables, (first, *others) = (None, None) if rotation is None else rotation.tables, options
+    return ops.pymlxc_self_attention(q, k, v, *tables, first, width, *others, is_narrow())
+
+
 @kernel("causal", lambda q, k, v, _: q.dim(2) <= k.dim(2) and takes(q, k, v), (0, 1, 2))
 def _causal(q: Array, k: Array, v: Array, scale: float) -> Array:
     return ops.pymlxc_attention(q, k, v, None, None, scale, 0, 0.0, is_narrow())
