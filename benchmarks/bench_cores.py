@@ -11,6 +11,7 @@ from contest import Contest
 
 RANK = 16
 OURS_FLOAT32 = OURS._replace(name="pymlxc, `--precision float32`", precision="float32")
+TWO_THREADS = OURS._replace(name="pymlxc, 2 threads", threads=2)
 TORCH_FLOAT32 = TORCH._replace(name="PyTorch + PEFT, float32")
 TORCH_BFLOAT16 = TORCH._replace(
     name="PyTorch + PEFT, bfloat16", precision="bfloat16", mixed=True, tolerance=BFLOAT16_TOLERANCE
@@ -38,6 +39,10 @@ def cores(request: pytest.FixtureRequest) -> Iterator[int]:
     os.sched_setaffinity(0, allowed)
 
 
+def _full_rows() -> list[workloads.Row]:
+    return workloads.random_rows([256] * BATCH_SIZE, [1] * BATCH_SIZE, 49152)
+
+
 def _run(race: Race, contest: Contest, name: str, rows: list[workloads.Row]) -> None:
     model = workloads.smol_shape(contest.folder)
     race.run(name, "cpu", model, rows, BATCH_SIZE, workloads.EVERY_PROJECTION, RANK)
@@ -46,8 +51,13 @@ def _run(race: Race, contest: Contest, name: str, rows: list[workloads.Row]) -> 
 @among(OURS, OURS_FLOAT32, TORCH_FLOAT32, TORCH_BFLOAT16)
 @pytest.mark.parametrize("cores", [2, 16], indirect=True)
 def bench_full_rows(race: Race, contest: Contest, cores: int) -> None:
-    rows = workloads.random_rows([256] * BATCH_SIZE, [1] * BATCH_SIZE, 49152)
-    _run(race, contest, f"{cores} cores, every projection, 4 x 256", rows)
+    _run(race, contest, f"{cores} cores, every projection, 4 x 256", _full_rows())
+
+
+@among(*(each._replace(rounds=9) for each in (OURS, TWO_THREADS)))
+@pytest.mark.parametrize("cores", [16], indirect=True)
+def bench_threads(race: Race, contest: Contest, cores: int) -> None:
+    _run(race, contest, f"{cores} threads against 2, every projection, 4 x 256", _full_rows())
 
 
 @among(OURS, *TORCHES_SORTED)

@@ -28,6 +28,7 @@ class Contender(NamedTuple):
     fla: bool = False  # transformers may use the Triton kernels of flash-linear-attention.
     mixed: bool = False  # PyTorch multiplies in bfloat16, and keeps float32 weights.
     compiled: bool = True  # mlx-lm compiles its whole step.
+    threads: int = 0  # Of pymlxc's kernels. 0 is one for each CPU.
 
 
 OURS = Contender("pymlxc", "with_pymlxc")
@@ -91,6 +92,7 @@ class Race:
             {**work, "rows": rows, "batch_size": batch_size, "lr": 1e-4},
             BFLOAT16_TOLERANCE if device == "gpu" else contender.tolerance,
             contender.rounds,
+            {"PYMLXC_NUM_THREADS": str(contender.threads)} if contender.threads else None,
         )
 
 

@@ -85,13 +85,14 @@ class Contest:
         work: dict[str, Any],
         tolerance: float | None,
         rounds: int = 3,
+        settings: dict[str, str] | None = None,
     ) -> None:
         """Time a contender, once its check value is within `tolerance` of the first one's."""
         name, described = work["name"], self.folder / "work.json"
         if contender == OURS:
             self.close()
         described.write_text(json.dumps(work))
-        worker, pacer = Worker(command, described), self.pacers.get(name)
+        worker, pacer = Worker(command, described, settings), self.pacers.get(name)
         try:
             check = worker.reply()["check"]
             if tolerance is not None:

@@ -35,7 +35,7 @@ def test_the_other_levels(level):
 
 
 @functools.cache
-def digests(threads, model):
+def digests(threads, level, model):
     script = """
         import hashlib, os
         from pymlxc import core as mx, nn
@@ -43,8 +43,9 @@ def digests(threads, model):
         from pymlxc.generation.generate import prefill
         from pymlxc.core.kernels.precision import PRECISIONS, cpu_precision
         from pymlxc.nn.activation import gated
-        from pymlxc.nn.attention import attention
+        from pymlxc.nn.attention import attention, self_attention
         from pymlxc.nn.fused import kept_and_normed, residual_sum
+        from pymlxc.nn.rotary import Rotary
 
         mx.set_default_device("cpu"), mx.seed(0)
         shapes = [(1, 333, 210), (210,), (210, 210), (9, 210), (210, 9), (210, 1001)]
@@ -59,6 +60,9 @@ def digests(threads, model):
             h = nn.LoRALinear(nn.Linear(w), a, b, 2.0, 9, 18.0, 0.1).forward(normed)
             q = h.reshape(1, -1, 6, 35).transpose(0, 2, 1, 3)
             mixed = attention(q, q[:, :2], q[:, 4:], 0.3).transpose(0, 2, 1, 3).reshape(x.shape)
+            h = nn.LoRALinear(nn.Linear(w.T, bias=gain), a, b, 2.0, 9, 18.0).forward(h)
+            turns, options = Rotary([1.0, 0.1]).at(0, 333), (None, 0.3, 0, 0.0)
+            mixed = self_attention(mixed, h[..., :70], h[..., 140:], 35, turns, {}, options)
             x = residual_sum(x, gated(mixed, h, "silu"))[0]
             logits = nn.Linear(head.T).forward(x) + nn.Linear(head.T).forward(x[:2]).sum(0)
             return [nn.cross_entropy_loss(logits, mx.arange(333))]
@@ -84,7 +88,8 @@ def digests(threads, model):
                 context.advance(mx.array([[3], [4], [5]]))
             note(f"a token in {precision}", context.logits)
     """
-    return output_of(script, PYMLXC_NUM_THREADS=str(threads), MODEL=str(model)).splitlines()
+    settings = {"PYMLXC_NUM_THREADS": str(threads), "PYMLXC_CPU_LEVEL": level}
+    return output_of(script, **settings, MODEL=str(model)).splitlines()
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +103,33 @@ def quantised(tmp_path_factory):
     return folder / "4-bit"
 
 
-@pytest.mark.parametrize("threads", [2, 13])
-def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads, quantised):
-    assert digests(threads, quantised) == digests(1, quantised)
+# AMX shares out 333 rows by bands among up to 20 threads, and as a grid among more.
+@pytest.mark.parametrize("threads", [2, 13, 21])
+@pytest.mark.parametrize("level", [IN_USE, "amx_emulated"])
+def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads, level, quantised):
+    assert digests(threads, level, quantised) == digests(1, level, quantised)
+
+
+def test_packed_weights_that_rest_are_bounded_and_then_freed():
+    script = """
+        from pymlxc import core as mx, nn
+        from pymlxc.core.kernels.cpu import keep_pages
+
+        mx.set_default_device("cpu")
+        layer, x = nn.Linear(mx.ones((512, 512))), mx.ones((128, 512))
+        mx.eval(layer.weight, x)
+        before = mx.get_active_memory()
+        for limit in 0, 2**30:
+            keep_pages(limit)
+            for _ in range(60):  # which pack 30 MiB in all
+                with mx.cpu_precision("bfloat16"):
+                    mx.eval(layer.forward(x))
+            mx.synchronize()
+            print((mx.get_active_memory() - before) >> 20)
+        keep_pages(0)
+        print((mx.get_active_memory() - before) >> 20)
+    """
+    output = output_of(script, PYMLXC_NUM_THREADS="2", PYMLXC_CPU_LEVEL="amx_emulated")
+    outside_a_run, in_a_run, after = map(int, output.split())
+    assert (outside_a_run, after) == (0, 0)
+    assert 0 < in_a_run < 24

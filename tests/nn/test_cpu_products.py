@@ -11,6 +11,7 @@ from support.arrays import rand
 
 FORMS = ["float32", "float16", "bfloat16", (4, 32), (4, 64), (4, 128), (8, 32), (8, 128), "mxfp4"]
 FEW_ROWS = 12  # Up to here, a forward product is float32 in any precision.
+BY_ROWS = 277  # Enough that AMX gives each of 16 threads a band of its own.
 pytestmark = pytest.mark.skipif(
     mx.provider_info()["kernels"] == "off", reason="this build has no CPU kernels, or they are off"
 )
@@ -52,7 +53,8 @@ def layer_of(form, outer, inner, seed=0, bias=None):
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize(
-    ("rows", "inner", "outer"), [(1, 333, 67), (11, 129, 35), (13, 1, 1), (51, 701, 813)]
+    ("rows", "inner", "outer"),
+    [(1, 333, 67), (11, 129, 35), (13, 1, 1), (51, 701, 813), (BY_ROWS, 801, 781), (BY_ROWS, 1, 1)],
 )
 def test_products_and_their_gradients(precision, form, rows, inner, outer):
     inner = inner if form in FORMS[:3] else -inner // group_of(form) * -group_of(form)
@@ -87,7 +89,10 @@ def test_the_gradients_of_a_weight_and_a_bias(precision, rows, inner, outer):
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
 @pytest.mark.parametrize(
     ("forms", "rows", "inner"),
-    [(FORMS[:3], 3, 67), (FORMS[:3], 71, 67), ([(4, 64), "mxfp4", (8, 32)], 37, 704)],
+    [
+        *((FORMS[:3], rows, 67) for rows in (3, 71, BY_ROWS, 1501)),
+        *(([(4, 64), "mxfp4", (8, 32)], rows, 704) for rows in (37, BY_ROWS)),
+    ],
 )
 def test_adapted_projections(precision, dropout, forms, rows, inner):
     widths, ranks, scale, key = (45, 19, 130), {0: 5, 2: 33}, 1.5, mx.random_key(3)

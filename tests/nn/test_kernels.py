@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from pymlxc import core as mx, nn
+from pymlxc.common.errors import MLXError
 from pymlxc.core.kernels import table
 from pymlxc.nn.activation import gated
-from pymlxc.nn.attention import attention, take_tokens
+from pymlxc.nn.attention import attention, self_attention, take_tokens
 from pymlxc.nn.fused import kept_and_normed, residual_sum
 from pymlxc.nn.rotary import Rotary
 from support.arrays import close, normal, output_of, rand
@@ -203,6 +204,46 @@ def test_attention_between_packed_rows_and_any_first_keys(compare, window):
         mx.broadcast_to(rand(2, 2, 1, 8), (2, 2, 80, 8)) + rand(80, 1),
     )
     compare(lambda *qkv: attention(*qkv, 0.3, first=first, window=window), q, k, v)
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (9, 1.5), (500, 0.0)])
+@pytest.mark.parametrize("half", [0, 2, 5])
+@pytest.mark.parametrize(("heads", "kv_heads", "length"), [(1, 1, 1), (4, 4, 33), (6, 2, 150)])
+def test_self_attention(compare, window, softcap, half, heads, kv_heads, length):
+    rotation = Rotary(0.5 ** np.arange(half), magnitude=1.2).at(3, length) if half else None
+    q, k, v = (rand(2, length, n * 10, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
+    options = None, 0.4, window, softcap
+    compare(lambda *qkv: self_attention(*qkv, 10, rotation, {}, options), q, k, v)
+
+
+@pytest.mark.parametrize("lay_out", [strided, lambda x: x, lambda x: mx.concatenate([x, x], 2)])
+def test_self_attention_of_packed_rows_in_any_layout(compare, lay_out):
+    first = mx.array(np.repeat([0, 1, 41, 44], [1, 40, 3, 36])[None], mx.DTYPE_INT32)
+    q, k = lay_out(rand(2, 80, 4, 8))[:, :, :4], lay_out(rand(2, 80, 16, seed=1))[:, :, -16:]
+    v, rotation = rand(16, 80, 2).T, Rotary(np.array([1.0, 0.3, 0.1])).at(0, 80)
+
+    def attend(*qkv):
+        return self_attention(*qkv, 8, rotation, {}, (mx.broadcast_to(first, (2, 80)), 0.3, 0, 0.0))
+
+    compare(attend, q, k, v)
+    compare(lambda *qkv: attend(*qkv).sum(1), q, k, v)  # Its cotangent is a broadcast.
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "positions"),
+    [
+        ((1, 5, 12), (1, 5, 8), (1, 5, 8), 5),
+        ((1, 5, 8), (1, 6, 8), (1, 6, 8), 5),
+        ((1, 5, 8), (1, 5, 8), (1, 5, 4), 5),
+        ((1, 5, 6), (1, 5, 6), (1, 5, 6), 5),
+        ((5, 8), (5, 8), (5, 8), 8),
+        ((1, 5, 8), (1, 5, 8), (1, 5, 8), 4),
+    ],
+)
+def test_self_attention_refuses_what_does_not_fit(q, k, v, positions):
+    rotation = Rotary(np.ones(2)).at(0, positions)
+    with pytest.raises(MLXError, match="do not fit"):
+        self_attention(*map(mx.ones, (q, k, v)), 4, rotation, {}, (None, 1.0, 0, 0.0))
 
 
 def test_attention_passes_non_finite_values_on():
