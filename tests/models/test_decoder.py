@@ -126,6 +126,18 @@ def test_layers_share_their_masks(model, monkeypatch):
     assert build.call_count == 1 < net.num_layers()
 
 
+def test_training_attends_in_one_op_a_layer(model, monkeypatch):
+    offered = Mock(return_value=False)
+    monkeypatch.setattr(table, "enabled", True)
+    table.TABLE["self_attention"].insert(0, table.Entry(offered, None, ()))
+    try:
+        net = mlx.training_model(model)
+        net.loss_sum(net.make_batch(token_rows()))
+    finally:
+        del table.TABLE["self_attention"][0]
+    assert offered.call_count == net.num_layers()
+
+
 def test_checkpointing_changes_no_gradient_under_dropout(any_model):
     net = mlx.training_model(any_model)
     adapter = active_adapter(net, rank=2, dropout=0.5, target_keys=list(net.projections))

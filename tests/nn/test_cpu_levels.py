@@ -110,26 +110,24 @@ def test_no_bit_of_a_result_depends_on_the_number_of_threads(threads, level, qua
     assert digests(threads, level, quantised) == digests(1, level, quantised)
 
 
-def test_packed_weights_that_rest_are_bounded_and_then_freed():
+def test_the_ring_of_packed_weights_is_whole_at_once_and_lasts_only_for_a_run():
     script = """
         from pymlxc import core as mx, nn
         from pymlxc.core.kernels.cpu import keep_pages
 
         mx.set_default_device("cpu")
-        layer, x = nn.Linear(mx.ones((512, 512))), mx.ones((128, 512))
-        mx.eval(layer.weight, x)
+        layers, x = [nn.Linear(mx.ones((n, 512)) * n) for n in (200, 64, 3)], mx.ones((128, 512))
+        mx.eval(*(layer.weight for layer in layers), x)
         before = mx.get_active_memory()
-        for limit in 0, 2**30:
+        for limit, rounds in (0, 1), (2**30, 1), (2**30, 20), (0, 0):
             keep_pages(limit)
-            for _ in range(60):  # which pack 30 MiB in all
+            for layer in layers * rounds:
                 with mx.cpu_precision("bfloat16"):
-                    mx.eval(layer.forward(x))
+                    assert (layer.forward(x).numpy() == 512 * layer.out_features).all()
             mx.synchronize()
             print((mx.get_active_memory() - before) >> 20)
-        keep_pages(0)
-        print((mx.get_active_memory() - before) >> 20)
     """
     output = output_of(script, PYMLXC_NUM_THREADS="2", PYMLXC_CPU_LEVEL="amx_emulated")
-    outside_a_run, in_a_run, after = map(int, output.split())
+    outside_a_run, at_first, later, after = map(int, output.split())
     assert (outside_a_run, after) == (0, 0)
-    assert 0 < in_a_run < 24
+    assert 0 < at_first == later <= 4  # MiB, which hold 16 of the largest weight
