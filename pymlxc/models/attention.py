@@ -139,7 +139,7 @@ class Attention:
         return None
 
     def _projected(self, x: Array, span: Span) -> tuple[list[Array], Array | None]:
-        """The queries with any keys and values of its own, as [B, L, width], and any output gate."""
+        """The queries with any keys and values of its own, as [B, L, width], and any gate."""
         (queries, *own), gate = self.inputs.forward(x), None
         if len(own) + 1 < len(self.widths):
             queries, *own = mx.split(queries, [*itertools.accumulate(self.widths[:-1])], axis=-1)
