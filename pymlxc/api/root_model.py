@@ -20,6 +20,8 @@ from pymlxc.generation.generate_config import GenerateOption
 from pymlxc.generation.results import Messages, Prompt
 from pymlxc.generation.session import ModelSession
 from pymlxc.generation.snapshot import KVSnapshot
+from pymlxc.generation.text import encode_plain, encode_prompt
+from pymlxc.models.decoder import Decoder
 from pymlxc.packs.adapters.files import LoRAAdapterInfo
 from pymlxc.packs.base_model import adapter_base
 
@@ -156,17 +158,21 @@ class Model(BaseModel):
 
     def run_ssd(self, dataset: Any, cfg: SSDConfig | None = None, **keywords: Any) -> SSDResult:
         """Sample a reply to each prompt, and fine-tune on those; see `pymlxc.run_ssd`."""
-        from pymlxc.api.sft import SSDRunner, run_ssd
+        from pymlxc.api.sft.ssd import ModelRunner, run_ssd
 
-        cancel = keywords.get("cancel")
+        decoder, cancel = self.internal(), keywords.get("cancel")
+
+        def generate_as(encode: Callable[[Decoder, str], list[int]]) -> Callable[..., str]:
+            return lambda text, config: self.generate(encode(decoder, text), config, cancel=cancel)
 
         def train(data: Any, sft: SFTConfig) -> SFTResult:
             # The decoding temperature is lent to the prompts even if there are none.
             temperature = sft.eval_temperature if sft.eval_prompts else 0.0
             return self.train_sft(data, sft, cancel=cancel, eval_temperature=temperature)
 
-        runner = SSDRunner(
-            generate=partial(self.generate, cancel=cancel),
+        runner = ModelRunner(
+            generate=generate_as(encode_plain),
+            generate_as_is=generate_as(partial(encode_prompt, add_special_tokens=False)),
             train_sft=train,
             chat=partial(self.chat, cancel=cancel),
         )

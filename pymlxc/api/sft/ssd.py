@@ -88,6 +88,13 @@ class SSDRunner:
     chat: Callable[..., str] | None = None
 
 
+@dataclass(kw_only=True)
+class ModelRunner(SSDRunner):
+    """A model's runner. `generate_as_is` adds no BOS, as training adds none to a fixed format."""
+
+    generate_as_is: Callable[[str, GenerateConfig], str]
+
+
 @dataclass
 class SSDSample:
     """A prompt and the reply that was sampled for it."""
@@ -138,7 +145,7 @@ def run_ssd(
         raise ValueError("sample_temperature must not be 1, as go-mlx's self-distillation requires")
     if cfg.filter_shortest_percent > 100:
         raise ValueError(f"filter_shortest_percent is over 100: {cfg.filter_shortest_percent}")
-    samples, losses = read_samples(dataset), Tally()
+    samples, losses = read_samples(dataset, needs_replies=False), Tally()
     takes_chats = runner.chat is not None and not cfg.kernel_prefix
     questions = (_question(sample, takes_chats, losses) for sample in samples)
     asked = {at: row for at, row in enumerate(questions) if row.prompt}
@@ -160,6 +167,8 @@ def run_ssd(
             variables = row.chat_template_kwargs | ({"tools": row.tools} if row.tools else {})
             keywords = {"template": variables} if variables else {}
             row.response = runner.chat(row.messages, sampling, **keywords)
+        elif row.template and isinstance(runner, ModelRunner) and not cfg.kernel_prefix:
+            row.response = runner.generate_as_is(row.prompt, sampling)
         else:
             row.response = runner.generate(cfg.kernel_prefix + row.prompt, sampling)
         if row.messages:

@@ -155,6 +155,11 @@ def source_of(data: Any) -> Any:
     return data
 
 
-def read_samples(data: Data, *, split: str = "train", limit: int = 0) -> list[SFTSample]:
+def read_samples(
+    data: Data, *, split: str = "train", limit: int = 0, needs_replies: bool = True
+) -> list[SFTSample]:
     """The samples of `open_data`, as a dataset hands them out."""
-    return list(_Loaded(open_data(data, split=split, limit=limit)))
+    reading = reading_of(data, None, split, limit)
+    if not isinstance(source_of(data), Reading):  # What is loaded stays as it was read.
+        reading.needs_replies = needs_replies
+    return list(_Loaded(reading.check_start()))

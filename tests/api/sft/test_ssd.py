@@ -1,6 +1,9 @@
 """Self-distillation asks and trains a chat with all that the chat brings."""
 
+from contextlib import nullcontext
+
 import pytest
+from tokenizers import Tokenizer, processors
 
 import pymlxc as mlx
 from support import chats, tiny
@@ -61,3 +64,36 @@ def test_the_last_question_is_answered_and_only_that_answer_is_trained(ending):
 def test_what_a_plain_prompt_cannot_hold_is_told_of(row, how):
     with pytest.warns(mlx.DataWarning, match="1 of 1 samples are asked as plain text, without"):
         distil([row], **how)
+
+
+@pytest.mark.parametrize("row", [{"prompt": "a"}, {"question": "a"}, {"instruction": "a"}])
+def test_a_row_may_be_a_prompt_alone(row, tmp_path):
+    for data in ([row], chats.write_jsonl(tmp_path / "prompts.jsonl", [row])):
+        sent, trained = distil(data)
+        assert (sent, trained.prompt, trained.response) == (("a", {}), "a", "new")
+
+
+@pytest.mark.parametrize("around", ["$A", "{0} $A", "{0} $A {1}"])
+@pytest.mark.parametrize("template", ["", "qwen", "plain"])
+def test_a_model_is_asked_with_the_ids_that_it_is_trained_on(
+    around, template, tmp_path, monkeypatch
+):
+    path, marks = tiny.make_model(tmp_path) / "tokenizer.json", ["<|im_start|>", "<|endoftext|>"]
+    backend = Tokenizer.from_file(str(path))
+    special = [(mark, backend.token_to_id(mark)) for mark in marks]
+    backend.post_processor = processors.TemplateProcessing(around.format(*marks), None, special)
+    backend.save(str(path))
+    tiny.edit_json(tmp_path / "tokenizer_config.json", bos_token=marks[0])
+    model, asked = mlx.load_model(tmp_path), []
+    new_ids = model._new_ids
+    monkeypatch.setattr(model, "_new_ids", lambda ids, *a: asked.append(ids) or new_ids(ids, *a))
+
+    def sample(*reply):
+        if not template:
+            return mlx.SFTSample("a", *reply)
+        return mlx.SFTSample(messages=chat("a", *reply)["messages"], template=template)
+
+    with nullcontext() if template else pytest.warns(mlx.DataWarning, match="as plain text"):
+        model.run_ssd([sample()], sample_max_tokens=6)
+        (batch,) = mlx.build_sft_batches(model.tokenizer(), [sample("b")], mlx.SFTConfig())
+    assert asked == [batch.batch.tokens[0][: batch.batch.loss_mask[0].index(1) + 1]]
