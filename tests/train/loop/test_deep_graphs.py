@@ -24,7 +24,7 @@ def on_a_small_stack(function):
         return future.result()
 
 
-@pytest.mark.parametrize(("compiled", "layers"), [(False, 64), (True, 8)])
+@pytest.mark.parametrize(("compiled", "layers"), [(False, 128), (True, 8)])
 def test_it_trains_as_on_a_large_stack(tmp_path, monkeypatch, compiled, layers):
     folder = tiny.make_model(tmp_path, tokenizer=False, num_hidden_layers=layers)
 
