@@ -63,7 +63,7 @@ void check_precedences() {
 }
 
 // A seeded graph of ops with one or two results, on two inputs and a constant.
-Arrays graph(unsigned seed, Arrays known) {
+Arrays random_graph(unsigned seed, Arrays known) {
   std::mt19937 choices(seed);
   for (int i = 0; i < 40; ++i) {
     const mx::array a = known[choices() % known.size()], b = known[choices() % known.size()];
@@ -78,7 +78,7 @@ void check_tape(unsigned seed) {
   const Arrays first{draw(), draw()}, second{draw(), draw()};
   mx::array constant = draw();
   constant.eval();
-  const Tape tape(first, graph(seed, {first[0], first[1], constant}));
+  const Tape tape(first, random_graph(seed, {first[0], first[1], constant}));
   std::vector<std::optional<mx::array>> values(second.begin(), second.end());
   values.resize(tape.values);
   for (const auto& [number, value] : tape.constants) values[number] = value;
@@ -89,7 +89,7 @@ void check_tape(unsigned seed) {
     for (size_t i = 0; i < made.size(); ++i) values[step.writes[i]] = made[i];
     for (int number : step.ends) values[number].reset();
   }
-  const Arrays wanted = graph(seed, {second[0], second[1], constant});
+  const Arrays wanted = random_graph(seed, {second[0], second[1], constant});
   for (size_t i = 0; i < wanted.size(); ++i) {
     expect(mx::array_equal(values[tape.results[i]].value(), wanted[i]).item<bool>(), "a result differs");
   }

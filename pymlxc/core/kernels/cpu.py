@@ -218,6 +218,12 @@ def fastest_precision() -> str:
     return "bfloat16" if in_use() and lib.pymlxc_has_bfloat16() else "float32"
 
 
+def eval_directly(*outputs: Array) -> None:
+    """Compute what this thread can faster than MLX's queue. `eval` must still follow."""
+    if in_use() and device.on_cpu() and not trace.is_tracing():
+        lib.pymlxc_eval_directly(outputs)
+
+
 def keep_pages(limit: int) -> int:
     """Let the kernels keep this many bytes of freed memory for reuse. Returns the earlier limit."""
     return int(lib.pymlxc_keep_pages(limit)) if _BUILT else 0

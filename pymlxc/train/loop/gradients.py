@@ -9,6 +9,7 @@ from pymlxc import core as mx
 from pymlxc.core import Array, kernels
 from pymlxc.core.deep_graphs import WithRoomOnTheStack
 from pymlxc.core.dropout import drawn_at
+from pymlxc.core.kernels.cpu import eval_directly
 from pymlxc.core.kernels.cuda_replay import Replays
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
@@ -43,7 +44,7 @@ class Gradients:
     ) -> tuple[Totals, list[Array], Wait]:
         """Sum the losses and their gradients. Nothing is divided by the weight yet.
 
-        The last micro-batch is still being computed. The totals have its counts, and gain its
+        The last micro-batch may still be running. The totals have its counts, and gain its
         sums when the returned function has waited for it. Gradients are added in float32, and a
         lone micro-batch's stay in the working dtype.
         """
@@ -64,6 +65,7 @@ class Gradients:
                 # Last layers first. Taken together, weights' gradients would all come at the end,
                 # and keep every layer's activations until then.
                 for run in reversed(summed):
+                    eval_directly(*values, run)
                     mx.eval_async(*values, run)
             self._count_in(totals, micro)
             wait = cache(partial(self._sum_in, totals, micro, values, *summed))
@@ -74,6 +76,7 @@ class Gradients:
         totals = self._no_totals()
         for micro in micro_batches:
             values = [] if micro.batch is None else self._loss_of(micro.batch, micro.extras)
+            eval_directly(*values)
             self._count_in(totals, micro)
             self._sum_in(totals, micro, values)
         return totals
