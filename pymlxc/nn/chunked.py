@@ -11,11 +11,6 @@ RowFunction = Callable[[list[Array]], Array]
 # More would save little beside attention's arrays, and would deepen MLX's recursion.
 _MOST_TILES = 4
 
-# The identity on a chunk's result and the next one's input. The first gradient awaits the second.
-_backward_in_turn = mx.custom_vjp(
-    list, lambda _, seeds, __: [*mx.depends(seeds[:1], seeds[1:]), seeds[1]]
-)
-
 
 def even_cuts(total: int, most: int) -> list[int]:
     """Where to split `total` rows into the fewest even chunks of at most `most`."""
@@ -23,30 +18,30 @@ def even_cuts(total: int, most: int) -> list[int]:
     return [total * part // count for part in range(1, count)]
 
 
-def _in_turn(
-    step: Callable[[list[Array]], list[Array]],
-    arrays: Sequence[Array],
-    rows: int,
-    backward_too: bool = False,
-) -> list[Array]:
-    """Run `step` on even chunks of at most `rows` rows, one after another; join the results."""
+def _chunks(arrays: Sequence[Array], rows: int) -> list[list[Array]]:
+    """The arrays in even chunks of at most `rows` rows."""
     cuts = even_cuts(arrays[0].dim(0), rows)
-    if not cuts:
-        return step(list(arrays))
+    parts = (mx.split(array, cuts) if cuts else [array] for array in arrays)
+    return [list(chunk) for chunk in zip(*parts, strict=True)]
+
+
+def _in_turn(
+    step: Callable[[list[Array]], list[Array]], arrays: Sequence[Array], rows: int
+) -> list[Array]:
+    """Run `step` on the chunks, one after another; join the results."""
     results: list[list[Array]] = []
-    for chunk in zip(*(mx.split(array, cuts) for array in arrays), strict=True):
-        head, *rest = chunk
+    for head, *rest in _chunks(arrays, rows):
         if results and trace.is_first_order():  # `depends` has no other rule.
             (head,) = mx.depends([head], results[-1])
-            if backward_too and head.dtype.is_floating:
-                results[-1][0], head = _backward_in_turn([results[-1][0], head])
         results.append(step([head, *rest]))
     return [mx.concatenate(parts) for parts in zip(*results, strict=True)]
 
 
 def chunked_rows(fn: RowFunction, arrays: Sequence[Array], rows: int) -> Array:
     """`fn(arrays)` for a function that treats each row alone. The backward pass recomputes it."""
-    return _in_turn(mx.checkpoint(fn), arrays, rows, backward_too=True)[0]
+    if not (trace.is_differentiating() and trace.is_first_order()):
+        return _in_turn(lambda chunk: [fn(chunk)], arrays, rows)[0]
+    return mx.concatenate(checkpoint_in_turn((fn, chunk) for chunk in _chunks(arrays, rows)))
 
 
 def tiled(fn: Callable[[Array], Array], x: Array, width: int) -> Array:

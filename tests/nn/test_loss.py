@@ -122,3 +122,25 @@ def test_the_fused_loss_never_holds_all_logits(monkeypatch, adapted):
     few, many = peak(16 * chunk), peak(64 * chunk)
     assert many < 1.5 * few
     assert many < 64 * chunk * classes * 4 / 2
+
+
+@pytest.mark.cpu_only
+@pytest.mark.bundled_only
+def test_a_trained_head_has_one_sum_of_gradients_and_not_one_for_each_chunk(monkeypatch):
+    classes, chunk = 4096, 8
+    use_chunks_of(monkeypatch, chunk * classes)
+    weight = rand(classes, 512)
+
+    def peak(chunks):
+        targets = mx.array([1] * chunks * chunk)
+
+        def loss(x, weight):
+            return nn.linear_token_cross_entropy(x, nn.new_linear(weight), targets)
+
+        mx.synchronize()
+        mx.reset_peak_memory()
+        grads = gradient(loss, rand(chunks * chunk, 512), weight)
+        mx.eval(grads[0])  # as the trainer does, which comes to the head's last
+        return mx.get_peak_memory()
+
+    assert peak(40) - peak(20) < 5 * weight.num_bytes()
