@@ -33,19 +33,28 @@ def times(count, x):
 @pytest.mark.parametrize(
     ("between", "in_numpy"),
     [
-        (lambda x: x.reshape(96, 64), None),
-        (lambda x: x.T.reshape(64, 96), None),  # which must copy
-        (lambda x: mx.split(x, 2, 0)[1].reshape(-1), lambda x: x[32:].reshape(-1)),
-        (lambda x: mx.split(x, 2, 1)[1].reshape(-1), lambda x: x[:, 48:].reshape(-1)),
-        (lambda x: mx.copy(x * x + x), lambda x: x * x + x),
+        (lambda x: x.reshape(-1), None),
+        (lambda x: x.T.reshape(-1), None),  # which must copy
+        (lambda x: mx.split(x, 2, 0)[1].reshape(-1), lambda x: x[512:].reshape(-1)),
+        (lambda x: mx.split(x, 2, 1)[1].reshape(-1), lambda x: x[:, 2048:].reshape(-1)),
+        (lambda x: (x + x).reshape(-1), None),
     ],
 )
 def test_views_and_plain_ops_may_lie_between_kernels(between, in_numpy):
-    first = times(4, mx.from_numpy(X))
+    x = normal(1024, 4096)  # A kernel would overtake a queued copy of this size.
+    first = times(4, mx.from_numpy(x))
     last = times(4, between(first))
     eval_directly(last, last)
     assert is_available(last)
-    close([first, last], [4 * X, 4 * (in_numpy or between)(4 * X)], 1e-4)
+    close([first, last], [4 * x, 4 * (in_numpy or between)(4 * x)], 1e-4)
+
+
+def test_it_makes_views_itself_but_leaves_copies_to_mlx():
+    x = times(2, mx.from_numpy(X))
+    view, copy = (mx.copy(mx.split(x, 2, axis)[1]).reshape(-1) for axis in (0, 1))
+    eval_directly(view, copy)
+    assert (is_available(view), is_available(copy)) == (True, False)
+    close([view, copy], [2 * X[32:].reshape(-1), 2 * X[:, 48:].reshape(-1)])
 
 
 def test_a_kernel_gives_all_its_results_though_one_is_asked_for():
@@ -66,12 +75,13 @@ def test_it_waits_for_inputs_that_are_running_or_unread(tmp_path):
     close(total, 6000 + 3 * X.reshape(-1), 1e-3)
 
 
-def test_a_graph_of_mostly_plain_ops_is_left_to_mlx():
-    x = times(2, mx.from_numpy(X))
-    y = mx.sin(mx.sin(x))
+def test_it_runs_the_kernels_however_many_plain_ops_there_are():
+    x = y = times(2, mx.from_numpy(X))
+    for _ in range(50):
+        y = mx.negative(y)
     eval_directly(y)
-    assert not is_available(x)
-    close(y, np.sin(np.sin(2 * X)))
+    assert is_available(x)
+    close(y, 2 * X)
 
 
 def test_it_cuts_no_graph_that_a_gradient_needs():
@@ -113,7 +123,7 @@ def test_a_chain_holds_only_what_one_kernel_reads_and_writes():
     ],
 )
 def test_a_run_has_the_same_bits_as_through_mlxs_queue(tmp_path, monkeypatch, method, settings):
-    folder, done = tiny.make_model(tmp_path, num_hidden_layers=12), []
+    folder, done = tiny.make_model(tmp_path), []
 
     def watched(*outputs):
         eval_directly(*outputs)

@@ -219,7 +219,7 @@ def fastest_precision() -> str:
 
 
 def eval_directly(*outputs: Array) -> None:
-    """Compute what this thread can faster than MLX's queue. `eval` must still follow."""
+    """Run the kernels that these need on this thread. `eval` must follow, for the other ops."""
     if in_use() and device.on_cpu() and not trace.is_tracing():
         lib.pymlxc_eval_directly(outputs)
 

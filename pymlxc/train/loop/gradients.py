@@ -65,7 +65,7 @@ class Gradients:
                 # Last layers first. Taken together, weights' gradients would all come at the end,
                 # and keep every layer's activations until then.
                 for run in reversed(summed):
-                    eval_directly(*values, run)
+                    self._eval_directly(*values, run)
                     mx.eval_async(*values, run)
             self._count_in(totals, micro)
             wait = cache(partial(self._sum_in, totals, micro, values, *summed))
@@ -76,7 +76,7 @@ class Gradients:
         totals = self._no_totals()
         for micro in micro_batches:
             values = [] if micro.batch is None else self._loss_of(micro.batch, micro.extras)
-            eval_directly(*values)
+            self._eval_directly(*values)
             self._count_in(totals, micro)
             self._sum_in(totals, micro, values)
         return totals
@@ -110,6 +110,15 @@ class Gradients:
             loss = partial(_loss, self._trainable, self._objective, presence, len(params))
             self._losses[presence] = WithRoomOnTheStack(_compile(loss))
         return self.replays.run(self._losses[presence], arrays)
+
+    def _eval_directly(self, *outputs: Array) -> None:
+        """Other blocks have too many plain ops between their kernels to gain by it.
+
+        The choice must not depend on the batch, or small ones would not predict a large one's peak.
+        """
+        layers = self._trainable.model.config.layers
+        if all((layer.mixer, layer.feed_forward) == ("attention", "mlp") for layer in layers):
+            eval_directly(*outputs)
 
     def _no_totals(self) -> Totals:
         names = ("loss", *self._objective.metrics, *self._objective.tallies)
