@@ -105,7 +105,8 @@ def estimate_row(folder: Path, model: str, flags: str) -> list[str]:
 
 
 def cost_row(folder: Path, model: str, flags: str) -> list[str]:
-    usual = f"--data long.jsonl --steps {STEPS // 3} --batch-size 4 --max-seq-len {LENGTH}"
+    steps = 20 if ON_GPU else 10  # A first step alone would mostly time fresh memory.
+    usual = f"--data long.jsonl --steps {steps} --batch-size 4 --max-seq-len {LENGTH}"
     report = train(folder, model, f"{usual} {flags}")
     change = f"`{flags}`" if flags else "None" if model == SMOL else "A 4-bit base"
     return [change, size(report["peak_memory"]), f"{report['tokens_per_second']:,.0f}"]

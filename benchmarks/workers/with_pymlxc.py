@@ -70,7 +70,7 @@ def dpo(work: Work) -> None:
     protocol.announce([])
     settings = {"batch_size": work["batch_size"], "learning_rate": work["lr"], "epochs": 1000}
     events: dict[str, Any] = {"epochStart": lambda _: protocol.await_round(), "epochEnd": report}
-    mlx.train_dpo(model, work["pairs"], events=events, **settings)
+    mlx.train_dpo(model, work["pairs"], events=events, precision="float32", **settings)  # as TRL
 
 
 def hand_written_loop(work: Work) -> None:
