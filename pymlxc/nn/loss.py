@@ -99,7 +99,15 @@ def linear_token_cross_entropy(
 
     hidden [N, H], targets [N] -> [N]. With `softcap`, the logits are `softcap * tanh(x / softcap)`.
     """
+    targets = _safe_targets(hidden, head, targets)
+    if type(head) is Linear and head.lora is None:
+        return _head_loss(hidden, head, targets, softcap)
     return _by_logits(_cross_entropy, hidden, head, targets, softcap)
+
+
+@kernels.op("head_loss")
+def _head_loss(hidden: Array, head: Linear, safe_targets: Array, softcap: float, /) -> Array:
+    return _by_logits(_cross_entropy, hidden, head, safe_targets, softcap)
 
 
 def linear_token_figures(
@@ -117,6 +125,7 @@ def linear_token_figures(
         correct = (picked == mx.max_axis(seen, -1, False)).astype(losses.dtype)
         return mx.stack([losses, mx.mean(seen, -1), entropy, correct], 1)
 
+    targets = _safe_targets(hidden, head, targets)
     table = _by_logits(figures, hidden, head, targets, softcap, width=4)
     return [table[:, 0], *(mx.stop_gradient(table[:, column]) for column in (1, 2, 3))]
 
@@ -129,7 +138,7 @@ def linear_token_loss(
     def checked(logits: Array, safe_targets: Array) -> Array:
         return checked_losses(loss(_wide(logits), safe_targets), logits.dim(0), "token")
 
-    return _by_logits(checked, hidden, head, targets, softcap)
+    return _by_logits(checked, hidden, head, _safe_targets(hidden, head, targets), softcap)
 
 
 def checked_losses(losses: object, count: int, unit: str) -> Array:
@@ -143,16 +152,18 @@ def checked_losses(losses: object, count: int, unit: str) -> Array:
     return _wide(losses)
 
 
-def _by_logits(
-    function: TokenLoss, hidden: Array, head: Linear, targets: Array, softcap: float, width: int = 0
-) -> Array:
-    """`function(logits, targets)`, a chunk of positions at a time."""
+def _safe_targets(hidden: Array, head: Linear, targets: Array) -> Array:
     if live(hidden).ndim != 2:
         raise ValueError(f"hidden must have shape [N, H], got {hidden.shape}")
     _check_shape(targets, "targets", hidden.shape[:1], "hidden states")
-    arrays = [hidden, indexing.ids_in_range(targets, head.out_features, "target")]
+    return indexing.ids_in_range(targets, head.out_features, "target")
 
-    parts = (head.weight, head.scales, head.biases, head.bias)
+
+def _by_logits(
+    function: TokenLoss, hidden: Array, head: Linear, targets: Array, softcap: float, width: int = 0
+) -> Array:
+    """`function(logits, targets)`, a chunk of positions at a time, for `_safe_targets`."""
+    arrays, parts = [hidden, targets], (head.weight, head.scales, head.biases, head.bias)
     frozen = head.lora is None and not any(a is not None and trace.is_traced(a) for a in parts)
     head = _for_all_chunks(head, hidden) if frozen else head
 

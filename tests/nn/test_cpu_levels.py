@@ -50,6 +50,7 @@ def digests(threads, level, model):
         mx.set_default_device("cpu"), mx.seed(0)
         shapes = [(1, 333, 210), (210,), (210, 210), (9, 210), (210, 9), (210, 1001)]
         inputs = [mx.random_normal(0, 0.1, shape) for shape in shapes]
+        frozen = nn.Linear(mx.random_normal(0, 0.1, (4500, 210)))
 
         def note(name, array):
             print(name, hashlib.sha256(array.numpy().tobytes()).hexdigest())
@@ -65,7 +66,8 @@ def digests(threads, level, model):
             mixed = self_attention(mixed, h[..., :70], h[..., 140:], 35, turns, {}, options)
             x = residual_sum(x, gated(mixed, h, "silu"))[0]
             logits = nn.Linear(head.T).forward(x) + nn.Linear(head.T).forward(x[:2]).sum(0)
-            return [nn.cross_entropy_loss(logits, mx.arange(333))]
+            fused = nn.linear_cross_entropy(x, frozen, mx.arange(333) * 13, mx.ones(333))
+            return [nn.cross_entropy_loss(logits, mx.arange(333)) + fused]
 
         for precision in PRECISIONS:
             with cpu_precision(precision):

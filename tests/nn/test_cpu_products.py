@@ -146,6 +146,45 @@ def test_attention(precision, length, width):
         np.testing.assert_allclose(exact(result).ravel(), values.ravel(), atol=tolerance)
 
 
+@pytest.mark.parametrize(
+    ("form", "softcap"),
+    [*((form, 0.0) for form in FORMS[:4]), ((8, 32), 3.0), ("mxfp4", 3.0)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("rows", "inner", "classes"),
+    [(3, 33, 4133), (51, 97, 67), (BY_ROWS, 1, 2049), (1061, 35, 2101)],
+)
+def test_a_frozen_heads_loss(precision, form, softcap, rows, inner, classes):
+    inner = inner if form in FORMS[:3] else -inner // group_of(form) * -group_of(form)
+    bias = mx.array(np.linspace(0, 3, classes), mx.DTYPE_FLOAT32)  # Later logits are the larger.
+    head, x, seed = layer_of(form, classes, inner, 0, bias), rand(rows, inner, seed=1), rand(rows)
+    targets = np.linspace(0, classes - 1, rows).astype(np.int32)
+
+    def losses(xs):
+        return [nn.linear_token_cross_entropy(xs[0], head, mx.array(targets), softcap)]
+
+    (found,), (dx,) = mx.vjp(losses, [x], [seed])
+
+    weight, forward = exact(head.dense_weight()), precision if rows > FEW_ROWS else "float32"
+    logits = operand(exact(x), forward) @ operand(weight, forward).T + exact(bias)
+    slopes = 1 - np.tanh(logits / softcap) ** 2 if softcap else 1
+    chances = np.exp(softcap * np.tanh(logits / softcap) if softcap else logits)
+    chances /= chances.sum(1, keepdims=True)
+    chosen = targets[:, None] == np.arange(classes)
+    assert error(found, -np.log(chances[chosen])) < 1e-5
+    assert losses([x])[0].tolist() == found.tolist()
+    expected = (chances - chosen) * slopes * exact(seed)[:, None] @ weight
+    assert error(dx, expected) < {"float32": 1e-5, "bfloat16": 2e-2}[precision]
+
+
+def test_a_sure_prediction_keeps_its_small_loss_and_gradient():
+    head, x = nn.Linear(mx.array([[1.0], [0.0], [-1.0]])), mx.array([[30.0]])
+    loss = mx.value_and_grad(lambda xs: nn.linear_token_cross_entropy(*xs, head, mx.array([0]))[0])
+    (value,), (slope,) = loss.apply(x)
+    np.testing.assert_allclose([value.item(), -slope.item()], np.exp(-30), rtol=1e-5)
+
+
 def test_rounding_keeps_what_is_not_finite():
     x = np.ones((FEW_ROWS + 1, 40), np.float32)
     x.view(np.uint32)[[0, 1, 2], [0, 33, 39]] = 0x7FFFFFFF, 0x7F800001, 0xFF800000

@@ -263,6 +263,23 @@ def test_cross_entropy_of_non_finite_logits(compare):
     compare(lambda x: nn.token_cross_entropy(x, mx.array([0, 0, 3, 1, 2])), poisoned(5, 21))
 
 
+@pytest.mark.parametrize("classes", [1, 2048, 5003])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_frozen_heads_loss(compare, classes, scale):
+    head = nn.Linear(strided(rand(classes, 6)), bias=strided(rand(classes)))
+    targets = strided(mx.array(np.linspace(0, classes - 1, 9), mx.DTYPE_INT32))
+    x = strided(rand(9, 6, scale=scale))
+    compare(lambda x: nn.linear_token_cross_entropy(x, head, targets), x, tolerance=2e-5 * scale)
+
+
+def test_a_frozen_heads_loss_with_logits_that_are_not_finite(compare):
+    bias = np.where(np.arange(5003) < 2100, -np.inf, 0).astype(np.float32)  # more than a block
+    head, targets = nn.Linear(rand(5003, 6), bias=mx.array(bias)), mx.array([2100, 5002, 7, 4000])
+    compare(lambda x: nn.linear_token_cross_entropy(x, head, targets), rand(4, 6))
+    losses = nn.linear_token_cross_entropy(poisoned(4, 6), nn.Linear(head.weight), targets)
+    assert np.isfinite(losses.numpy()).tolist() == [False, False, False, True]
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_16_bit_activations_keep_their_dtype(compare, dtype):
     layer, x = nn.Linear(rand(8, 8, scale=0.3).astype(dtype)), rand(1, 2, 3, 8).astype(dtype)

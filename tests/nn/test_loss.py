@@ -5,6 +5,8 @@ import pytest
 
 from pymlxc import core as mx, nn
 from pymlxc.core import kernels
+from pymlxc.core.kernels import table
+from pymlxc.nn import loss
 from support.arrays import close, gradient, normal, rand, softmax
 from support.golden import small_cases
 
@@ -60,6 +62,7 @@ def test_shapes_must_fit():
 def use_chunks_of(monkeypatch, logits):
     choices = kernels.choices()._replace(chunk_logits=logits)
     monkeypatch.setattr(kernels, "choices", lambda: choices)
+    monkeypatch.setattr(loss, "_head_loss", table.TABLE["head_loss"][-1].run)  # A kernel has none.
 
 
 @pytest.mark.parametrize("rows", [0, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK])
@@ -125,6 +128,21 @@ def test_the_fused_loss_never_holds_all_logits(monkeypatch, adapted):
 
 
 @pytest.mark.cpu_only
+@pytest.mark.skipif(mx.provider_info()["kernels"] == "off", reason="there are no CPU kernels")
+def test_a_frozen_heads_loss_takes_no_more_memory_for_more_classes():
+    hidden, targets = rand(300, 4), mx.arange(300)
+
+    def peak(classes):
+        head = nn.new_linear(rand(classes, 4))
+        mx.eval(head.weight, hidden, targets), mx.synchronize(), mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(*gradient(lambda x: nn.linear_token_cross_entropy(x, head, targets), hidden))
+        return mx.get_peak_memory() - before
+
+    assert peak(50_000) < 1.1 * peak(5_000)
+
+
+@pytest.mark.cpu_only
 @pytest.mark.bundled_only
 def test_a_trained_head_has_one_sum_of_gradients_and_not_one_for_each_chunk(monkeypatch):
     classes, chunk = 4096, 8
@@ -134,12 +152,12 @@ def test_a_trained_head_has_one_sum_of_gradients_and_not_one_for_each_chunk(monk
     def peak(chunks):
         targets = mx.array([1] * chunks * chunk)
 
-        def loss(x, weight):
+        def losses(x, weight):
             return nn.linear_token_cross_entropy(x, nn.new_linear(weight), targets)
 
         mx.synchronize()
         mx.reset_peak_memory()
-        grads = gradient(loss, rand(chunks * chunk, 512), weight)
+        grads = gradient(losses, rand(chunks * chunk, 512), weight)
         mx.eval(grads[0])  # as the trainer does, which comes to the head's last
         return mx.get_peak_memory()
 

@@ -154,6 +154,22 @@ def _table_rows(table: Any, ids: Array, _: DType) -> Array:
     return ops.pymlxc_table_rows(ids, table.weight, table.scales, table.biases, table.bits)
 
 
+def _takes_head(hidden: Array, head: Any, *_: Any) -> bool:
+    # Narrower hidden states would have their logits rounded, and int8 is for decoding's products.
+    if hidden.dtype is not DType.FLOAT32 or not takes(hidden) or is_int8():
+        return False
+    return reads_layer(head, None, None) and are_constant(head.weight, head.bias)
+
+
+@kernel("head_loss", _takes_head, (0,))
+def _head_loss(hidden: Array, head: Any, targets: Array, softcap: float) -> Array:
+    parts: list[Array] = []
+    forms: list[int] = []
+    describe_layer(head, None, None, parts, forms)
+    options = softcap, trace.is_differentiating(), is_narrow()
+    return ops.pymlxc_head_loss(hidden, targets, parts, *forms[:2], *options)
+
+
 def _takes_parts(arrays: Sequence[Array]) -> bool:
     # A lone array needs no copy.
     if len(arrays) < 2 or trace.is_differentiating() or not takes(*arrays):
