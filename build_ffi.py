@@ -133,7 +133,11 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
     includes = [f"-I{scratch}", f"-I{VENDOR}", "-isystem", str(mlx / "include")]
     sources = [scratch / "forwarding.cpp"]
     sources += [source for part in parts for source in sorted((VENDOR / part).glob("*.cpp"))]
-    units = [Unit(source.stem, source, ["-O1"], includes) for source in sources]
+    # The CPU's other threads wait while vendor/cpu/ plans a kernel. The rest compiles faster so.
+    units = [
+        Unit(source.stem, source, ["-O2" if source.parent.name == "cpu" else "-O1"], includes)
+        for source in sources
+    ]
     if "cpu" in parts:
         levels = LEVELS | (X86_LEVELS if platform.machine() == "x86_64" else {})
         for level, (files, flags) in levels.items():

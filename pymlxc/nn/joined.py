@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pymlxc import core as mx
-from pymlxc.core import Array, DType, kernels
+from pymlxc.core import Array, DType, kernels, trace
 from pymlxc.core.arrays import identity
+from pymlxc.core.views import consecutive_views
 
 # Arrays are joined into runs of up to this many elements.
 _RUN_ELEMENTS = 2**25
@@ -50,6 +51,18 @@ def part(runs: Sequence[Array], shapes: Shapes) -> list[Array]:
     return [piece.reshape(shape) for piece, shape in zip(parts, shapes, strict=True)]
 
 
+def _part_new(runs: Sequence[Array], shapes: Shapes) -> list[Array]:
+    """`part` in fewer ops, for runs that `join` or an update made. Every step does this."""
+    if trace.is_tracing() or not all(map(all, shapes)):
+        return part(runs, shapes)
+    parts: list[Array] = []
+    for array, run in zip(runs, _runs(shapes), strict=True):
+        own = tuple(shapes[run])
+        # A lone array is its own run, however its elements lie.
+        parts += consecutive_views(array, own) if len(own) > 1 else [array.reshape(own[0])]
+    return parts
+
+
 def is_narrow(param: Array) -> bool:
     """Whether a parameter needs a float32 master: 16 bits would round small updates away."""
     return param.dtype.itemsize < DType.FLOAT32.itemsize
@@ -74,7 +87,7 @@ class Masters(NamedTuple):
 
         A rounding takes no memory until something reads it.
         """
-        pairs = zip(part(runs, [array.shape for array in like]), like, strict=True)
+        pairs = zip(_part_new(runs, [array.shape for array in like]), like, strict=True)
         params = [new if new.dtype is old.dtype else new.astype(old.dtype) for new, old in pairs]
         return cls(runs, list(map(identity, params))), params
 

@@ -79,7 +79,10 @@ def kernel(
 def _covers(gradients: tuple[int, ...] | None, inputs: tuple[object, ...]) -> bool:
     if gradients is None or not trace.is_differentiating():
         return True
-    return are_constant(*(x for i, x in enumerate(inputs) if i not in gradients))
+    for place, x in enumerate(inputs):  # A plain loop, since every op of a step comes by here.
+        if place not in gradients and isinstance(x, Array) and not are_constant(x):
+            return False
+    return True
 
 
 def are_constant(*inputs: object) -> bool:
