@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -290,6 +290,11 @@ list_ops: _ListFunctions = lib
 live: Callable[[object], Array] = lib.live
 # A number that two Arrays share only if one is a clone of the other.
 identity: Callable[[Array], int] = lib.serial_of
+
+
+def shapes_of(arrays: Iterable[Array]) -> list[tuple[int, ...]]:
+    """Their shapes, faster than by asking each."""
+    return list(map(lib.shape_of, arrays))
 
 
 def free(*arrays: Array | None) -> int:

@@ -1,5 +1,6 @@
 """Many small arrays as a few flat ones, so that an op on all of them is one kernel."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from pymlxc import core as mx
 from pymlxc.core import Array, DType, kernels, trace
-from pymlxc.core.arrays import identity
+from pymlxc.core.arrays import identity, shapes_of
 from pymlxc.core.views import consecutive_views
 
 # Arrays are joined into runs of up to this many elements.
@@ -17,7 +18,12 @@ _JOINED_ELEMENTS = 2**18
 Shapes = list[tuple[int, ...]]
 
 
-def _runs(shapes: Shapes) -> list[slice]:
+def _runs(shapes: Shapes) -> tuple[slice, ...]:
+    return _runs_of(tuple(shapes))
+
+
+@functools.lru_cache(maxsize=8)  # Every step asks again.
+def _runs_of(shapes: tuple[tuple[int, ...], ...]) -> tuple[slice, ...]:
     starts, total = [], _RUN_ELEMENTS + 1
     for index, size in enumerate(map(math.prod, shapes)):
         size = size if size <= _JOINED_ELEMENTS else _RUN_ELEMENTS + 1
@@ -25,7 +31,7 @@ def _runs(shapes: Shapes) -> list[slice]:
             starts.append(index)
             total = 0
         total += size
-    return [slice(*ends) for ends in itertools.pairwise([*starts, len(shapes)])]
+    return tuple(slice(*ends) for ends in itertools.pairwise([*starts, len(shapes)]))
 
 
 def join(arrays: Sequence[Array]) -> list[Array]:
@@ -35,7 +41,7 @@ def join(arrays: Sequence[Array]) -> list[Array]:
 
 def flattened(arrays: Sequence[Array]) -> list[Array]:
     """`join` in the arrays' own dtype."""
-    return [_end_to_end(arrays[run]) for run in _runs([array.shape for array in arrays])]
+    return [_end_to_end(arrays[run]) for run in _runs(shapes_of(arrays))]
 
 
 @kernels.op("join")
@@ -87,8 +93,8 @@ class Masters(NamedTuple):
 
         A rounding takes no memory until something reads it.
         """
-        pairs = zip(_part_new(runs, [array.shape for array in like]), like, strict=True)
-        params = [new if new.dtype is old.dtype else new.astype(old.dtype) for new, old in pairs]
+        pairs = zip(_part_new(runs, shapes_of(like)), (old.dtype for old in like), strict=True)
+        params = [new if dtype is DType.FLOAT32 else new.astype(dtype) for new, dtype in pairs]
         return cls(runs, list(map(identity, params))), params
 
     def of(self, params: Sequence[Array]) -> "Masters":

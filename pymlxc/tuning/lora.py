@@ -63,11 +63,12 @@ class LoRA(Trainable):
         return [array for _, update in self._updates() for array in update.parameters().values()]
 
     def _install(self, params: Mapping[str, Array]) -> None:
-        for name, update in self._updates():
+        values = iter(params.values())
+        for _, update in self._updates():
             if type(update) is LoRALinear:  # Checking its shapes again would slow every step.
-                update.a, update.b = params[f"{name}.lora_a"], params[f"{name}.lora_b"]
+                update.a, update.b = next(values), next(values)
             else:
-                update.set_params(*(params[f"{name}.{part}"] for part in update.parameters()))
+                update.set_params(*(next(values) for _ in update.parameters()))
 
     def assign(self, params: Sequence[Array]) -> None:
         super().assign(params)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pymlxc.common.records import StrPath
 from pymlxc.core import Array, DType
+from pymlxc.core.arrays import shapes_of
 from pymlxc.models.decoder import Decoder
 from pymlxc.packs.tokenizer_files import TokenizerFiles
 
@@ -30,7 +31,7 @@ class Trainable(ABC):
 
     @abstractmethod
     def _install(self, params: Mapping[str, Array]) -> None:
-        """Make the model compute with these values, which may be traced."""
+        """Make the model compute with these values: all of them, in order, and maybe traced."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -97,12 +98,14 @@ class Trainable(ABC):
 def _named(params: Sequence[Array], own: Mapping[str, Array]) -> dict[str, Array]:
     if len(params) != len(own):
         raise ValueError(f"expected {len(own)} matrices, got {len(params)}")
-    for (name, old), new in zip(own.items(), params, strict=True):
+    named = dict(zip(own, params, strict=True))
+    for name, new in named.items():
         if not isinstance(new, Array):
             raise TypeError(f"{name} must be an Array, got {type(new).__name__}")
-        if new.shape != old.shape:
-            raise ValueError(f"{name} has shape {list(old.shape)}, got {list(new.shape)}")
-    return dict(zip(own, params, strict=True))
+    for name, old, shape in zip(own, shapes_of(own.values()), shapes_of(params), strict=True):
+        if shape != old:
+            raise ValueError(f"{name} has shape {list(old)}, got {list(shape)}")
+    return named
 
 
 def digest(text: str) -> str:

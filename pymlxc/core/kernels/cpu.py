@@ -111,7 +111,7 @@ def _adapted(x: Array, layers: Any, scale: float, keep: float) -> list[Array]:
             parts.append(dropout_key())
     if is_int8():
         note_product(x.size // x.dim(-1), ((base.bits, base.biases) for base, *_ in layers))
-    return list_ops.pymlxc_project(x, parts, *ints(forms), scale, keep, is_narrow())
+    return list_ops.pymlxc_project(x, parts, forms, len(forms), scale, keep, is_narrow())
 
 
 @kernel("quantized", lambda x, w, *rest: w.ndim == 2 and _takes_weight(x, w, *rest), (0,))

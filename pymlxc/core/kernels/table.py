@@ -11,7 +11,6 @@ from pymlxc.core.dtype import DType
 from pymlxc.core.native import lib
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_NARROW = {dtype.value for dtype in (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)}
 enabled = os.environ.get("PYMLXC_KERNELS", "1").lower() not in ("0", "off", "false", "no")
 
 
@@ -94,12 +93,8 @@ def are_constant(*inputs: object) -> bool:
 
 def suit(*arrays: Array | None) -> bool:
     """Whether each array has axes, elements, and floats of at most 32 bits."""
-    for x in arrays:  # Decoding runs this for every op, so it goes round Array's properties.
-        if x is not None:
-            shape = lib.shape_of(x)
-            if not shape or 0 in shape or lib.mlx_array_dtype(x) not in _NARROW:
-                return False
-    return True
+    suits: bool = lib.are_filled_floats(arrays)  # In C++, since this runs for every op.
+    return suits
 
 
 def training() -> bool:

@@ -20,6 +20,7 @@ uint64_t serial_of(Object array);
 bool is_traced(Object array);
 void forget_depths(Object arrays);
 Object shape_of(Object array);
+bool are_filled_floats(Object arrays);
 
 // call.h
 void set_tracing(bool tracing);

@@ -1,6 +1,7 @@
 // The Python objects that hold boxes. Their destructor is C, so a Ctrl-C cannot be lost in it.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "state.h"
@@ -143,4 +144,21 @@ static Object shape_of(Object array) {
     }
     return Object(shape.give());
   });
+}
+
+// Whether each of a tuple is None, or has axes, elements and floats of at most 32 bits.
+static bool are_filled_floats(Object arrays) {
+  using namespace shim;
+  for (Py_ssize_t i = 0; i < PyTuple_Size(python(arrays)); ++i) {
+    PyObject* item = PyTuple_GetItem(python(arrays), i);
+    auto suits = [](Box* box) {
+      const mlx_array array{box->ctx};
+      const mlx_dtype dtype = mlx_array_dtype(array);
+      const bool is_float = dtype == MLX_FLOAT32 || dtype == MLX_FLOAT16 || dtype == MLX_BFLOAT16;
+      const int *lengths = mlx_array_shape(array), *end = lengths + mlx_array_ndim(array);
+      return is_float && lengths < end && !std::count(lengths, end, 0);
+    };
+    if (item != Py_None && !with_box(Object(item), suits)) return false;
+  }
+  return true;
 }
