@@ -136,3 +136,12 @@ def test_a_run_has_the_same_bits_as_through_mlxs_queue(tmp_path, monkeypatch, me
     assert any(done)
     assert [step.loss for step in report.history] == [step.loss for step in queued.history]
     np.testing.assert_array_equal(logits, expected)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "lfm2"])
+def test_experts_and_other_mixers_stay_in_mlxs_queue(tmp_path, monkeypatch, architecture):
+    calls = []
+    monkeypatch.setattr(gradients, "eval_directly", lambda *outputs: calls.append(outputs))
+    report, _ = run_method("sft", tiny.make_model(tmp_path, architecture))
+    assert report.history
+    assert not calls

@@ -246,6 +246,15 @@ def test_self_attention_refuses_what_does_not_fit(q, k, v, positions):
         self_attention(*map(mx.ones, (q, k, v)), 4, rotation, {}, (None, 1.0, 0, 0.0))
 
 
+def test_the_gradient_of_long_attention_holds_few_copies_of_the_keys():
+    inputs = [rand(1, 16, 1024, 128, seed=i) for i in range(4)]
+    mx.eval(*inputs), mx.synchronize(), mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(*mx.vjp(lambda qkv: [attention(*qkv, 0.1)], inputs[:3], inputs[3:])[1])
+    # Three gradients, and two more shares each of the keys' and the values'.
+    assert mx.get_peak_memory() - before < 7.5 * inputs[0].num_bytes()
+
+
 def test_attention_passes_non_finite_values_on():
     k = rand(4, 1, 5, 6, seed=1)
     finite = np.isfinite(attention(poisoned(4, 1, 5, 6), k, k, 1.0).numpy()).all(axis=(1, 2, 3))
@@ -270,6 +279,19 @@ def test_a_frozen_heads_loss(compare, classes, scale):
     targets = strided(mx.array(np.linspace(0, classes - 1, 9), mx.DTYPE_INT32))
     x = strided(rand(9, 6, scale=scale))
     compare(lambda x: nn.linear_token_cross_entropy(x, head, targets), x, tolerance=2e-5 * scale)
+
+
+def test_a_heads_loss_with_no_cap_a_trained_bias_or_constant_rows(compare):
+    weight, x, targets = rand(50, 6), rand(9, 6, seed=1), mx.arange(9)
+
+    def losses(x, bias):
+        return nn.linear_token_cross_entropy(x, nn.Linear(weight, bias=bias), targets, None)
+
+    compare(losses, x, rand(50))
+    compare(lambda y: losses(y, None) * losses(x, None), rand(9, 6, seed=2))
+    compare(
+        lambda y: mx.checkpoint(lambda ys: [losses(ys[0], None) * losses(y, None)])([2 * y])[0], x
+    )
 
 
 def test_a_frozen_heads_loss_with_logits_that_are_not_finite(compare):

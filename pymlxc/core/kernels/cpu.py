@@ -158,7 +158,8 @@ def _takes_head(hidden: Array, head: Any, *_: Any) -> bool:
     # Narrower hidden states would have their logits rounded, and int8 is for decoding's products.
     if hidden.dtype is not DType.FLOAT32 or not takes(hidden) or is_int8():
         return False
-    return reads_layer(head, None, None) and are_constant(head.weight, head.bias)
+    fits = reads_layer(head, None, None) and head.in_features == hidden.dim(1)
+    return fits and are_constant(head.weight, head.bias)
 
 
 @kernel("head_loss", _takes_head, (0,))
@@ -166,7 +167,8 @@ def _head_loss(hidden: Array, head: Any, targets: Array, softcap: float) -> Arra
     parts: list[Array] = []
     forms: list[int] = []
     describe_layer(head, None, None, parts, forms)
-    options = softcap, trace.is_differentiating(), is_narrow()
+    has_gradient = trace.is_differentiating() and not are_constant(hidden)
+    options = softcap or 0.0, has_gradient, is_narrow()
     return ops.pymlxc_head_loss(hidden, targets, parts, *forms[:2], *options)
 
 
