@@ -1,6 +1,5 @@
 """Many small arrays as a few flat ones, so that an op on all of them is one kernel."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -18,12 +17,7 @@ _JOINED_ELEMENTS = 2**18
 Shapes = list[tuple[int, ...]]
 
 
-def _runs(shapes: Shapes) -> tuple[slice, ...]:
-    return _runs_of(tuple(shapes))
-
-
-@functools.lru_cache(maxsize=8)  # Every step asks again.
-def _runs_of(shapes: tuple[tuple[int, ...], ...]) -> tuple[slice, ...]:
+def _runs(shapes: Shapes) -> list[slice]:
     starts, total = [], _RUN_ELEMENTS + 1
     for index, size in enumerate(map(math.prod, shapes)):
         size = size if size <= _JOINED_ELEMENTS else _RUN_ELEMENTS + 1
@@ -31,7 +25,7 @@ def _runs_of(shapes: tuple[tuple[int, ...], ...]) -> tuple[slice, ...]:
             starts.append(index)
             total = 0
         total += size
-    return tuple(slice(*ends) for ends in itertools.pairwise([*starts, len(shapes)]))
+    return [slice(*ends) for ends in itertools.pairwise([*starts, len(shapes)])]
 
 
 def join(arrays: Sequence[Array]) -> list[Array]:
