@@ -1,6 +1,7 @@
 """Memory, native handles and the closure registry stay flat, without the cycle collector's help."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import weakref
@@ -22,6 +23,10 @@ MOST_BYTES = 2**20
 def on_the_cpu_without_the_collector():
     gc.collect()
     gc.disable()
+    # A leak could hide in memory that earlier tests freed and the process still holds.
+    mx.synchronize(), mx.clear_cache()
+    if MEASURES_MEMORY:
+        ctypes.CDLL(None).malloc_trim(0)
     with mx.using_device("cpu"):
         yield
     gc.enable()
