@@ -133,7 +133,7 @@ def _provider_units(interface: Interface, parts: list[str], scratch: Path, mlx: 
     includes = [f"-I{scratch}", f"-I{VENDOR}", "-isystem", str(mlx / "include")]
     sources = [scratch / "forwarding.cpp"]
     sources += [source for part in parts for source in sorted((VENDOR / part).glob("*.cpp"))]
-    # The CPU's other threads wait while vendor/cpu/ plans a kernel. The rest compiles faster so.
+    # Threads wait while vendor/cpu/ plans a kernel, so it gets -O2. The rest builds faster at -O1.
     units = [
         Unit(source.stem, source, ["-O2" if source.parent.name == "cpu" else "-O1"], includes)
         for source in sources
