@@ -11,6 +11,7 @@ import numpy as np
 from pymlxc import core as mx
 from pymlxc.common.extras import MissingExtraError
 from pymlxc.core import Array, kernels
+from pymlxc.core.head_start import offer_head_start
 from pymlxc.core.trace import is_traced
 from pymlxc.models.attention import Attention
 from pymlxc.models.batch import (
@@ -283,6 +284,9 @@ class Decoder:
             else:
                 state = caches[index] if caches and layer.has_state else None
                 x = layer.forward(x, span, state, layer_input)
+                # Those layers hold all their arrays until the graph is whole, so no more than half.
+                if 2 * (index + 1) <= len(self.layers):
+                    offer_head_start(x)
         return x
 
     @cached_property

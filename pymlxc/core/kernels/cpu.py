@@ -237,8 +237,11 @@ def fastest_precision() -> str:
 
 
 def eval_directly(*outputs: Array) -> None:
-    """Run the kernels that these need on this thread. `eval` must follow, for the other ops."""
-    if in_use() and device.on_cpu() and not trace.is_tracing():
+    """Run the kernels that these need. `eval` must follow, for the other ops.
+
+    Inside a gradient it only starts them, and a call after the gradient takes up their results.
+    """
+    if in_use() and device.on_cpu() and trace.running() in ((), (trace.Transform.REVERSE,)):
         lib.pymlxc_eval_directly(outputs)
 
 

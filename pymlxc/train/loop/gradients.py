@@ -1,6 +1,6 @@
 """From micro-batches to the summed loss and gradient of one step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
@@ -9,7 +9,8 @@ from pymlxc import core as mx
 from pymlxc.core import Array, kernels
 from pymlxc.core.deep_graphs import WithRoomOnTheStack
 from pymlxc.core.dropout import drawn_at
-from pymlxc.core.kernels.cpu import eval_directly
+from pymlxc.core.head_start import taking_head_starts
+from pymlxc.core.kernels.cpu import eval_directly, in_use
 from pymlxc.core.kernels.cuda_replay import Replays
 from pymlxc.models.batch import TokenBatch
 from pymlxc.nn.joined import Masters, flattened, part
@@ -33,6 +34,13 @@ class Gradients:
         self._calls: dict[Presence, ArrayFunction] = {}
         self._losses: dict[Presence, ArrayFunction] = {}
         self.replays = Replays()
+        # Other blocks have too many plain ops between their kernels to gain by `eval_directly`. The
+        # choice must not depend on the batch, or small ones would not predict a large one's peak.
+        kinds = {(layer.mixer, layer.feed_forward) for layer in trainable.model.config.layers}
+        self._is_direct = not compiled and in_use() and kinds == {("attention", "mlp")}
+        #: Whether only a micro-batch's first layers run until it is waited for. Its other kernels
+        #: need the calling thread, which can thus build the update while the first ones run.
+        self.puts_off = self._is_direct and objective.is_independent
 
     def weights(self) -> list[Array]:
         """The parameters' float32 values as flat runs, which is the form of the gradients."""
@@ -46,7 +54,7 @@ class Gradients:
 
         The last micro-batch may still be running. The totals have its counts, and gain its
         sums when the returned function has waited for it. Gradients are added in float32, and a
-        lone micro-batch's stay in the working dtype.
+        lone micro-batch's stay in the working dtype. If it `puts_off`, evaluate none before then.
         """
         runs = self.weights()
         totals = self._no_totals()
@@ -59,14 +67,12 @@ class Gradients:
                 if not micro.continues:
                     key = next_key()
                 draws = key if micro.places is None else mx.concatenate([key, micro.places])
-                outputs = self._call(micro.batch, runs, draws, micro.extras)
+                with taking_head_starts(self._eval_directly):
+                    outputs = self._call(micro.batch, runs, draws, micro.extras)
                 values, grads = outputs[: -len(runs)], outputs[: -len(runs) - 1 : -1]
                 summed = list(map(_add_wide, summed, grads)) if summed else grads
-                # Last layers first. Taken together, weights' gradients would all come at the end,
-                # and keep every layer's activations until then.
-                for run in reversed(summed):
-                    self._eval_directly(*values, run)
-                    mx.eval_async(*values, run)
+                if not self.puts_off:
+                    self._start(values, summed)
             self._count_in(totals, micro)
             wait = cache(partial(self._sum_in, totals, micro, values, *summed))
         return totals, summed or [mx.zeros_like(run) for run in runs], wait
@@ -111,13 +117,15 @@ class Gradients:
             self._losses[presence] = WithRoomOnTheStack(_compile(loss))
         return self.replays.run(self._losses[presence], arrays)
 
-    def _eval_directly(self, *outputs: Array) -> None:
-        """Other blocks have too many plain ops between their kernels to gain by it.
+    def _start(self, values: list[Array], gradients: Sequence[Array]) -> None:
+        # Last layers first. Taken together, weights' gradients would all come at the end,
+        # and keep every layer's activations until then.
+        for run in reversed(gradients):
+            self._eval_directly(*values, run)
+            mx.eval_async(*values, run)
 
-        The choice must not depend on the batch, or small ones would not predict a large one's peak.
-        """
-        layers = self._trainable.model.config.layers
-        if all((layer.mixer, layer.feed_forward) == ("attention", "mlp") for layer in layers):
+    def _eval_directly(self, *outputs: Array) -> None:
+        if self._is_direct:
             eval_directly(*outputs)
 
     def _no_totals(self) -> Totals:
@@ -127,6 +135,8 @@ class Gradients:
     def _sum_in(
         self, totals: Totals, micro: MicroBatch, values: list[Array], *gradients: Array
     ) -> None:
+        if self.puts_off and values:
+            self._start(values, gradients)
         mx.eval(*values, *gradients)
         names = ("loss", *self._objective.metrics)
         for name, value in zip(names, values, strict=False):

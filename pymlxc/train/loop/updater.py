@@ -159,16 +159,18 @@ class Updater(Generic[Item]):
         if self._ranks.size > 1:
             wait()
             totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
-        # The update is built while the gradient is computed, so that a GPU does not idle.
+        # The update is built while the gradient is computed, so that no core or GPU idles.
         runs, state, length, penalty = self._apply(
             self.gradients.weights(), self._state, grads, rate, mx.array(totals.weight)
         )
-        mx.eval_async(length, penalty)
+        if not self.gradients.puts_off:
+            mx.eval_async(length, penalty)
         before, stands = self._held(), False
         try:
             self._take(*Masters.parted(runs, before[1]), state)
             meanwhile()
             wait()
+            mx.eval(length, penalty)
             norm = length.float()
             totals.add("loss", penalty.float() * totals.weight, 0.0)
             stands = math.isfinite(norm) and math.isfinite(totals.sums["loss"])
