@@ -297,6 +297,11 @@ def shapes_of(arrays: Iterable[Array]) -> list[tuple[int, ...]]:
     return list(map(lib.shape_of, arrays))
 
 
+def dtypes_among(arrays: Iterable[Array]) -> set[DType]:
+    """Their dtypes, faster than by asking each."""
+    return {BY_CODE[number] for number in set(map(lib.mlx_array_dtype, arrays))}
+
+
 def free(*arrays: Array | None) -> int:
     """Let go of arrays now, and return their summed size in bytes.
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from pymlxc.core import random, trace, trees
-from pymlxc.core.arrays import Array
+from pymlxc.core.arrays import Array, dtypes_among
 from pymlxc.core.closure import (
     ArrayFunction,
     array_list,
@@ -57,9 +57,8 @@ class GradFn:
         distinct, order, transform = self._plans[len(arguments)]
         # Only the differentiated inputs pass through MLX, so the others stay plain values.
         primals = [arguments[position] for position in distinct]
-        for primal in primals:
-            if not primal.dtype.is_inexact:
-                raise TypeError(f"cannot differentiate with respect to an array of {primal.dtype}")
+        if exact := [str(dtype) for dtype in dtypes_among(primals) if not dtype.is_inexact]:
+            raise TypeError(f"cannot differentiate with respect to an array of {min(exact)}")
 
         def traced(tracers: list[Array]) -> list[Array]:
             for position, tracer in zip(distinct, tracers, strict=True):

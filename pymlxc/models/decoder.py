@@ -192,8 +192,8 @@ class Decoder:
             tokens, positions = batch.tokens, batch.positions
             long = self.positions.long_in_batch(tokens, batch.first, positions)
             span = self.span(tokens, None, batch.first, long)
-            shares = long is False and not self.is_random()
-            if batch.distinct is not None and batch.sources is not None and shares:
+            shares = long is False and batch.distinct is not None and not self.is_random()
+            if shares and batch.distinct is not None and batch.sources is not None:
                 span.distinct, span.sources = batch.distinct, batch.sources
                 tokens = mx.take(tokens, batch.distinct, 1)
                 positions = mx.take(batch.sources, positions, 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 from pymlxc import core as mx
 from pymlxc.core import Array, kernels
+from pymlxc.core.arrays import dtypes_among
 from pymlxc.core.deep_graphs import WithRoomOnTheStack
 from pymlxc.core.dropout import drawn_at
 from pymlxc.core.head_start import taking_head_starts
@@ -175,7 +176,7 @@ def _gradient_call(
         # weights then, but only in place of arrays of the same dtype.
         dtype = trainable.working_dtype()
         params = trainable.values()
-        needs_cast = any(param.dtype is not dtype for param in params)
+        needs_cast = dtypes_among(params) != {dtype}
         cast = (p if p.dtype is dtype else p.astype(dtype) for p in params)
         with trainable.using(list(cast)) if needs_cast else nullcontext():
             # Float32 parameters are the runs' parts already. The model would keep narrower copies.
