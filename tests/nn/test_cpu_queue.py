@@ -49,11 +49,12 @@ def counted(count, x):
     return total
 
 
+@pytest.fixture
 def slow_zeros():
-    """Like X, from a kernel that is still running when the next ones are planned."""
-    return nn.Linear(mx.from_numpy(np.zeros((256, 16384), "f"))).forward(
-        mx.from_numpy(np.ones((256, 16384), "f"))
-    )
+    """Makes zeros like X by a kernel that is still running when the next ones are planned."""
+    # They stay alive, or the queue would have to run the kernel to be rid of them.
+    deep = mx.from_numpy(np.zeros((256, 16384), np.float32))
+    return lambda: nn.Linear(deep).forward(deep)
 
 
 def growth_of(action):
@@ -84,7 +85,7 @@ def test_the_queue_holds_little_memory_that_would_otherwise_be_free():
 
 @pytest.mark.usefixtures("slabs")
 @pytest.mark.parametrize("late", ["gain", "weight", "bias", "a", "b"])
-def test_what_is_read_early_is_awaited_if_a_queued_kernel_writes_it(late):
+def test_what_is_read_early_is_awaited_if_a_queued_kernel_writes_it(slow_zeros, late):
     """Gains and biases are read in planning, and weights may be packed before their turn."""
     shapes = {"gain": (256,), "weight": (256, 256), "bias": (256,), "a": (8, 256), "b": (256, 8)}
 
@@ -103,7 +104,7 @@ def test_what_is_read_early_is_awaited_if_a_queued_kernel_writes_it(late):
 
 
 @pytest.mark.usefixtures("slabs")
-def test_a_small_plain_op_waits_for_a_queued_kernel_that_it_reads():
+def test_a_small_plain_op_waits_for_a_queued_kernel_that_it_reads(slow_zeros):
     row = mx.split(slow_zeros(), [1])[0]
     eval_directly(last := doubled(doubled(residual_sum(row, mx.from_numpy(X[:1]))) + 1))
     close(last, 4 * X[:1] + 2)
@@ -181,21 +182,27 @@ def test_no_kernel_starts_behind_a_plain_op_that_needs_a_gradient():
 
 
 @pytest.mark.usefixtures("slabs")
-def test_a_graph_may_be_dropped_while_its_kernels_run():
+@pytest.mark.parametrize("limit", [1, sys.maxsize])  # With the first, no empty slab stays.
+def test_a_graph_may_be_dropped_while_its_kernels_run(limit):
+    x = mx.from_numpy(X)
     gc.collect()
-    keep_pages(keep_pages(0))
+    keep_pages(0)
     before = mx.get_active_memory()
+    keep_pages(limit)
 
     def fails(xs):
-        eval_directly(nn.Linear(mx.ones((16384, 256))).forward(doubled(xs[0])))
+        eval_directly(nn.Linear(mx.ones((65536, 256))).forward(doubled(xs[0])))
         raise KeyError
 
     with pytest.raises(KeyError):
-        mx.value_and_grad(fails)(mx.from_numpy(X))
+        mx.value_and_grad(fails)(x)
     gc.collect()
-    close(counted(5, mx.from_numpy(X)), 5 * X)  # in memory that the jobs do not write
+    mx.clear_cache()
+    mx.eval(later := counted(2, 3 * x))
     mx.synchronize()
-    keep_pages(0)  # as at the end of a run
+    keep_pages(0)  # as at the end of a run, which lets the jobs end
+    close(later, 6 * X)
+    del later
     assert mx.get_active_memory() == before
 
 
