@@ -1,6 +1,7 @@
 """Kernels that wait in the CPU's queue while later ones are planned, or a graph is still built."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -115,7 +116,7 @@ def test_weights_that_are_packed_ahead_never_replace_those_in_use():
     widths = [256, 1024, 64, 1024, 1024, 32, 512, 1024, 256] * 3
     weights = [
         mx.from_numpy(normal(n, k, seed=i) / np.float32(k**0.5))
-        for i, (k, n) in enumerate(zip(widths, widths[1:], strict=False))
+        for i, (k, n) in enumerate(itertools.pairwise(widths))
     ]
 
     def result(evaluate):
