@@ -12,6 +12,9 @@ from contest import Contest
 RANK = 16
 OURS_FLOAT32 = OURS._replace(name="pymlxc, `--precision float32`", precision="float32")
 TWO_THREADS = OURS._replace(name="pymlxc, 2 threads", threads=2)
+EIGHT_RUNS = TWO_THREADS._replace(
+    name="pymlxc, 8 separate runs of 2 threads", worker="side_by_side", copies=8
+)
 TORCH_FLOAT32 = TORCH._replace(name="PyTorch + PEFT, float32")
 TORCH_BFLOAT16 = TORCH._replace(
     name="PyTorch + PEFT, bfloat16", precision="bfloat16", mixed=True, tolerance=BFLOAT16_TOLERANCE
@@ -54,7 +57,7 @@ def bench_full_rows(race: Race, contest: Contest, cores: int) -> None:
     _run(race, contest, f"{cores} cores, every projection, 4 x 256", _full_rows())
 
 
-@among(*(each._replace(rounds=9) for each in (OURS, TWO_THREADS)))
+@among(*(each._replace(rounds=9) for each in (OURS, TWO_THREADS)), EIGHT_RUNS)
 @pytest.mark.parametrize("cores", [16], indirect=True)
 def bench_threads(race: Race, contest: Contest, cores: int) -> None:
     _run(race, contest, f"{cores} threads against 2, every projection, 4 x 256", _full_rows())

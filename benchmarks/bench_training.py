@@ -29,6 +29,7 @@ class Contender(NamedTuple):
     mixed: bool = False  # PyTorch multiplies in bfloat16, and keeps float32 weights.
     compiled: bool = True  # mlx-lm compiles its whole step.
     threads: int = 0  # Of pymlxc's kernels. 0 is one for each CPU.
+    copies: int = 1  # Of pymlxc, for the worker that runs them side by side.
 
 
 OURS = Contender("pymlxc", "with_pymlxc")
@@ -85,6 +86,7 @@ class Race:
         work |= {"model": str(model), "adapter": str(adapter or ""), "mixed": contender.mixed}
         work |= {"precision": contender.precision, "compiled": contender.compiled}
         work |= {"checkpointed": contender.checkpointed, "fla": contender.fla}
+        work |= {"copies": contender.copies}
         self._contest.enter(
             self._benchmark,
             contender.name,
