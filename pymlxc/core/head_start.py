@@ -1,17 +1,19 @@
-"""Lets a caller begin to compute a graph while the code that it calls is still building it."""
+"""Lets a caller begin to compute a gradient's graph while the model is still building it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from pymlxc.core.arrays import Array
+from pymlxc.core.trace import is_traced
 
-_start: ContextVar[Callable[[Array], None] | None] = ContextVar("head_start", default=None)
+Start = Callable[[Array], bool]
+_start: ContextVar[Start | None] = ContextVar("head_start", default=None)
 
 
 @contextmanager
-def taking_head_starts(start: Callable[[Array], None]) -> Iterator[None]:
-    """Call `start` with each array that is offered meanwhile."""
+def taking_head_starts(start: Start | None) -> Iterator[None]:
+    """Call `start` with each traced array that is offered meanwhile, until it cannot start one."""
     token = _start.set(start)
     try:
         yield
@@ -20,6 +22,7 @@ def taking_head_starts(start: Callable[[Array], None]) -> Iterator[None]:
 
 
 def offer_head_start(array: Array) -> None:
-    """Say that this array will be needed, and that computing it now would raise no peak."""
-    if start := _start.get():
-        start(array)
+    """Say that this array will be needed, and that there is memory for all that leads to it."""
+    start = _start.get()
+    if start and is_traced(array) and not start(array):
+        _start.set(None)

@@ -192,11 +192,10 @@ class Decoder:
             tokens, positions = batch.tokens, batch.positions
             long = self.positions.long_in_batch(tokens, batch.first, positions)
             span = self.span(tokens, None, batch.first, long)
-            shares = long is False and batch.distinct is not None and not self.is_random()
-            if shares and batch.distinct is not None and batch.sources is not None:
-                span.distinct, span.sources = batch.distinct, batch.sources
-                tokens = mx.take(tokens, batch.distinct, 1)
-                positions = mx.take(batch.sources, positions, 0)
+            distinct, sources = (batch.distinct, batch.sources) if long is False else (None, None)
+            if distinct is not None and sources is not None and not self.is_random():
+                span.distinct, span.sources = distinct, sources
+                tokens, positions = mx.take(tokens, distinct, 1), mx.take(sources, positions, 0)
             residuals = self.residuals(tokens, span, None, checkpoint)
             joined = mx.reshape(residuals, 1, -1, self.config.hidden_size)
             return self.norm.forward(mx.squeeze(take_tokens(joined, positions), 0))

@@ -126,8 +126,9 @@ def test_a_run_has_the_same_bits_as_through_mlxs_queue(tmp_path, monkeypatch, me
     folder, done = tiny.make_model(tmp_path), []
 
     def watched(*outputs):
-        eval_directly(*outputs)
+        is_whole = eval_directly(*outputs)
         done.append(is_available(outputs[-1]))
+        return is_whole
 
     monkeypatch.setattr(gradients, "eval_directly", watched)
     report, logits = run_method(method, folder, **settings)

@@ -247,18 +247,27 @@ def test_a_run_has_the_same_bits_as_without_the_queue(
     np.testing.assert_array_equal(logits, expected)
 
 
-@pytest.mark.parametrize(("checkpoint", "starts"), [(False, 2), (True, 0)])
-def test_the_first_half_of_the_layers_start_early(tmp_path, monkeypatch, checkpoint, starts):
-    inside = []
+@pytest.mark.parametrize(
+    ("settings", "starts"),
+    [
+        ({}, [True, True, True]),
+        ({"layers": 5}, [True]),  # The others need no gradient.
+        ({"method": "dora"}, [False]),
+        ({"gradient_checkpointing": True}, []),
+        ({"loss": nn.token_cross_entropy}, []),
+    ],
+)
+def test_the_first_half_of_the_layers_start_early(tmp_path, monkeypatch, settings, starts):
+    found = []
 
     def watched(*outputs):
-        inside.append(mx.trace.is_tracing())
-        eval_directly(*outputs)
+        is_whole = eval_directly(*outputs)
+        found.extend([is_whole] * mx.trace.is_tracing())
+        return is_whole
 
     monkeypatch.setattr(gradients, "eval_directly", watched)
-    folder = tiny.make_model(tmp_path, num_hidden_layers=5)
-    report, _ = run_method("sft", folder, gradient_checkpointing=checkpoint)
-    assert sum(inside) == starts * len(report.history)
+    report, _ = run_method("sft", tiny.make_model(tmp_path, num_hidden_layers=7), **settings)
+    assert found == starts * len(report.history)
 
 
 # One thread has no workers, and AMX packs ahead only on a thread that has nothing else to do.

@@ -14,7 +14,7 @@ from pymlxc.core.dtype import DType
 from pymlxc.core.kernels import table
 from pymlxc.core.kernels.precision import is_int8, is_narrow, note_product
 from pymlxc.core.kernels.table import Choices, are_constant, kernel, suit
-from pymlxc.core.native import BUILD, ints, lib, text, version
+from pymlxc.core.native import BUILD, ints, lib, query, text, version
 from pymlxc.core.shaping import broadcast_to, stack
 
 _BY_BYTES = 256  # As kByBytes in vendor/cpu/cpu.h.
@@ -236,13 +236,15 @@ def fastest_precision() -> str:
     return "bfloat16" if in_use() and lib.pymlxc_has_bfloat16() else "float32"
 
 
-def eval_directly(*outputs: Array) -> None:
-    """Run the kernels that these need. `eval` must follow, for the other ops.
+def eval_directly(*outputs: Array) -> bool:
+    """Run the kernels that these need. Returns whether that is all, with no op left for `eval`.
 
     Inside a gradient it only starts them, and a call after the gradient takes up their results.
+    After a MemoryError, no array of their graph may be read.
     """
-    if in_use() and device.on_cpu() and trace.running() in ((), (trace.Transform.REVERSE,)):
-        lib.pymlxc_eval_directly(outputs)
+    if not (in_use() and device.on_cpu() and trace.running() in ((), (trace.Transform.REVERSE,))):
+        return False
+    return bool(query("bool", lib.pymlxc_eval_directly, outputs))
 
 
 def keep_pages(limit: int) -> int:

@@ -39,9 +39,11 @@ class Gradients:
         # choice must not depend on the batch, or small ones would not predict a large one's peak.
         kinds = {(layer.mixer, layer.feed_forward) for layer in trainable.model.config.layers}
         self._is_direct = not compiled and in_use() and kinds == {("attention", "mlp")}
+        # A user's loss may read a value, for which MLX would compute the first layers again.
+        self._starts_early = self._is_direct and not objective.calls_user
         #: Whether only a micro-batch's first layers run until it is waited for. Its other kernels
         #: need the calling thread, which can thus build the update while the first ones run.
-        self.puts_off = self._is_direct and objective.is_independent
+        self.puts_off = self._starts_early and objective.is_independent
 
     def weights(self) -> list[Array]:
         """The parameters' float32 values as flat runs, which is the form of the gradients."""
@@ -68,7 +70,7 @@ class Gradients:
                 if not micro.continues:
                     key = next_key()
                 draws = key if micro.places is None else mx.concatenate([key, micro.places])
-                with taking_head_starts(self._eval_directly):
+                with taking_head_starts(eval_directly if self._starts_early else None):
                     outputs = self._call(micro.batch, runs, draws, micro.extras)
                 values, grads = outputs[: -len(runs)], outputs[: -len(runs) - 1 : -1]
                 summed = list(map(_add_wide, summed, grads)) if summed else grads
