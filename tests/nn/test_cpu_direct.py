@@ -13,6 +13,7 @@ from pymlxc.nn.fused import kept_and_normed, residual_sum
 from pymlxc.train.loop import gradients
 from support import tiny
 from support.arrays import close, normal
+from support.chains import times
 from support.memory import run_method
 
 pytestmark = [
@@ -20,14 +21,6 @@ pytestmark = [
     pytest.mark.skipif(mx.provider_info()["kernels"] == "off", reason="there are no CPU kernels"),
 ]
 X = normal(64, 96)
-
-
-def times(count, x):
-    """`count * x` by one kernel fewer than that."""
-    total = x
-    for _ in range(count - 1):
-        total = residual_sum(total, x)
-    return total
 
 
 @pytest.mark.parametrize(

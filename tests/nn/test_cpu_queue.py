@@ -18,6 +18,7 @@ from pymlxc.nn.fused import residual_sum
 from pymlxc.train.loop import gradients
 from support import tiny
 from support.arrays import close, normal
+from support.chains import times
 from support.memory import run_method
 
 pytestmark = [
@@ -43,13 +44,6 @@ def doubled(x):
     return residual_sum(x, x)
 
 
-def counted(count, x):
-    total = x
-    for _ in range(count - 1):
-        total = residual_sum(total, x)
-    return total
-
-
 @pytest.fixture
 def slow_zeros():
     """Makes zeros like X by a kernel that is still running when the next ones are planned."""
@@ -72,14 +66,14 @@ def growth_of(action):
 @pytest.mark.parametrize("rows", [1, 256])
 def test_a_chain_may_have_more_kernels_than_the_queue_has_places(rows):
     whole = np.round(8 * X[:rows])
-    last = counted(2500, mx.from_numpy(whole))
+    last = times(2500, mx.from_numpy(whole))
     eval_directly(last)
     np.testing.assert_array_equal(last.numpy(), 2500 * whole)
 
 
 @pytest.mark.usefixtures("slabs")
 def test_the_queue_holds_little_memory_that_would_otherwise_be_free():
-    last = counted(600, mx.from_numpy(X[:100]))  # 60 MB in buffers that are too small for a slab
+    last = times(600, mx.from_numpy(X[:100]))  # 60 MB in buffers that are too small for a slab
     assert MIB < growth_of(lambda: eval_directly(last)) < 3 * MIB
     close(last, 600 * X[:100], 1e-3)
 
@@ -199,7 +193,7 @@ def test_a_graph_may_be_dropped_while_its_kernels_run(limit):
         mx.value_and_grad(fails)(x)
     gc.collect()
     mx.clear_cache()
-    mx.eval(later := counted(2, 3 * x))
+    mx.eval(later := times(2, 3 * x))
     mx.synchronize()
     keep_pages(0)  # as at the end of a run, which lets the jobs end
     close(later, 6 * X)
@@ -212,7 +206,7 @@ def test_threads_may_share_the_queue():
     def work(factor):
         for _ in range(30):
             y, _ = started(mx.from_numpy(factor * X))
-            other = counted(3, mx.from_numpy(X))  # through MLX's own queue
+            other = times(3, mx.from_numpy(X))  # through MLX's own queue
             mx.eval_async(other)
             eval_directly(y)
             close([y, other], [4 * factor * X, 3 * X])
