@@ -1,7 +1,10 @@
 """Bounds the buffers that MLX keeps for reuse, and reports its memory."""
 
+import itertools
 import sys
-from collections.abc import Iterator
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from pymlxc import core as mx
@@ -12,20 +15,46 @@ from pymlxc.core.kernels.cpu import keep_pages
 _CPU_CACHE_BYTES = 128 << 20
 _GPU_CACHE_BYTES = 8 << 30
 
+#: Sets one of the process's limits, and returns the earlier value.
+Setter = Callable[[int], int]
+# For each limit, what each open block would restore, in the order in which they began.
+_earlier: defaultdict[Setter, dict[object, int]] = defaultdict(dict)
+_lock = threading.Lock()
+
+
+@contextmanager
+def limited(setter: Setter, most: int, or_lower: bool = False) -> Iterator[int]:
+    """Set a limit for a block, which is given the earlier one. `or_lower` keeps a lower one.
+
+    Blocks on several threads may end in any order, and the last restores what the first found.
+    """
+    block = object()
+    with _lock:
+        blocks = _earlier[setter]
+        blocks[block] = previous = setter(most)
+        if or_lower:
+            setter(min(most, previous))
+    try:
+        yield previous
+    finally:
+        with _lock:
+            successor = dict(itertools.pairwise(blocks)).get(block)
+            if successor is None:
+                setter(blocks.pop(block))
+            else:
+                blocks[successor] = blocks.pop(block)
+
 
 @contextmanager
 def bounded_cache(limit: int, on_gpu: bool) -> Iterator[None]:
     """Hold the cache to `limit` bytes. 0 takes the device's default, or a lower limit in force."""
     default = _GPU_CACHE_BYTES if on_gpu else _CPU_CACHE_BYTES
-    previous = mx.set_cache_limit(default)
-    mx.set_cache_limit(limit or min(default, previous))
-    # The CPU's kernels reuse memory at any size, so they never keep more than a step needed.
-    kept = keep_pages(0 if on_gpu else limit or sys.maxsize)
-    try:
+    with (
+        limited(mx.set_cache_limit, limit or default, or_lower=not limit),
+        # The CPU's kernels reuse memory at any size, so they never keep more than a step needed.
+        limited(keep_pages, 0 if on_gpu else limit or sys.maxsize),
+    ):
         yield
-    finally:
-        keep_pages(kept)
-        mx.set_cache_limit(previous)
 
 
 def memory_figures() -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from pymlxc.core.kernels.cpu import keep_pages
 from pymlxc.models.batch import TokenRow
 from pymlxc.models.decoder import Decoder
 from pymlxc.train.loop.gradients import Gradients
+from pymlxc.train.loop.memory import limited
 from pymlxc.train.loop.objective import MicroBatch, Objective
 from pymlxc.train.loop.splitting import Group, lengths_of
 from pymlxc.tuning.trainable import Trainable
@@ -71,8 +73,8 @@ class Gauge:
         count = 1 if self._trainable.working_dtype() is mx.DTYPE_FLOAT32 else 2
         before = count if training and (is_part or self._accumulates) else 0
         passes = [*[[cut(groups[0], 0, 0)]] * before, groups]
-        kept = keep_pages(0)  # which frees those of the last measurement
-        try:
+        with limited(keep_pages, 0) as kept, ExitStack() as stack:  # 0 frees what is kept.
+            stack.callback(keep_pages, 0)
             keep_pages(0 if bare else kept)
             for gradients in self._gradients.values():
                 gradients.replays.forget()
@@ -81,9 +83,6 @@ class Gauge:
             with mx.random_stream(mx.random_key(0)):
                 self.run((self._stand_in(each, training, is_part) for each in passes), training)
             return mx.get_peak_memory() + self.coming
-        finally:
-            keep_pages(0)
-            keep_pages(kept)
 
     def run(self, micro_batches: Iterable[MicroBatch], training: bool) -> None:
         """Compute their loss, and in training its gradient, and drop both."""

@@ -1,6 +1,6 @@
 """The memory that a run may use: what the device has, and what a limit leaves."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from pymlxc import core as mx
 from pymlxc.common.host_memory import host_room, resident_memory
 from pymlxc.common.sizes import size_in_bytes, size_text
 from pymlxc.core import device
+from pymlxc.train.loop.memory import Setter, limited
 
 # What a process gains in its first steps beside arrays: graphs, threads' buffers, the heap's gaps.
 _GROWTH = 48 << 20
@@ -72,9 +73,8 @@ def held_to(size: float | str) -> Iterator[None]:
     """Keep MLX's cache, and the work that it queues, within a memory limit. 0 is the card's."""
     with ExitStack() as stack:
 
-        def lower(setter: Callable[[int], int], most: int) -> None:
-            stack.callback(setter, previous := setter(most))
-            setter(min(most, previous))
+        def lower(setter: Setter, most: int) -> None:
+            stack.enter_context(limited(setter, most, or_lower=True))
 
         if limit := size_in_bytes(size):
             room = find_room(limit)
