@@ -6,19 +6,17 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-_ROOT = Path("/")
-# By the version of control groups: their folder, the files of limit and use, and the caches.
+from pymlxc.common.containers import groups_of, system_text
+
+# By the version of control groups: the files of limit and use, and the caches.
 _GROUPS_V1 = (
-    "memory",
     "memory.limit_in_bytes",
     "memory.usage_in_bytes",
     ["total_active_file", "total_inactive_file"],
 )
 _GROUPS_V2 = (
-    "",
     "memory.max",
     "memory.current",
     ["active_file", "inactive_file", "slab_reclaimable"],
@@ -57,32 +55,20 @@ def host_room() -> HostRoom:
 
 def _zfs_cache() -> int:
     """What ZFS gives back on demand. It may be most of the memory, and is not in MemAvailable."""
-    sizes = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", _text(_ZFS_FIGURES), re.M))
+    sizes = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", system_text(_ZFS_FIGURES), re.M))
     return max(int(sizes.get("size", 0)) - int(sizes.get("c_min", 0)), 0)
 
 
 def _group_room() -> Iterator[int]:
     """What each control group around the process leaves. Its caches can be taken back."""
-    for controllers, own in re.findall(r"^\d+:(.*?):/(.*)$", _text("proc/self/cgroup"), re.M):
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit, used, caches = _GROUPS_V1 if controllers else _GROUPS_V2
-        # A container sees its own group at the top, whatever its path is.
-        for group in (PurePosixPath(own), *PurePosixPath(own).parents):
-            folder = f"sys/fs/cgroup/{mount}/{group}"
-            with suppress(ValueError):  # There is no such group, or its limit is "max".
-                room = int(_text(f"{folder}/{limit}")) - int(_text(f"{folder}/{used}"))
-                pages = _figures(f"{folder}/memory.stat")
-                yield room + sum(pages.get(cache, 0) for cache in caches)
+    for version, folder in groups_of("memory"):
+        limit, used, caches = _GROUPS_V1 if version == 1 else _GROUPS_V2
+        with suppress(ValueError):  # There is no such group, or its limit is "max".
+            room = int(system_text(f"{folder}/{limit}")) - int(system_text(f"{folder}/{used}"))
+            pages = _figures(f"{folder}/memory.stat")
+            yield room + sum(pages.get(cache, 0) for cache in caches)
 
 
 def _figures(name: str) -> dict[str, int]:
-    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", _text(name), re.M)
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", system_text(name), re.M)
     return {key: int(number) * (1024 if unit else 1) for key, number, unit in lines}
-
-
-def _text(name: str) -> str:
-    try:
-        return (_ROOT / name).read_text(errors="replace")
-    except OSError:
-        return ""

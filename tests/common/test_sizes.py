@@ -1,11 +1,22 @@
-"""Sizes as people write them, and the memory that the system's files report."""
+"""Sizes as people write them, and the limits that the system's files report."""
 
 import resource
 
 import pytest
 
-from pymlxc.common import host_memory
+from pymlxc.common import containers, host_memory
 from pymlxc.common.sizes import SIZE, size_in_bytes, size_text
+
+
+@pytest.fixture
+def system_files(tmp_path, monkeypatch):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(containers, "_ROOT", tmp_path)
+    return write
 
 
 @pytest.mark.parametrize(
@@ -60,13 +71,28 @@ def test_bad_sizes_are_refused(text):
         ),
     ],
 )
-def test_a_container_has_less_room_than_its_computer(tmp_path, monkeypatch, files, free):
+def test_a_container_has_less_room_than_its_computer(system_files, monkeypatch, files, free):
     machine = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:   8000 kB\nSwapFree: 2 kB\n"}
-    for name, text in (machine | files).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+    system_files(machine | files)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (resource.RLIM_INFINITY,) * 2)
     assert host_memory.host_room() == (free, free + 2048)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1000, 1000))
     assert host_memory.host_room() == (1000, 1000)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quota"),
+    [
+        ("", {}, 0),
+        ("0::/", {"cpu.max": "max 100000"}, 0),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "800000 100000"}, 3),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 0),
+        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "2000", "cpu/cpu.cfs_period_us": "1000"}, 2),
+        ("3:cpuset:/", {"cpu/cpu.cfs_quota_us": "2000", "cpu/cpu.cfs_period_us": "1000"}, 0),
+    ],
+)
+def test_a_container_may_have_the_time_of_only_some_cpus(system_files, groups, files, quota):
+    system_files({f"sys/fs/cgroup/{name}": f"{text}\n" for name, text in files.items()})
+    system_files({"proc/self/cgroup": f"{groups}\n"})
+    assert containers.cpu_quota() == quota

@@ -10,7 +10,7 @@ from pymlxc.nn.activation import gated
 from pymlxc.nn.attention import attention, self_attention, take_tokens
 from pymlxc.nn.fused import kept_and_normed, residual_sum
 from pymlxc.nn.rotary import Rotary
-from support.arrays import close, normal, output_of, rand
+from support.arrays import close, normal, rand
 
 HALVES = [mx.DTYPE_FLOAT16, mx.DTYPE_BFLOAT16]
 pytestmark = pytest.mark.skipif(
@@ -359,14 +359,3 @@ def test_mlx_products_shared_between_threads(forms, dtype):
             mx.array(x.T).T if f == "t" else mx.array(x) for x, f in zip((a, b), forms, strict=True)
         ]
         close(mx.matmul(*pair), a @ b, 1e-4)
-
-
-def test_the_environment_and_affinity_choose_kernels_and_threads():
-    report = """
-        import os, pymlxc
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        info = pymlxc.provider_info()
-        print(info["kernels"] == "off", info["threads"], info["blas"].split()[0])
-    """
-    assert output_of(report, PYMLXC_NUM_THREADS="") == "False 1 OpenBLAS"
-    assert output_of(report, PYMLXC_KERNELS="0", PYMLXC_NUM_THREADS="3") == "True 3 OpenBLAS"

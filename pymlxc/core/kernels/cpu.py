@@ -2,11 +2,12 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from pymlxc.common.containers import cpu_quota
 from pymlxc.core import device, indexing, loader, trace
 from pymlxc.core.arrays import Array, list_ops, live, ops
 from pymlxc.core.dropout import dropout_key
@@ -18,6 +19,7 @@ from pymlxc.core.native import BUILD, ints, lib, query, text, version
 from pymlxc.core.shaping import broadcast_to, stack
 
 _BY_BYTES = 256  # As kByBytes in vendor/cpu/cpu.h.
+_MOST_THREADS = 64  # As kMostThreads in vendor/cpu/runtime.h.
 _BUILT = hasattr(lib, "pymlxc_linear")
 # MLX sends only dense float32 and float64 products to BLAS.
 CHOICES = Choices(
@@ -28,7 +30,10 @@ CHOICES = Choices(
 def _start() -> None:
     setting = os.environ.get("PYMLXC_NUM_THREADS") or "0"
     if not setting.isdecimal() or int(setting) > 1024:
-        raise ImportError(f"PYMLXC_NUM_THREADS must be from 1 to 1024, got {setting!r}")
+        raise ImportError(f"PYMLXC_NUM_THREADS must be from 1 to {_MOST_THREADS}, got {setting!r}")
+    if int(setting) > _MOST_THREADS:
+        notice = f"PYMLXC_NUM_THREADS is {setting}, but at most {_MOST_THREADS} threads are used"
+        warnings.warn(notice, stacklevel=2)
     blas = loader.find_blas()
     if blas is None:
         warnings.warn(
@@ -36,7 +41,7 @@ def _start() -> None:
             stacklevel=2,
         )
     level = os.environ.get("PYMLXC_CPU_LEVEL", "").encode()
-    lib.pymlxc_start(os.fsencode(blas or ""), int(setting), level)
+    lib.pymlxc_start(os.fsencode(blas or ""), int(setting), cpu_quota(), level)
 
 
 if _BUILT:
@@ -245,6 +250,21 @@ def eval_directly(*outputs: Array) -> bool:
     if not (in_use() and device.on_cpu() and trace.running() in ((), (trace.Transform.REVERSE,))):
         return False
     return bool(query("bool", lib.pymlxc_eval_directly, outputs))
+
+
+def watch_kernels() -> Callable[[], None]:
+    """A check that raises MemoryError if any kernel has run out of memory since this call.
+
+    After `eval_async`, MLX tells only the next evaluation, which may be another thread's.
+    """
+    count = lib.pymlxc_failed_kernels if _BUILT else int
+    before = count()
+
+    def check() -> None:
+        if count() != before:
+            raise MemoryError("out of memory in a CPU kernel")
+
+    return check
 
 
 def keep_pages(limit: int) -> int:

@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from pymlxc.common.containers import cpu_quota
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -68,7 +70,7 @@ def _interrupts_held() -> Iterator[None]:
 def _worker_count() -> int:
     """A fork shares the tokenizer and needs no main guard, but is safe only on Linux."""
     if sys.platform == "linux" and not multiprocessing.current_process().daemon:
-        return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+        return min(len(os.sched_getaffinity(0)), cpu_quota() or _MOST_WORKERS, _MOST_WORKERS)
     return 1
 
 

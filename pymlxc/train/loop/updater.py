@@ -4,11 +4,13 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Generic
 
 from pymlxc import core as mx
+from pymlxc.common.errors import MLXError
 from pymlxc.core import Array
+from pymlxc.core.kernels.cpu import watch_kernels
 from pymlxc.nn.adamw import Moments
 from pymlxc.nn.joined import Masters, join, part
 from pymlxc.train.loop.gradients import Gradients
@@ -114,11 +116,15 @@ class Updater(Generic[Item]):
 
     def _begin(self, window: Window[Item] | None, step: int) -> None:
         if window is not None and self._objective.is_independent:
-            with suppress(Exception):  # Its own step prepares it again, and raises then.
+            try:
                 batches = self._batches_of(window, step)
                 first = next(batches)
                 mx.eval_async(*(first.batch or ()))
-                self._begun[step] = itertools.chain([first], batches)
+            except (MemoryError, MLXError):
+                raise  # It may be that of the running step, which MLX reports only once.
+            except Exception:
+                return  # Its own step prepares it again, and raises then.
+            self._begun[step] = itertools.chain([first], batches)
 
     def _prepare(
         self, batches: Iterable[Sequence[Item]], next_key: _Keys, training: bool
@@ -155,9 +161,11 @@ class Updater(Generic[Item]):
         rate: float,
         meanwhile: Callable[[], None] = lambda: None,
     ) -> _Outcome:
+        check_kernels = watch_kernels()
         totals, grads, wait = self.gradients.accumulate(prepared, next_key)
         if self._ranks.size > 1:
             wait()
+            check_kernels()  # before the others are given a wrong gradient
             totals, grads = self._ranks.sum_totals(totals), self._ranks.sum_arrays(grads)
         # The update is built while the gradient is computed, so that no core or GPU idles.
         runs, state, length, penalty = self._apply(
@@ -171,6 +179,7 @@ class Updater(Generic[Item]):
             meanwhile()
             wait()
             mx.eval(length, penalty)
+            check_kernels()
             norm = length.float()
             totals.add("loss", penalty.float() * totals.weight, 0.0)
             stands = math.isfinite(norm) and math.isfinite(totals.sums["loss"])
