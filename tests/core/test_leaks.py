@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
 import weakref
 from pathlib import Path
@@ -17,17 +18,31 @@ STATM = Path("/proc/self/statm")
 # AddressSanitizer holds on to freed memory.
 MEASURES_MEMORY = STATM.exists() and "asan" not in os.environ.get("LD_PRELOAD", "")
 MOST_BYTES = 2**20
+PR_SET_THP_DISABLE, PR_GET_THP_DISABLE = 41, 42
+
+
+def prctl(option, value=0):
+    return ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+@contextlib.contextmanager
+def only_used_pages():
+    """Make the resident size grow by just the memory that is newly used."""
+    # Linux fills a heap's gaps with huge pages in its own time, even while the process sleeps.
+    were_off = prctl(PR_GET_THP_DISABLE) > 0
+    prctl(PR_SET_THP_DISABLE, True)
+    # A leak could hide in memory that earlier tests freed and the process still holds.
+    mx.synchronize(), mx.clear_cache()
+    ctypes.CDLL(None).malloc_trim(0)
+    yield
+    prctl(PR_SET_THP_DISABLE, were_off)
 
 
 @pytest.fixture(autouse=True)
 def on_the_cpu_without_the_collector():
     gc.collect()
     gc.disable()
-    # A leak could hide in memory that earlier tests freed and the process still holds.
-    mx.synchronize(), mx.clear_cache()
-    if MEASURES_MEMORY:
-        ctypes.CDLL(None).malloc_trim(0)
-    with mx.using_device("cpu"):
+    with only_used_pages() if MEASURES_MEMORY else contextlib.nullcontext(), mx.using_device("cpu"):
         yield
     gc.enable()
 
@@ -136,3 +151,16 @@ def test_a_planted_leak_is_seen():
     assert leaks(lambda: kept.append(mx.from_bytes(bytes(2**20), [2**20], "uint8")), 100) == (
         ["handles", "memory"] if MEASURES_MEMORY else ["handles"]
     )
+
+
+@pytest.mark.skipif(not MEASURES_MEMORY, reason="needs Linux's figure for resident memory")
+def test_huge_pages_are_not_taken_for_a_leak():
+    with mmap.mmap(-1, 2**29, mmap.MAP_PRIVATE) as region:
+        with contextlib.suppress(OSError):  # This kernel has none.
+            region.madvise(mmap.MADV_HUGEPAGE)
+        places = iter(range(0, len(region), 2**21))
+
+        def touch_a_page():
+            region[next(places)] = 1
+
+        assert leaks(touch_a_page, 8) == []
